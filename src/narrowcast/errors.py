@@ -1,0 +1,57 @@
+"""The exceptions that narrowcast raises. Each is an `Error` and also the fitting built-in."""
+
+
+class Error(Exception):
+    """The base of every exception that narrowcast raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has the right type and an impossible value."""
+
+
+class FormatError(Error, ValueError):
+    """A format is impossible, or its name is unknown or ambiguous."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes do not fit together."""
+
+
+class OperandTypeError(Error, TypeError):
+    """A value has a type that the operation does not take."""
+
+
+class IndexRangeError(Error, IndexError):
+    """An index or an axis is out of range."""
+
+
+class IntegerRangeError(Error, OverflowError):
+    """A Python integer does not fit the integer type that it meets."""
+
+
+class TraceError(Error, TypeError):
+    """A traced value was used where only a concrete one can be."""
+
+
+class UnsupportedError(Error, NotImplementedError, TypeError):
+    """A function, operator or option that narrowcast does not implement."""
+
+
+class ModelError(Error, ValueError):
+    """An ONNX model is damaged or inconsistent."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be read or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file does not exist."""
+
+
+class AllocationError(Error, MemoryError):
+    """An array does not fit in memory."""
+
+
+class CompilerError(Error, RuntimeError):
+    """The compiler broke one of its own invariants. This is a bug in narrowcast."""

@@ -1,0 +1,78 @@
+"""Element types and their promotion.
+
+An element type is a `Format` for floats, and a NumPy dtype for integers and bools. In memory, a
+float is its code in an unsigned integer.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowcast.errors import OperandTypeError
+from narrowcast.formats.format import FLOAT16, FLOAT32, FLOAT64, FORMAT_OF_DTYPE, Format
+from narrowcast.formats.names import as_format
+
+DType = Format | np.dtype[Any]
+Data = NDArray[Any]
+
+BOOL = np.dtype(np.bool_)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+UINT32 = np.dtype(np.uint32)
+UINT64 = np.dtype(np.uint64)
+
+_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)} | {"bool"}
+_OF_NUMPY: dict[np.dtype[Any], DType] = {np.dtype(name): np.dtype(name) for name in _INTEGERS}
+_OF_NUMPY.update(FORMAT_OF_DTYPE)
+
+
+def as_dtype(like: object) -> DType:
+    """The element type that a format, a dtype or a name stands for."""
+    if isinstance(like, str) and (like.lower() in _INTEGERS or like.startswith("complex")):
+        like = np.dtype(like.lower())
+    if not isinstance(like, np.dtype | type):
+        return as_format(like)
+    dtype = np.dtype(like)
+    found = _OF_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    if found is None:
+        raise OperandTypeError(f"expected real floats, 8- to 64-bit integers or bools; got {dtype}")
+    return found
+
+
+def kind(dtype: DType) -> str:
+    """NumPy's letter for the type: `f`, `i`, `u` or `b`."""
+    return "f" if isinstance(dtype, Format) else dtype.kind
+
+
+def storage(dtype: DType) -> np.dtype[Any]:
+    """The NumPy type of an element in memory."""
+    return dtype.storage if isinstance(dtype, Format) else dtype
+
+
+def wide(dtype: DType) -> DType:
+    """The type in which reductions, products and layers work on `dtype`."""
+    return dtype.wide if isinstance(dtype, Format) else dtype
+
+
+def widens(source: DType, result: DType) -> bool:
+    """Whether both are floats and a cast from `source` to `result` changes no value."""
+    return isinstance(source, Format) and isinstance(result, Format) and result.holds(source)
+
+
+def promote(*dtypes: DType) -> DType:
+    """The type in which operands of these types meet."""
+    formats = list(dict.fromkeys(dtype for dtype in dtypes if isinstance(dtype, Format)))
+    if not formats:
+        return as_dtype(np.result_type(*(storage(dtype) for dtype in dtypes)))
+    if len(formats) == 1:
+        return formats[0]
+    holders = [fmt for fmt in (*formats, FLOAT32, FLOAT64) if all(map(fmt.holds, formats))]
+    return holders[0]
+
+
+def as_float(dtype: DType) -> Format:
+    """The format in which NumPy evaluates a function such as `sqrt` on `dtype`."""
+    if isinstance(dtype, Format):
+        return dtype
+    return {1: FLOAT16, 2: FLOAT32}.get(dtype.itemsize, FLOAT64)

@@ -1,0 +1,76 @@
+"""The CPU targets, and which of them this machine is."""
+
+from dataclasses import replace
+from functools import cache
+
+from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.formats import FLOAT16
+from narrowcast.targets.target import Target
+
+SSE2 = Target(
+    name="x86-64",
+    triple="x86_64-unknown-linux-gnu",
+    cpu="x86-64",
+    features="",
+    vector_bytes=16,
+    tile_rows=4,
+    has_fma=False,
+    native_formats=(),
+    control_register="mxcsr",
+)
+SSE4 = replace(SSE2, name="x86-64-v2", cpu="x86-64-v2")
+AVX2 = replace(
+    SSE2,
+    name="x86-64-v3",
+    cpu="x86-64-v3",
+    vector_bytes=32,
+    tile_rows=6,
+    has_fma=True,
+    native_formats=(FLOAT16,),
+)
+AVX512 = replace(AVX2, name="x86-64-v4", cpu="x86-64-v4", vector_bytes=64, tile_rows=8)
+NEON = Target(
+    name="aarch64",
+    triple="aarch64-unknown-linux-gnu",
+    cpu="generic",
+    features="+neon",
+    vector_bytes=16,
+    tile_rows=8,
+    has_fma=True,
+    native_formats=(FLOAT16,),
+    control_register="fpcr",
+)
+
+TARGETS = {target.name: target for target in (SSE2, SSE4, AVX2, AVX512, NEON)}
+
+_X86_LEVELS = [
+    (AVX512, ("avx512f", "avx512bw", "avx512dq", "avx512vl", "fma", "f16c")),
+    (AVX2, ("avx2", "fma", "f16c")),
+    (SSE2, ()),
+]
+
+
+def find_target(name: str | None) -> Target:
+    """The target of that name, or the host for None."""
+    if name is None or name == "host":
+        return host()
+    if name not in TARGETS:
+        raise ArgumentError(f"target must be one of host, {', '.join(TARGETS)}; got {name!r}")
+    return TARGETS[name]
+
+
+@cache
+def host() -> Target:
+    from llvmlite import binding  # Loading LLVM is most of the cost of importing narrowcast.
+
+    triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
+    if triple.startswith("x86_64"):
+        family = next(level for level, needs in _X86_LEVELS if all(map(features.get, needs)))
+    elif triple.startswith(("aarch64", "arm64")):
+        family = NEON
+    else:
+        raise UnsupportedError(
+            f"expected an x86-64 or AArch64 host; got {triple}. device='reference' runs anywhere"
+        )
+    cpu = binding.get_host_cpu_name()
+    return replace(family, name="host", triple=triple, cpu=cpu, features=features.flatten())

@@ -1,0 +1,24 @@
+"""A target is a record of facts about a machine. It holds no code."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from narrowcast.formats import Format
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    """LLVM's feature string. LLVM ends the process on a name that it does not know."""
+    vector_bytes: int
+    tile_rows: int
+    """The height of a product's register tile, which is two vectors wide."""
+    has_fma: bool
+    native_formats: tuple[Format, ...]
+    """Narrow formats that the hardware converts to and from float32 with exactly our bits."""
+    control_register: Literal["mxcsr", "fpcr"]
+    propagates_nan: bool = True
+    """Whether a NaN result is an operand's NaN or the plain quiet one, and never has new bits."""
