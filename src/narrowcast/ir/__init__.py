@@ -1,0 +1,62 @@
+"""The intermediate representation: an immutable graph of strict primitives."""
+
+from narrowcast.ir.graph import (
+    Composite,
+    Constant,
+    Graph,
+    Node,
+    Shape,
+    Source,
+    TensorType,
+    ancestors,
+)
+from narrowcast.ir.mode import current_mode, math_mode
+from narrowcast.ir.outline import Outline, Step
+from narrowcast.ir.primitives import (
+    ARITHMETIC,
+    BUNDLES,
+    ELEMENTWISE,
+    VIEWS,
+    constant,
+    index_error,
+    is_widening,
+    make,
+    placeholder,
+    results,
+    subgraphs,
+)
+from narrowcast.ir.printer import print_graph
+from narrowcast.ir.rewrite import Rewritten, replay, rewrite, with_subgraphs
+from narrowcast.ir.verify import verify
+
+__all__ = [
+    "ARITHMETIC",
+    "BUNDLES",
+    "ELEMENTWISE",
+    "VIEWS",
+    "Composite",
+    "Constant",
+    "Graph",
+    "Node",
+    "Outline",
+    "Rewritten",
+    "Shape",
+    "Source",
+    "Step",
+    "TensorType",
+    "ancestors",
+    "constant",
+    "current_mode",
+    "index_error",
+    "is_widening",
+    "make",
+    "math_mode",
+    "placeholder",
+    "print_graph",
+    "replay",
+    "results",
+    "rewrite",
+    "subgraphs",
+    "verify",
+    "with_subgraphs",
+]

@@ -1,0 +1,132 @@
+"""Nodes and graphs.
+
+A node is immutable and is equal only to itself. Its serial number is larger than those of its
+inputs, so sorting by it gives an order of evaluation, and nothing recurses over a graph's depth.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
+
+from narrowcast.formats import Data, DType
+
+Shape = tuple[int, ...]
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Source(NamedTuple):
+    """An operation as the user wrote it: a NumPy call or an ONNX node."""
+
+    id: int
+    """Its position in the program, which is the same for every shape and format."""
+    op: str
+    name: str
+    """The ONNX node's name, or `file:line`."""
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.name}" if self.name else self.op
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """Data that the program owns, in stored form. Nobody writes to it."""
+
+    data: Data
+
+    @cached_property
+    def key(self) -> object:
+        """Scalars are the same constant if their bits are; arrays only if they are one object."""
+        return self.data.tobytes() if self.data.size == 1 else self
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    op: str
+    inputs: tuple[Node, ...]
+    attributes: Mapping[str, Any]
+    dtype: DType
+    shape: Shape
+    mode: str
+    source: Source | None = None
+    serial: int = field(default_factory=itertools.count().__next__, init=False)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    def __repr__(self) -> str:
+        return f"<{self.op}: {self.type}>"
+
+    def key(self, inputs: tuple[object, ...]) -> object:
+        """Equal for nodes that compute the same thing, given keys that identify their inputs."""
+        if self.op == "const":
+            return self.dtype, self.shape, self["value"].key
+        return self.op, inputs, tuple(self.attributes.items()), self.mode
+
+    def with_inputs(self, inputs: Sequence[Node], source: Source | None = None) -> Node:
+        """The same operation on other inputs of the same types."""
+        inputs, source = tuple(inputs), source or self.source
+        if inputs == self.inputs and source == self.source:
+            return self
+        return Node(self.op, inputs, self.attributes, self.dtype, self.shape, self.mode, source)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node that the outputs need, in order of evaluation."""
+        return ancestors(self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """What a `call` node calls: one operation of the library, for given operand types."""
+
+    name: str
+    body: Graph
+    role: Literal["compute", "move", "cast"]
+    """Whether it computes new values, only moves the ones it is given, or is a written cast."""
+    weak: tuple[bool, ...]
+    """Which operands are Python numbers, which take their partner's format."""
+    indices: frozenset[int]
+    """Which operands are indices rather than data."""
+    retrace: Callable[[tuple[DType, ...]], Composite]
+    """The same operation for operands of other element types."""
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The roots and all that they read, in order of evaluation, not looking past `stop` nodes."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if stop is None or not stop(node):
+            for operand in node.inputs:
+                if operand not in seen:
+                    seen.add(operand)
+                    pending.append(operand)
+    return sorted(seen, key=attrgetter("serial"))

@@ -1,0 +1,281 @@
+"""The primitives, each defined by the rule that gives its result's type.
+
+Primitives are strict: nothing broadcasts or promotes. `make` applies the rule, so a node that
+exists is well typed. A rule that fails is a bug in its caller, which checks the user's input.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from narrowcast.errors import CompilerError, IndexRangeError
+from narrowcast.formats import BOOL, INT64, UINT32, Data, DType, Format, kind, storage, widens
+from narrowcast.ir.graph import Composite, Constant, Graph, Node, Shape, Source, TensorType
+from narrowcast.ir.mode import current_mode
+
+Rule = Callable[..., TensorType]
+RULES: dict[str, Rule] = {}
+
+ARITHMETIC = {
+    # Each float result is exact and then rounded once; `saturate=True` clamps an overflow.
+    # Integers wrap, divide toward zero, and give 0 when divided by zero.
+    "add": (2, "fiu"),
+    "subtract": (2, "fiu"),
+    "multiply": (2, "fiu"),
+    "divide": (2, "fiu"),
+    "remainder": (2, "fiu"),  # Has the sign of the dividend, as C's fmod.
+    "fma": (3, "f"),
+    "sqrt": (1, "f"),
+    "negate": (1, "fiu"),
+    "absolute": (1, "fiu"),
+    "minimum": (2, "fiub"),
+    "maximum": (2, "fiub"),
+}
+BITWISE = {
+    "and": (2, "iub"),
+    "or": (2, "iub"),
+    "xor": (2, "iub"),
+    "not": (1, "iub"),
+    "shift_left": (2, "iu"),  # A count outside the type's width shifts every bit out.
+    "shift_right": (2, "iu"),
+}
+COMPARISONS = ("equal", "less", "less_equal")
+ELEMENTWISE = frozenset([*ARITHMETIC, *BITWISE, *COMPARISONS, "select", "cast", "bitcast"])
+VIEWS = frozenset(["reshape", "transpose", "broadcast", "slice"])
+BUNDLES = frozenset(["call", "cond", "loop"])
+"""Primitives with several results, which `result` nodes pick out."""
+
+_NO_VALUE = TensorType(BOOL, ())
+
+
+def make(op: str, *inputs: Node, source: Source | None = None, **attributes: Any) -> Node:
+    dtype, shape = RULES[op](*inputs, **attributes)
+    return Node(op, inputs, attributes, dtype, shape, current_mode(), source)
+
+
+def constant(data: Data, dtype: DType) -> Node:
+    return make("const", value=Constant(data), dtype=dtype)
+
+
+def placeholder(dtype: DType, shape: Shape) -> Node:
+    return make("input", dtype=dtype, shape=shape)
+
+
+def result_types(bundle: Node) -> list[TensorType]:
+    if bundle.op == "loop":
+        carries, outputs = bundle["carries"], bundle["body"].outputs[1:]
+        stacked = [
+            TensorType(row.dtype, (bundle["trips"], *row.shape)) for row in outputs[carries:]
+        ]
+        return [carry.type for carry in outputs[:carries]] + stacked
+    return [output.type for output in subgraphs(bundle)[0].outputs]
+
+
+def results(bundle: Node) -> tuple[Node, ...]:
+    return tuple(make("result", bundle, index=index) for index in range(len(result_types(bundle))))
+
+
+def subgraphs(node: Node) -> list[Graph]:
+    if node.op == "call":
+        return [node["composite"].body]
+    return [value for value in node.attributes.values() if isinstance(value, Graph)]
+
+
+def is_widening(
+    source: DType, *, dtype: DType, rounding: str = "nearest_even", saturate: bool = False
+) -> bool:
+    """Whether a `cast` with these attributes has one operand, and changes no value of it."""
+    return widens(source, dtype) and not saturate and rounding != "stochastic"
+
+
+def index_error(check: Node, index: int) -> IndexRangeError:
+    """The error that a `check_index` node raises, on every device."""
+    where = f" in {check.source}" if check.source else ""
+    size = check["size"]
+    expected = f"an index from {-size} to {size - 1}" if size else "no index into an empty axis"
+    return IndexRangeError(f"index {index} is out of range{where}: expected {expected}")
+
+
+def _require(condition: bool, expectation: str, *nodes: Node) -> None:
+    if not condition:
+        raise CompilerError(f"a primitive expected {expectation}; got {list(nodes)}")
+
+
+def _primitive(rule: Rule) -> Rule:
+    RULES[rule.__name__.lstrip("_")] = rule
+    return rule
+
+
+def _elementwise(arity: int, kinds: str, result: DType | None = None) -> Rule:
+    expectation = f"{arity} operands of one type, of kind {kinds}"
+
+    def rule(first: Node, *others: Node, saturate: bool = False) -> TensorType:
+        alike = all(other.type == first.type for other in others)
+        fits = alike and len(others) + 1 == arity and kind(first.dtype) in kinds
+        _require(fits, expectation, first, *others)
+        return TensorType(first.dtype if result is None else result, first.shape)
+
+    return rule
+
+
+RULES |= {op: _elementwise(*signature) for op, signature in (ARITHMETIC | BITWISE).items()}
+RULES |= {op: _elementwise(2, "fiub", BOOL) for op in COMPARISONS}
+
+
+@_primitive
+def _input(*, dtype: DType, shape: Shape) -> TensorType:
+    return TensorType(dtype, shape)
+
+
+@_primitive
+def _const(*, value: Constant, dtype: DType) -> TensorType:
+    _require(value.data.dtype == storage(dtype), "a constant in its stored form")
+    return TensorType(dtype, value.data.shape)
+
+
+@_primitive
+def _iota(*, start: int, length: int) -> TensorType:
+    """Consecutive integers. Kernels receive `start` at run time, so it can also carry a size."""
+    return TensorType(INT64, (length,))
+
+
+@_primitive
+def _select(condition: Node, if_true: Node, if_false: Node) -> TensorType:
+    fits = condition.type == (BOOL, if_true.shape) and if_true.type == if_false.type
+    _require(fits, "a condition and two choices of one type", condition, if_true, if_false)
+    return if_true.type
+
+
+@_primitive
+def _cast(
+    x: Node, *noise: Node, dtype: DType, rounding: str = "nearest_even", saturate: bool = False
+) -> TensorType:
+    """One rounding. Stochastic rounding goes away from zero if noise < fraction * 2**32."""
+    expected = [(UINT32, x.shape)] * (rounding == "stochastic")
+    _require([draw.type for draw in noise] == expected, "noise if stochastic", x, *noise)
+    return TensorType(dtype, x.shape)
+
+
+@_primitive
+def _bitcast(x: Node, *, dtype: DType) -> TensorType:
+    """The same stored bits under another type. Which NaN code a float NaN has is unspecified."""
+    fits = storage(x.dtype).itemsize == storage(dtype).itemsize and BOOL not in (x.dtype, dtype)
+    _require(fits, f"a number stored in the width of {dtype}", x)
+    return TensorType(dtype, x.shape)
+
+
+@_primitive
+def _reshape(x: Node, *, shape: Shape) -> TensorType:
+    _require(math.prod(shape) == x.size, f"as many elements as {shape}", x)
+    return TensorType(x.dtype, shape)
+
+
+@_primitive
+def _transpose(x: Node, *, axes: tuple[int, ...]) -> TensorType:
+    _require(sorted(axes) == list(range(len(x.shape))), f"the axes {axes}", x)
+    return TensorType(x.dtype, tuple(x.shape[axis] for axis in axes))
+
+
+@_primitive
+def _broadcast(x: Node, *, shape: Shape) -> TensorType:
+    """Repeats axes of size 1, and adds leading axes."""
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    fits = len(x.shape) <= len(shape) and all(old in (1, new) for old, new in pairs)
+    _require(fits, f"an array that stretches to {shape}", x)
+    return TensorType(x.dtype, shape)
+
+
+@_primitive
+def _slice(x: Node, *, ranges: tuple[range, ...]) -> TensorType:
+    fits = len(ranges) == len(x.shape) and all(
+        not picked or (0 <= picked[0] < size and 0 <= picked[-1] < size)
+        for picked, size in zip(ranges, x.shape, strict=True)
+    )
+    _require(fits, f"an array that contains {ranges}", x)
+    return TensorType(x.dtype, tuple(map(len, ranges)))
+
+
+@_primitive
+def _concat(*parts: Node, axis: int) -> TensorType:
+    rest = {(part.dtype, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
+    _require(len(rest) == 1, f"parts that differ only along axis {axis}", *parts)
+    dtype, before, after = rest.pop()
+    return TensorType(dtype, (*before, sum(part.shape[axis] for part in parts), *after))
+
+
+@_primitive
+def _check_index(indices: Node, *, size: int) -> TensorType:
+    """Indices in [-size, size), made non-negative. Any other stops the program with an error."""
+    _require(indices.dtype == INT64, "int64 indices", indices)
+    return indices.type
+
+
+@_primitive
+def _take(x: Node, indices: Node, *, axis: int) -> TensorType:
+    """NumPy's `take`, with indices clamped to the axis. An empty axis gives zero bits."""
+    _require(indices.dtype == INT64 and 0 <= axis < len(x.shape), "int64 indices", x, indices)
+    return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@_primitive
+def _reduce(x: Node, *, combine: str, accumulator: DType) -> TensorType:
+    """Combines the last axis in the written order, by `add`, `multiply`, `minimum` or `maximum`."""
+    fits = combine in ("add", "multiply") or (combine in ("minimum", "maximum") and x.shape[-1] > 0)
+    _require(fits and _accumulates(accumulator, x), f"elements to {combine} in {accumulator}", x)
+    return TensorType(accumulator, x.shape[:-1])
+
+
+@_primitive
+def _dot(a: Node, b: Node, *, accumulator: DType) -> TensorType:
+    """[..., m, k] times [..., k, n], in the written order."""
+    fits = len(a.shape) == len(b.shape) >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
+    fits = fits and _accumulates(accumulator, a) and _accumulates(accumulator, b)
+    _require(fits, f"matrices to multiply in {accumulator}", a, b)
+    return TensorType(accumulator, (*a.shape[:-1], b.shape[-1]))
+
+
+def _accumulates(accumulator: DType, x: Node) -> bool:
+    """Floats of any format enter a float accumulator exactly; integers must fit theirs."""
+    if isinstance(accumulator, Format) or isinstance(x.dtype, Format):
+        return kind(accumulator) == kind(x.dtype)
+    return accumulator != BOOL and np.can_cast(x.dtype, accumulator)
+
+
+@_primitive
+def _call(*operands: Node, composite: Composite) -> TensorType:
+    _require(_types(*operands) == _types(*composite.body.inputs), composite.name, *operands)
+    return _NO_VALUE
+
+
+@_primitive
+def _cond(condition: Node, *operands: Node, if_true: Graph, if_false: Graph) -> TensorType:
+    fits = _types(*operands) == _types(*if_true.inputs) == _types(*if_false.inputs)
+    fits = fits and _types(*if_true.outputs) == _types(*if_false.outputs)
+    _require(fits and condition.type == (BOOL, ()), "two branches alike", condition, *operands)
+    return _NO_VALUE
+
+
+@_primitive
+def _loop(go: Node, *operands: Node, body: Graph, carries: int, trips: int | None) -> TensorType:
+    """Runs `body(trip, *operands) -> (go, *carried, *rows)` while `go`, at most `trips` times.
+
+    The first `carries` operands are replaced on each trip. The results are their final values,
+    then each kind of row stacked `trips` high, with zero bits for the trips that did not run.
+    """
+    fits = _types(*body.inputs) == [(INT64, ()), *_types(*operands)] and go.type == (BOOL, ())
+    fits = fits and _types(*body.outputs[: carries + 1]) == _types(go, *operands[:carries])
+    fits = fits and (trips is not None or len(body.outputs) == carries + 1)
+    _require(fits, "a body that keeps the carried types", go, *operands)
+    return _NO_VALUE
+
+
+@_primitive
+def _result(bundle: Node, *, index: int) -> TensorType:
+    _require(bundle.op in BUNDLES, "a call, cond or loop", bundle)
+    return result_types(bundle)[index]
+
+
+def _types(*nodes: Node) -> list[TensorType]:
+    return [node.type for node in nodes]

@@ -1,0 +1,46 @@
+"""The one traversal that graph-to-graph passes are written with."""
+
+from collections.abc import Callable, Sequence
+
+from narrowcast.ir.graph import Graph, Node
+from narrowcast.ir.primitives import make
+
+Rewritten = Node | tuple[Node, ...]
+Rule = Callable[[Node, list[Node]], Rewritten]
+
+
+def replay(graph: Graph, arguments: Sequence[Node], rule: Rule = Node.with_inputs) -> list[Node]:
+    """Rebuild `graph` on `arguments` and return its outputs.
+
+    `rule(node, new_inputs)` gives each node's replacement. For a node with several results, that
+    is another such node, or a tuple of the results themselves.
+    """
+    values = dict(zip(graph.inputs, arguments, strict=True))
+    unpacked: dict[Node, tuple[Node, ...]] = {}
+    for node in graph.nodes:
+        if node.op == "input":
+            continue
+        if node.op == "result" and node.inputs[0] in unpacked:
+            values[node] = unpacked[node.inputs[0]][node["index"]]
+        elif node.op == "result":
+            values[node] = make("result", values[node.inputs[0]], index=node["index"])
+        elif isinstance(new := rule(node, [values[operand] for operand in node.inputs]), Node):
+            values[node] = new
+        else:
+            unpacked[node] = new
+    return [values[output] for output in graph.outputs]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    return Graph(graph.inputs, tuple(replay(graph, graph.inputs, rule)))
+
+
+def with_subgraphs(node: Node, inputs: Sequence[Node], transform: Callable[[Graph], Graph]) -> Node:
+    """`node` on new inputs, with `transform` applied to the subgraphs of a cond or a loop."""
+    if node.op not in ("cond", "loop"):
+        return node.with_inputs(inputs)
+    attributes = {
+        name: transform(value) if isinstance(value, Graph) else value
+        for name, value in node.attributes.items()
+    }
+    return make(node.op, *inputs, source=node.source, **attributes)

@@ -1,0 +1,53 @@
+"""Reductions and products, in the written order."""
+
+import numpy as np
+
+from narrowcast.formats import Data, DType, Format
+from narrowcast.formats.rounding import round_to
+from narrowcast.ir import order
+from narrowcast.reference.elementwise import operate
+
+
+def reduce(x: Data, *, combine: str, accumulator: DType) -> Data:
+    if not isinstance(accumulator, Format):  # Integers wrap, so their order does not matter.
+        ufunc: np.ufunc = getattr(np, combine)
+        return np.asarray(ufunc.reduce(x, axis=-1, dtype=accumulator))
+    identity = {"add": 0.0, "multiply": 1.0, "minimum": np.inf, "maximum": -np.inf}[combine]
+    length = x.shape[-1]
+    if order.is_sequential(accumulator):
+        total = np.full(x.shape[:-1], identity)
+        for index in range(length):
+            total = operate(combine, [total, x[..., index]], accumulator)
+        return total if length else round_to(total, accumulator)
+
+    # Padding with the identity changes no partial sum: one that starts at +0 is never -0.
+    blocks = max(1, -(-length // order.REDUCTION_BLOCK))
+    rounds = -(-min(length, order.REDUCTION_BLOCK) // order.PARTIALS)
+    padded = np.full((*x.shape[:-1], blocks * rounds * order.PARTIALS), identity)
+    padded[..., :length] = x
+    padded = padded.reshape(*x.shape[:-1], blocks, rounds, order.PARTIALS)
+    partials = np.full((*x.shape[:-1], blocks, order.PARTIALS), identity)
+    for index in range(rounds):
+        partials = operate(combine, [partials, padded[..., index, :]], accumulator)
+    while partials.shape[-1] > 1:
+        partials = operate(combine, np.split(partials, 2, axis=-1), accumulator)
+    if blocks == 1:
+        return partials[..., 0, 0]
+    return reduce(partials[..., 0], combine=combine, accumulator=accumulator)
+
+
+def dot(a: Data, b: Data, *, accumulator: DType) -> Data:
+    if not isinstance(accumulator, Format):
+        return np.asarray(a.astype(accumulator) @ b.astype(accumulator))
+    depth = a.shape[-1]
+    zeros = np.zeros((*a.shape[:-1], b.shape[-1]))
+    if depth == 0:
+        return round_to(zeros, accumulator)
+    block = depth if order.is_sequential(accumulator) else order.PRODUCT_BLOCK
+    total = zeros
+    for start in range(0, depth, block):
+        partial = zeros
+        for k in range(start, min(start + block, depth)):
+            partial = operate("fma", [a[..., :, k, None], b[..., k, None, :], partial], accumulator)
+        total = operate("add", [total, partial], accumulator) if start else partial
+    return total

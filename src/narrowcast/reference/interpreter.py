@@ -1,0 +1,97 @@
+"""The interpreter: the definition of what a graph computes, and the compiler's oracle."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from narrowcast.formats import Data, storage
+from narrowcast.formats.rounding import decode, encode
+from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node, index_error
+from narrowcast.reference.accumulation import dot, reduce
+from narrowcast.reference.elementwise import elementwise
+
+
+def interpret(graph: Graph, arguments: Sequence[Data]) -> list[Data]:
+    """Run `graph`. Arguments and results are in stored form; the results are new arrays."""
+    pairs = zip(arguments, graph.inputs, strict=True)
+    with np.errstate(all="ignore"):
+        outputs = _evaluate(graph, [decode(argument, node.dtype) for argument, node in pairs])
+    return [
+        np.array(encode(output, node.dtype), order="C")
+        for output, node in zip(outputs, graph.outputs, strict=True)
+    ]
+
+
+def _evaluate(graph: Graph, arguments: Sequence[Data]) -> list[Data]:
+    values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
+    last_reader: dict[Node, Node | None] = {
+        operand: node for node in graph.nodes for operand in node.inputs
+    }
+    last_reader.update(dict.fromkeys(graph.outputs))
+    for node in graph.nodes:
+        if node.op == "input":
+            continue
+        rule = elementwise if node.op in ELEMENTWISE else _RULES[node.op]
+        value = rule(node, *(values[operand] for operand in node.inputs))
+        values[node] = value if node.op in BUNDLES else np.asarray(value)
+        for operand in node.inputs:
+            if last_reader[operand] is node:
+                values.pop(operand, None)
+    return [values[output] for output in graph.outputs]
+
+
+def _zero_bits(node: Node, *leading: int) -> Data:
+    return np.array(decode(np.zeros((*leading, *node.shape), storage(node.dtype)), node.dtype))
+
+
+def _slice(node: Node, x: Data) -> Data:
+    for axis, picked in enumerate(node["ranges"]):
+        if picked != range(x.shape[axis]):
+            x = x.take(np.array(picked, np.intp), axis)
+    return x
+
+
+def _check_index(node: Node, indices: Data) -> Data:
+    outside = (indices < -node["size"]) | (indices >= node["size"])
+    if outside.any():
+        raise index_error(node, indices[outside][0])
+    return np.where(indices < 0, indices + node["size"], indices)
+
+
+def _take(node: Node, x: Data, indices: Data) -> Data:
+    return np.take(x, indices, node["axis"], mode="clip") if x.size else _zero_bits(node)
+
+
+def _loop(node: Node, go: Data, *operands: Data) -> list[Data]:
+    body, count, trips = node["body"], node["carries"], node["trips"]
+    carried, invariant = list(operands[:count]), operands[count:]
+    stacks = [_zero_bits(row, trips) for row in body.outputs[count + 1 :]]
+    for trip in itertools.count() if trips is None else range(trips):
+        if not go:
+            break
+        go, *outputs = _evaluate(body, [np.array(trip, np.int64), *carried, *invariant])
+        carried = outputs[:count]
+        for stack, row in zip(stacks, outputs[count:], strict=True):
+            stack[trip] = row
+    return carried + stacks
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "const": lambda node: decode(node["value"].data, node.dtype),
+    "iota": lambda node: node["start"] + np.arange(node["length"], dtype=np.int64),
+    "reshape": lambda node, x: x.reshape(node.shape),
+    "transpose": lambda node, x: x.transpose(node["axes"]),
+    "broadcast": lambda node, x: np.broadcast_to(x, node.shape),
+    "slice": _slice,
+    "concat": lambda node, *parts: np.concatenate(parts, node["axis"]),
+    "check_index": _check_index,
+    "take": _take,
+    "reduce": lambda node, x: reduce(x, **node.attributes),
+    "dot": lambda node, a, b: dot(a, b, **node.attributes),
+    "call": lambda node, *operands: _evaluate(node["composite"].body, operands),
+    "cond": lambda node, flag, *rest: _evaluate(node["if_true" if flag else "if_false"], rest),
+    "loop": _loop,
+    "result": lambda node, bundle: bundle[node["index"]],
+}
