@@ -1,0 +1,134 @@
+"""What the library is written with: primitives on tracers, promotion and broadcasting."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from narrowcast.errors import IndexRangeError, OperandTypeError, ShapeError
+from narrowcast.formats import DType, Format, as_float, kind, promote, wide
+from narrowcast.formats.rounding import decode, encode, round_to
+from narrowcast.ir import Shape, constant, make
+from narrowcast.trace import Tracer, lift
+
+Axes = int | tuple[int, ...] | None
+
+
+def primitive(op: str, *operands: Tracer, **attributes: Any) -> Tracer:
+    return Tracer(make(op, *(operand.node for operand in operands), **attributes))
+
+
+def convert(x: Tracer, dtype: DType) -> Tracer:
+    """`x` in `dtype`, rounded to nearest."""
+    if x.dtype == dtype:
+        return Tracer(x.node)
+    if x.node.op == "const" and x.weak and isinstance(dtype, Format):
+        # The library's own literals are many, so they skip the trip through constant folding.
+        value = round_to(decode(x.node["value"].data, x.dtype), dtype)
+        return Tracer(constant(encode(value, dtype), dtype))
+    return primitive("cast", x, dtype=dtype)
+
+
+def widen(x: Tracer) -> Tracer:
+    """`x` in float32, or in float64 if float32 does not hold its format. No value changes."""
+    return convert(x, wide(x.dtype))
+
+
+def bitcast(x: Tracer, dtype: DType) -> Tracer:
+    return primitive("bitcast", x, dtype=dtype)
+
+
+def stretch(x: Tracer, shape: Shape) -> Tracer:
+    return x if x.shape == shape else primitive("broadcast", x, shape=shape)
+
+
+def reshaped(x: Tracer, shape: Shape) -> Tracer:
+    return x if x.shape == shape else primitive("reshape", x, shape=shape)
+
+
+def full(shape: Shape, value: float, dtype: DType) -> Tracer:
+    return stretch(convert(lift(value), dtype), shape)
+
+
+def positions(length: int, start: int = 0) -> Tracer:
+    return primitive("iota", start=start, length=length)
+
+
+def size_value(size: int) -> Tracer:
+    """A size as an int64 scalar that is not compiled into kernels, so other sizes reuse them."""
+    return reshaped(positions(1, start=size), ())
+
+
+def common_type(*operands: Tracer) -> DType:
+    """The type in which operands meet. A Python number counts only if it is of a higher kind."""
+    strong = [x.dtype for x in operands if not x.weak]
+    if not strong:
+        return promote(*(x.dtype for x in operands))
+    dtype = promote(*strong)
+    rank = {"b": 0, "i": 1, "u": 1, "f": 2}
+    return promote(dtype, *(x.dtype for x in operands if rank[kind(x.dtype)] > rank[kind(dtype)]))
+
+
+def common_float(*operands: Tracer) -> Format:
+    """The format of a function such as `sqrt` or `hypot` of these operands."""
+    return as_float(common_type(*operands))
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    distinct = set(shapes) - {()}
+    if len(distinct) <= 1:
+        return distinct.pop() if distinct else ()
+    rank = max(map(len, distinct))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in distinct), strict=True)
+    sizes = [set(column) - {1} or {1} for column in columns]
+    if any(len(choices) > 1 for choices in sizes):
+        raise ShapeError(f"expected shapes that broadcast; got {', '.join(map(str, shapes))}")
+    return tuple(choices.pop() for choices in sizes)
+
+
+def broadcast(*operands: Tracer) -> list[Tracer]:
+    shape = common_shape(*(x.shape for x in operands))
+    return [stretch(x, shape) for x in operands]
+
+
+def unify(*operands: Tracer, dtype: DType | None = None) -> list[Tracer]:
+    """The operands in one shape and one type: `dtype`, or else their common type."""
+    dtype = common_type(*operands) if dtype is None else dtype
+    return broadcast(*(convert(x, dtype) for x in operands))
+
+
+def require_kind(dtype: DType, kinds: str) -> None:
+    if kind(dtype) not in kinds:
+        words = {"f": "floats", "i": "integers", "b": "bools"}
+        expected = " or ".join(word for letter, word in words.items() if letter in kinds)
+        raise OperandTypeError(f"expected {expected}; got {dtype}")
+
+
+def integer(value: Any, what: str) -> int:
+    if isinstance(value, Tracer) or hasattr(value, "__index__"):
+        return operator.index(value)
+    raise OperandTypeError(f"expected an integer as {what}; got {value!r}")
+
+
+def integers(values: Any, what: str) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    is_sequence = isinstance(values, tuple | list | range) or np.ndim(values) > 0
+    return tuple(integer(value, what) for value in (values if is_sequence else [values]))
+
+
+def normalize_axis(axis: Any, rank: int) -> int:
+    axis = integer(axis, "an axis")
+    if not -rank <= axis < rank:
+        raise IndexRangeError(f"expected an axis of an array of rank {rank}; got axis {axis}")
+    return int(axis % rank)
+
+
+def normalize_axes(axes: Axes, rank: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(rank))
+    normalized = tuple(normalize_axis(axis, rank) for axis in integers(axes, "an axis"))
+    if len(set(normalized)) != len(normalized):
+        raise ShapeError(f"expected each axis at most once; got {axes}")
+    return normalized

@@ -1,0 +1,130 @@
+"""Functions that rearrange elements. None of them rounds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from narrowcast.errors import ShapeError, UnsupportedError
+from narrowcast.ir import Shape
+from narrowcast.library.core import (
+    Axes,
+    common_shape,
+    common_type,
+    convert,
+    integers,
+    normalize_axes,
+    normalize_axis,
+    primitive,
+    reshaped,
+    stretch,
+)
+from narrowcast.trace import Operand, Tracer, implements, operation
+
+
+@implements(np.shape)
+def shape_of(a: Operand) -> Shape:
+    return a.shape
+
+
+@implements(np.ndim)
+def rank_of(a: Operand) -> int:
+    return a.ndim
+
+
+@implements(np.size)
+def size_of(a: Operand, axis: Axes = None) -> int:
+    return math.prod(a.shape[index] for index in normalize_axes(axis, a.ndim))
+
+
+@operation(np.copy, role="move")
+def copy(a: Tracer) -> Tracer:
+    return a
+
+
+@operation(np.reshape, role="move")
+def reshape(a: Tracer, shape: Any, order: str = "C") -> Tracer:
+    if order != "C":
+        raise UnsupportedError(f"expected order='C'; got {order!r}")
+    asked = integers(shape, "a size")
+    known = math.prod(size for size in asked if size != -1)
+    sizes = tuple(a.size // known if size == -1 and known else size for size in asked)
+    if asked.count(-1) > 1 or min(sizes, default=0) < 0 or math.prod(sizes) != a.size:
+        raise ShapeError(f"expected a shape with the {a.size} elements of {a.shape}; got {asked}")
+    return reshaped(a, sizes)
+
+
+@operation(np.ravel, role="move")
+def ravel(a: Tracer) -> Tracer:
+    return reshaped(a, (a.size,))
+
+
+@operation(np.transpose, role="move")
+def transpose(a: Tracer, axes: Axes = None) -> Tracer:
+    order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axes(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise ShapeError(f"expected an order of all {a.ndim} axes; got {axes}")
+    return a if order == tuple(range(a.ndim)) else primitive("transpose", a, axes=order)
+
+
+@operation(np.swapaxes, role="move")
+def swapaxes(a: Tracer, axis1: int, axis2: int) -> Tracer:
+    first, second = normalize_axis(axis1, a.ndim), normalize_axis(axis2, a.ndim)
+    return transpose(a, [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)])
+
+
+@operation(np.moveaxis, role="move")
+def moveaxis(a: Tracer, source: Axes, destination: Axes) -> Tracer:
+    sources, destinations = normalize_axes(source, a.ndim), normalize_axes(destination, a.ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"expected a destination for each of {source}; got {destination}")
+    moved = dict(zip(destinations, sources, strict=True))
+    others = (axis for axis in range(a.ndim) if axis not in sources)
+    return transpose(a, [moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
+
+
+@operation(np.expand_dims, role="move")
+def expand_dims(a: Tracer, axis: Axes) -> Tracer:
+    rank = a.ndim + len(integers(axis, "an axis"))
+    new, sizes = normalize_axes(axis, rank), iter(a.shape)
+    return reshaped(a, tuple(1 if index in new else next(sizes) for index in range(rank)))
+
+
+@operation(np.squeeze, role="move")
+def squeeze(a: Tracer, axis: Axes = None) -> Tracer:
+    chosen = normalize_axes(axis, a.ndim)
+    if axis is not None and any(a.shape[index] != 1 for index in chosen):
+        raise ShapeError(f"expected axes of size 1; got axis {axis} of shape {a.shape}")
+    kept = [size for index, size in enumerate(a.shape) if size != 1 or index not in chosen]
+    return reshaped(a, tuple(kept))
+
+
+@operation(np.broadcast_to, role="move")
+def broadcast_to(array: Tracer, shape: Any) -> Tracer:
+    sizes = integers(shape, "a size")
+    if min(sizes, default=0) < 0 or common_shape(array.shape, sizes) != sizes:
+        raise ShapeError(f"expected a shape that {array.shape} stretches to; got {sizes}")
+    return stretch(array, sizes)
+
+
+@operation(np.concatenate, role="move")
+def concatenate(arrays: Sequence[Tracer], axis: int | None = 0) -> Tracer:
+    if not arrays:
+        raise ShapeError("expected at least one array; got none")
+    if axis is None:
+        arrays, axis = [ravel(array) for array in arrays], 0
+    axis = normalize_axis(axis, arrays[0].ndim)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) != 1:
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise ShapeError(f"expected shapes that differ only along axis {axis}; got {shapes}")
+    dtype = common_type(*arrays)
+    return primitive("concat", *(convert(array, dtype) for array in arrays), axis=axis)
+
+
+@operation(np.stack, role="move")
+def stack(arrays: Sequence[Tracer], axis: int = 0) -> Tracer:
+    dtype = common_type(*arrays)
+    return concatenate([expand_dims(convert(array, dtype), axis) for array in arrays], axis)

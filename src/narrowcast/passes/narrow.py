@@ -1,0 +1,149 @@
+"""Rewrite a program so that each assigned source operation works in its format.
+
+An operation is traced again for narrow operands, so it is exactly what the user would get by
+calling it on narrow arrays. Values stay narrow until a wide operation or an output reads them.
+"""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from narrowcast.formats import FLOAT32, FLOAT64, DType, Format, widens
+from narrowcast.formats.rounding import decode, encode
+from narrowcast.ir import (
+    ARITHMETIC,
+    Composite,
+    Graph,
+    Node,
+    Rewritten,
+    Source,
+    constant,
+    make,
+    math_mode,
+    replay,
+    results,
+    rewrite,
+    with_subgraphs,
+)
+from narrowcast.passes.assign import Assignment, Narrowing
+from narrowcast.trace.values import overflows
+
+
+def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
+    """`graph` with the assigned operations narrowed. Its inputs and outputs keep their types."""
+    constants = constant_values(graph, assignment)
+
+    def rule(node: Node, inputs: list[Node]) -> Rewritten:
+        if node.op == "call" and node.source:
+            fmt = assignment.formats.get(node.source.id)
+            if node["composite"].role == "move" and not any(node["composite"].weak):
+                return _call(node, _retraced(node, inputs), inputs)
+            if fmt and not (inputs and all(node["composite"].weak)):
+                return narrowed_call(node, inputs, fmt)
+        restored = _in_types_of(node.inputs, inputs)
+        return with_subgraphs(node, restored, lambda inner: narrow(inner, assignment, narrowing))
+
+    def narrowed_call(call: Node, inputs: list[Node], fmt: Format) -> Rewritten:
+        original: Composite = call["composite"]
+
+        def rounded(x: Node, is_constant: bool = False) -> Node:
+            if is_constant and not widens(x.dtype, fmt):
+                return _clamped(x, fmt, call.source)
+            return _cast(x, fmt, call.source, narrowing.saturate)
+
+        outputs = original.body.outputs
+        if original.role == "cast" and outputs[0].dtype in (FLOAT32, FLOAT64):
+            return (rounded(inputs[0], call.inputs[0] in constants),)
+        gives_floats = any(isinstance(output.dtype, Format) for output in outputs)
+        operands = []
+        for old, new, weak in zip(call.inputs, inputs, original.weak, strict=True):
+            if weak:  # The operation itself rounds a Python number, or uses its exact value.
+                new = _clamped_number(new, fmt) if gives_floats else new
+            elif isinstance(new.dtype, Format):
+                new = rounded(new, old in constants)
+            operands.append(new)
+        composite = _with_options(_retraced(call, operands), fmt, narrowing)
+        values = results(_call(call, composite, operands))
+        if original.role == "cast":
+            return values
+        return tuple(rounded(x) if isinstance(x.dtype, Format) else x for x in values)
+
+    outputs = replay(graph, graph.inputs, rule)
+    return Graph(graph.inputs, tuple(_in_types_of(graph.outputs, outputs)))
+
+
+def constant_values(graph: Graph, assignment: Assignment) -> set[Node]:
+    """The nodes whose elements come from constants, though inputs may choose among them."""
+    constants: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "call" and node.source:
+            composite = node["composite"]
+            data = [x for at, x in enumerate(node.inputs) if at not in composite.indices]
+            moves_constants = composite.role == "move" and constants.issuperset(data)
+            if moves_constants or node.source.id in assignment.constants:
+                constants.add(node)
+        elif node.op == "const" or (node.op == "result" and node.inputs[0] in constants):
+            constants.add(node)
+    return constants
+
+
+def _retraced(call: Node, operands: list[Node]) -> Composite:
+    composite: Composite = call["composite"]
+    dtypes = tuple(operand.dtype for operand in operands)
+    return composite if dtypes == tuple(x.dtype for x in call.inputs) else composite.retrace(dtypes)
+
+
+def _call(call: Node, composite: Composite, operands: list[Node]) -> Node:
+    return make("call", *operands, composite=composite, source=call.source)
+
+
+def _in_types_of(originals: tuple[Node, ...], values: list[Node]) -> list[Node]:
+    return [_cast(new, old.dtype, new.source) for old, new in zip(originals, values, strict=True)]
+
+
+def _cast(x: Node, dtype: DType, source: Source | None, saturate: bool = False) -> Node:
+    if x.dtype == dtype:
+        return x
+    return make("cast", x, dtype=dtype, source=source, **({"saturate": True} if saturate else {}))
+
+
+def _clamped(x: Node, fmt: Format, source: Source | None) -> Node:
+    """A constant in `fmt`, clamped if it would overflow. An Inf that `fmt` holds stays."""
+    saturated = _cast(x, fmt, source, saturate=True)
+    if not (fmt.has_inf and isinstance(x.dtype, Format) and x.dtype.has_inf):
+        return saturated
+    infinity = constant(encode(np.array(np.inf), x.dtype), x.dtype)
+    is_infinite = make("equal", make("absolute", x), make("broadcast", infinity, shape=x.shape))
+    return make("select", is_infinite, _cast(x, fmt, source), saturated, source=source)
+
+
+def _clamped_number(number: Node, fmt: Format) -> Node:
+    if number.op != "const":
+        return number
+    value = decode(number["value"].data, number.dtype).item()
+    if not overflows(value, fmt):
+        return number
+    return constant(encode(np.array(math.copysign(fmt.max, value)), number.dtype), number.dtype)
+
+
+@lru_cache(maxsize=2048)
+def _with_options(composite: Composite, fmt: Format, narrowing: Narrowing) -> Composite:
+    """Apply `accumulate` to the sums in a body, and `saturate` to its roundings to `fmt`."""
+
+    def rule(node: Node, inputs: list[Node]) -> Node:
+        is_sum = node.op == "dot" or (node.op == "reduce" and node["combine"] == "add")
+        if narrowing.accumulate and is_sum and isinstance(node.dtype, Format):
+            changes: dict[str, object] = {"accumulator": narrowing.accumulate}
+        elif narrowing.saturate and node.dtype == fmt and node.op in (*ARITHMETIC, "cast"):
+            changes = {"saturate": True}
+        else:
+            return node.with_inputs(inputs)
+        with math_mode(node.mode):
+            changed = make(node.op, *inputs, **{**node.attributes, **changes})
+        return _cast(changed, node.dtype, None)
+
+    if not (narrowing.accumulate or narrowing.saturate):
+        return composite
+    return replace(composite, body=rewrite(composite.body, rule))

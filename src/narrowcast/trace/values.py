@@ -1,0 +1,67 @@
+"""How a user's values enter a program: as stored data, with a type."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from narrowcast.errors import IntegerRangeError, OperandTypeError
+from narrowcast.formats import Data, DType, Format, as_dtype, storage
+from narrowcast.formats.rounding import round_numbers
+
+
+class Stored(NamedTuple):
+    """A concrete value. Floats are their codes."""
+
+    data: Data
+    dtype: DType
+    weak: bool = False
+    """Whether it is a Python number, which takes the type of the array that it meets."""
+
+
+def is_number(value: object) -> bool:
+    """Python numbers are weak, and so is `np.float64`, which is a Python float."""
+    return isinstance(value, int | float)
+
+
+def stored(value: Any) -> Stored:
+    """`value` in stored form, sharing its memory if it can."""
+    if hasattr(value, "_stored"):
+        return Stored(*value._stored())
+    if isinstance(value, np.ma.MaskedArray):
+        raise OperandTypeError("expected a plain array; got a masked one, whose mask would be lost")
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        if value.bit_length() > 1023:
+            raise IntegerRangeError("expected a number that float64 holds; got a larger integer")
+        value = float(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise OperandTypeError(f"expected an array or a number: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise OperandTypeError(f"expected an array or a number; got {type(value).__name__}")
+    dtype = as_dtype(array.dtype)
+    if not (array.dtype.isnative and array.flags.aligned):
+        array = array.astype(array.dtype.newbyteorder("="))
+    return Stored(array.view(storage(dtype)), dtype, is_number(value))
+
+
+def overflows(number: int | float, fmt: Format) -> bool:
+    """Whether `number` is past the largest value of `fmt`, even after rounding."""
+    if math.isnan(number) or abs(number) <= fmt.max:
+        return False
+    if math.isinf(number):
+        return not fmt.has_inf
+    # Where overflow clamps, rounding hides it. Half the number, against half the limit, shows it.
+    return not round_numbers([abs(number) / 2], fmt)[0] <= fmt.max / 2
+
+
+def check_fits(number: int | float, dtype: DType, where: object) -> None:
+    """Complain as NumPy does if a Python number is too large for the type that it is given."""
+    if isinstance(dtype, Format):
+        if overflows(number, dtype):
+            message = f"{where}: {number} overflows {dtype}, whose largest value is {dtype.max}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    elif dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        raise IntegerRangeError(f"{where}: expected an integer that {dtype} holds; got {number}")
