@@ -1,0 +1,260 @@
+"""Fusion: a graph becomes stages that read and write buffers.
+
+Walking forward, each node becomes a term. A view changes the accesses inside its operand's term,
+and moves no data. Where `placement` asks for a buffer, the term is stored by a stage, and its
+readers see a load.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from narrowcast.formats import BOOL, INT64, DType
+from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, order
+from narrowcast.ir.primitives import result_types
+from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
+from narrowcast.schedule.placement import find_buffered, find_weights
+from narrowcast.schedule.stages import Branch, DotStage, Loop, MapStage, ReduceStage, StageStep
+from narrowcast.schedule.terms import Term
+
+
+def fuse(graph: Graph, strides: Sequence[Strides], keep_weights: bool) -> list[StageStep]:
+    """The steps that compute `graph`, whose inputs have the given strides.
+
+    With `keep_weights`, what depends on constants alone is left to the weight store.
+    """
+    arguments = [
+        _load(Access(Buffer(node.dtype, node.size, "input", position), 0, steps))
+        for position, (node, steps) in enumerate(zip(graph.inputs, strides, strict=True))
+    ]
+    outputs = [Buffer(x.dtype, x.size, "output", at) for at, x in enumerate(graph.outputs)]
+    return _Fusion(keep_weights).run(graph, arguments, outputs)
+
+
+class _Fusion:
+    """Fuses one graph: the whole program, a branch, or the body of a loop."""
+
+    def __init__(self, keep_weights: bool) -> None:
+        self.keep_weights = keep_weights
+        self.steps: list[StageStep] = []
+        self.terms: dict[Node, Term] = {}
+        self.bundles: dict[Node, list[Buffer]] = {}
+
+    def run(self, graph: Graph, arguments: list[Term], outputs: list[Buffer]) -> list[StageStep]:
+        weights = find_weights(graph) if self.keep_weights else set()
+        nodes = ancestors(graph.outputs, stop=weights.__contains__)
+        buffered = find_buffered(nodes, graph.outputs, weights)
+        homes = dict(zip(graph.outputs, outputs, strict=True))
+        self.terms.update(zip(graph.inputs, arguments, strict=True))
+        for node in nodes:
+            if node.op in ("cond", "loop"):
+                self.bundles[node] = self._cond(node) if node.op == "cond" else self._loop(node)
+            elif node.size == 0:
+                self.terms[node] = _literal(0, node.dtype)
+            elif node in weights or (node.op == "const" and node.size > 1):
+                weight = Buffer(node.dtype, node.size, "weight", weight=node)
+                self.terms[node] = _load(whole(weight, node.shape))
+            elif node in buffered:
+                home = homes.get(node) or Buffer(node.dtype, node.size)
+                self._compute_into(node, whole(home, node.shape))
+                self.terms[node] = _load(whole(home, node.shape))
+            else:
+                self.terms[node] = self._term(node)
+        for node, buffer in zip(graph.outputs, outputs, strict=True):
+            if _buffer_of(self.terms[node]) is not buffer:
+                self._store(self.terms[node], node.shape, whole(buffer, node.shape))
+        return self.steps
+
+    # Nodes that are terms.
+
+    def _term(self, node: Node) -> Term:
+        if node.op == "result":
+            return _load(whole(self.bundles[node.inputs[0]][node["index"]], node.shape))
+        operands = tuple(self.terms[operand] for operand in node.inputs)
+        if node.op in ELEMENTWISE:
+            attributes = tuple(node.attributes.items())
+            return Term(node.op, node.dtype, operands, attributes, source=node.source)
+        match node.op:
+            case "input":
+                return self.terms[node]
+            case "const":
+                return _literal(node["value"].data.item(), node.dtype)
+            case "iota":
+                return _position(node["start"], row_major(node.shape))
+            case "check_index":
+                size = _position(node["size"], (0,) * len(node.shape))
+                return Term(node.op, INT64, (*operands, size), source=node.source)
+            case "take":
+                return self._take(node)
+            case "transpose":
+                return operands[0].through(lambda access: access.transposed(node["axes"]))
+            case "slice":
+                return operands[0].through(lambda access: access.sliced(node["ranges"]))
+            case "broadcast":
+                return operands[0].through(lambda x: x.stretched(node.inputs[0].shape, node.shape))
+        assert node.op == "reshape", node
+        return self._reshape(operands[0], node.inputs[0].shape, node.shape)
+
+    def _reshape(self, term: Term, old: Shape, new: Shape) -> Term:
+        viewed = term.viewed(lambda access: access.reshaped(old, new))
+        if viewed:
+            return viewed
+        return _cast(_load(whole(self._copy(term.unwidened(), old), new)), term.dtype)
+
+    def _take(self, node: Node) -> Term:
+        (table, indices), axis = node.inputs, node["axis"]
+        if table.size == 0:
+            return _literal(0, node.dtype)
+        access = self._in_memory(table)
+        before, after = access.strides[:axis], access.strides[axis + 1 :]
+        index = self.terms[indices].through(
+            lambda x: x._replace(strides=(*[0] * len(before), *x.strides, *[0] * len(after)))
+        )
+        access = access._replace(
+            strides=(*before, *[0] * len(indices.shape), *after),
+            lookup=(access.strides[axis], table.shape[axis]),
+        )
+        return _cast(_load(access, index, source=node.source), node.dtype)
+
+    def _in_memory(self, node: Node) -> Access:
+        """Where the values of `node` are, possibly in a narrower format that holds them."""
+        term = self.terms[node].unwidened()
+        if term.op == "load" and term.access and not term.operands:
+            return term.access
+        return whole(self._copy(term, node.shape), node.shape)
+
+    # Nodes that are stages.
+
+    def _compute_into(self, node: Node, destination: Access) -> None:
+        if node.op in ("reduce", "dot") and node.inputs[0].size == 0:
+            self._store(_empty_total(node), node.shape, destination)
+        elif node.op == "reduce":
+            self._reduce(node, self.terms[node.inputs[0]], node.inputs[0].shape, destination)
+        elif node.op == "dot":
+            a, b = map(self._in_memory, node.inputs)
+            tail = Term("store", node.dtype, (Term("product", node.dtype),), access=destination)
+            depth = node.inputs[0].shape[-1]
+            self.steps.append(DotStage(node.shape, depth, a, b, node.dtype, tail, node.source))
+        elif node.op == "concat":
+            start, axis = 0, node["axis"]
+            for part in node.inputs:
+                place = destination._replace(offset=start * destination.strides[axis])
+                self._store(self.terms[part], part.shape, place, source=node.source)
+                start += part.shape[axis]
+        else:
+            check = node if node.op == "check_index" else None
+            self._store(self._term(node), node.shape, destination, source=node.source, check=check)
+
+    def _reduce(self, node: Node, term: Term, shape: Shape, destination: Access) -> None:
+        def add_stage(term: Term, shape: Shape, into: Access) -> None:
+            into = into._replace(strides=(*into.strides, 0))
+            self.steps.append(
+                ReduceStage(shape, term, node["combine"], node.dtype, into, node.source)
+            )
+
+        kept, length, block = shape[:-1], shape[-1], order.REDUCTION_BLOCK
+        if length <= block or order.is_sequential(node.dtype):
+            add_stage(term, shape, destination)
+            return
+        # Each block is reduced into `totals`, laid out as [block, *kept], and then they are.
+        full, rest = divmod(length, block)
+        blocks = full + (rest > 0)
+        totals = whole(Buffer(node.dtype, blocks * node.size), (blocks, *kept))
+        by_block = term.through(lambda x: x._replace(strides=(x.strides[-1] * block, *x.strides)))
+        add_stage(by_block, (full, *kept, block), totals)
+        if rest:
+            skipped = full * block
+            last = term.through(lambda x: x._replace(offset=x.offset + skipped * x.strides[-1]))
+            add_stage(last, (*kept, rest), Access(totals.buffer, full * node.size, row_major(kept)))
+        blocks_last = totals.transposed([*range(1, len(shape)), 0])
+        self._reduce(node, _load(blocks_last), (*kept, blocks), destination)
+
+    def _store(
+        self,
+        term: Term,
+        shape: Shape,
+        destination: Access,
+        *index: Term,
+        source: Source | None = None,
+        check: Node | None = None,
+        overwrites: bool = False,
+    ) -> None:
+        if math.prod(shape):
+            store = Term("store", term.dtype, (term, *index), access=destination, source=source)
+            self.steps.append(MapStage(shape, store, check, overwrites))
+
+    def _copy(self, term: Term, shape: Shape) -> Buffer:
+        buffer = Buffer(term.dtype, math.prod(shape))
+        self._store(term, shape, whole(buffer, shape))
+        return buffer
+
+    # Control flow.
+
+    def _cond(self, node: Node) -> list[Buffer]:
+        flag, *operands = (self.terms[operand] for operand in node.inputs)
+        outputs = [Buffer(dtype, math.prod(shape)) for dtype, shape in result_types(node)]
+        if_true, if_false = (
+            _Fusion(self.keep_weights).run(node[name], operands, outputs)
+            for name in ("if_true", "if_false")
+        )
+        self.steps.append(Branch(self._copy(flag, ()), if_true, if_false))
+        return outputs
+
+    def _loop(self, node: Node) -> list[Buffer]:
+        """The body computes its results into buffers of their own, then copies them into place."""
+        body, count, trips = node["body"], node["carries"] + 1, node["trips"]
+        limit = _position(np.iinfo(np.int64).max if trips is None else trips, ())
+
+        def goes_on(go: Term, trip: Term) -> Term:
+            return Term("and", BOOL, (go, Term("less", BOOL, (trip, limit))))
+
+        counter = whole(self._copy(_literal(0, INT64), ()), ())
+        flag = self._copy(goes_on(self.terms[node.inputs[0]], _load(counter)), ())
+        carried = [whole(self._copy(self.terms[x], x.shape), x.shape) for x in node.inputs[1:count]]
+        stacks = [self._copy(_literal(0, x.dtype), (trips, *x.shape)) for x in body.outputs[count:]]
+
+        inner = _Fusion(self.keep_weights)
+        invariant = [self.terms[operand] for operand in node.inputs[count:]]
+        outputs = [Buffer(output.dtype, output.size) for output in body.outputs]
+        inner.run(body, [_load(counter), *map(_load, carried), *invariant], outputs)
+        go, *values = (_load(whole(x, y.shape)) for x, y in zip(outputs, body.outputs, strict=True))
+        places = carried + [
+            whole(stack, row.shape)._replace(lookup=(row.size, trips))
+            for stack, row in zip(stacks, body.outputs[count:], strict=True)
+        ]
+        for value, output, place in zip(values, body.outputs[1:], places, strict=True):
+            index = [_load(counter.stretched((), output.shape))] if place.lookup else []
+            inner._store(value, output.shape, place, *index, overwrites=True)
+        next_trip = Term("add", INT64, (_load(counter), _literal(1, INT64)))
+        inner._store(next_trip, (), counter, overwrites=True)
+        inner._store(goes_on(go, _load(counter)), (), whole(flag, ()), overwrites=True)
+        self.steps.append(Loop(flag, inner.steps))
+        return [place.buffer for place in places if place.buffer]
+
+
+def _load(access: Access, *index: Term, source: Source | None = None) -> Term:
+    assert access.buffer is not None
+    return Term("load", access.buffer.dtype, index, access=access, source=source)
+
+
+def _position(start: int, strides: Strides) -> Term:
+    return Term("position", INT64, access=Access(None, start, strides))
+
+
+def _literal(bits: int, dtype: DType) -> Term:
+    return Term("literal", dtype, attributes=(("bits", int(bits)),))
+
+
+def _cast(term: Term, dtype: DType) -> Term:
+    return term if term.dtype == dtype else Term("cast", dtype, (term,), (("dtype", dtype),))
+
+
+def _empty_total(node: Node) -> Term:
+    """A sum or product of no elements."""
+    total = _literal(node.attributes.get("combine") == "multiply", BOOL)
+    return _cast(total, node.dtype)
+
+
+def _buffer_of(term: Term) -> Buffer | None:
+    return term.access.buffer if term.access else None

@@ -1,0 +1,118 @@
+"""Kernels: the structure of a stage, without its sizes, strides or addresses.
+
+A kernel is a hashable value, and equal kernels share their machine code. All that a kernel knows
+of an operand's layout is its step along the vector axis.
+
+The ABI is `kernel(arguments, frame, scratch, begin, end)`. It works on the units from `begin` to
+`end`. `arguments` is an array of 64-bit words:
+
+    items in a unit, the size of each axis, the kernel's own numbers, then for each operand:
+    slot, offset, rewind, lookup stride, lookup size, the stride of each axis
+
+An operand's address is `frame[slot] + offset - begin * rewind` bytes. Slot `LOCAL` stands for the
+worker's `scratch`, where a launch keeps the rows that only it reads. Strides count elements.
+"""
+
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
+
+from narrowcast.formats import DType, storage
+from narrowcast.ir import order
+
+
+class Frame(IntEnum):
+    """The words that describe one run. The addresses of the inputs and outputs follow them."""
+
+    LOCAL = -1
+    STATUS = 0
+    """Zero, or what stopped the run: the `arguments` of a kernel that met a bad index."""
+    DETAIL = 1
+    THREADS = 2
+    SCRATCH = 3
+    SCRATCH_BYTES = 4
+    ABSOLUTE = 5
+    """Always zero: the slot of an operand whose offset is its address."""
+    ARENA = 6
+    ARRAYS = 7
+
+
+Step = Literal["same", "next", "strided"]
+Layout = Literal["lanes", "steps", "strided"]
+"""Along which axis a matrix is contiguous: the one across a vector, the other one, or neither."""
+
+STRIP = 512
+"""How many columns a reduction across rows works on at a time."""
+BLOCK_ROWS, BLOCK_COLUMNS, VECTOR_COLUMNS = 264, 512, 4096
+"""The largest block of a product that one task computes, and of one with a single row."""
+PADDING = 16
+"""Added to the rows of scratch matrices, so that they do not all fall in one set of the cache."""
+
+
+class Instruction(NamedTuple):
+    op: str
+    dtype: DType
+    operands: tuple[int, ...]
+    """Positions of earlier instructions."""
+    attributes: tuple[tuple[str, Any], ...]
+    step: Step | None
+    """Set if it uses the kernel's next operand."""
+
+
+Body = tuple[Instruction, ...]
+
+
+class MapKernel(NamedTuple):
+    """An item is an element. Vectors run along the last axis."""
+
+    rank: int
+    body: Body
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
+
+
+class ReduceKernel(NamedTuple):
+    """An item is a result. The last axis is reduced, and the last operand is the destination."""
+
+    rank: int
+    body: Body
+    combine: str
+    accumulator: DType
+    across: bool
+    """Whether vectors run across results, rather than along the reduced axis."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        return order.PARTIALS * (STRIP + PADDING) * 8 * self.across
+
+
+class DotKernel(NamedTuple):
+    """An item is a block of results. `a` and `b` are the first operands; `body` is the tail.
+
+    Its own numbers are the depth, a block's rows and columns, and the distance from one panel of
+    `b` to the next.
+    """
+
+    rank: int
+    body: Body
+    a: tuple[DType, Layout]
+    b: tuple[DType, Layout]
+    accumulator: DType
+    work: DType
+    """The hardware type that holds both operands and the accumulator."""
+    width: int
+    """The columns of a register tile."""
+    single_row: bool
+
+    @property
+    def scratch_bytes(self) -> int:
+        depth = order.PRODUCT_BLOCK + PADDING
+        if self.single_row:
+            elements = depth + 2 * VECTOR_COLUMNS
+        else:
+            elements = (BLOCK_ROWS + self.width) * depth + BLOCK_ROWS * (BLOCK_COLUMNS + PADDING)
+        return elements * storage(self.work).itemsize
+
+
+Kernel = MapKernel | ReduceKernel | DotKernel

@@ -1,0 +1,80 @@
+"""The rules of fusion: which nodes get a buffer. Every other node is computed where it is read."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from narrowcast.ir import BUNDLES, ELEMENTWISE, VIEWS, Graph, Node, is_widening
+
+KERNEL_LIMIT = 400
+"""The most operations in one kernel. LLVM's time grows faster than a kernel's size."""
+
+_OWN_KERNEL = BUNDLES | {"dot", "reduce", "concat", "check_index"}
+_FOLDABLE = ELEMENTWISE | VIEWS | {"concat", "take", "dot", "reduce"}
+
+
+class _Reader(NamedTuple):
+    """Where a node would be computed: in which node's kernel, and through which view."""
+
+    kernel: Node
+    view: object = None
+
+
+def is_free(node: Node) -> bool:
+    """Whether reading through `node` costs no more than reading a copy of it would."""
+    if node.op == "cast":
+        return is_widening(node.inputs[0].dtype, **node.attributes)
+    return node.op in VIEWS or node.op in ("input", "const", "iota", "result")
+
+
+def find_weights(graph: Graph) -> set[Node]:
+    """The arrays that depend on constants alone, and are worth computing once and keeping.
+
+    An array larger than the data that it is made from, such as a broadcast sum, is not.
+    """
+    footprints: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.op == "const":
+            footprints[node] = node.size
+        elif node.op in _FOLDABLE and all(operand in footprints for operand in node.inputs):
+            footprint = sum(footprints[operand] for operand in node.inputs)
+            if is_free(node) or node.size <= footprint:
+                footprints[node] = min(footprint, node.size)
+    return {node for node in footprints if not is_free(node)}
+
+
+def find_buffered(nodes: list[Node], outputs: tuple[Node, ...], weights: set[Node]) -> set[Node]:
+    """The nodes that are stored rather than fused into their reader.
+
+    A node that costs anything is stored if it would otherwise be computed more than once: by two
+    kernels, through two views, or under a broadcast. It is also stored if its reader needs memory,
+    or if its reader's kernel is full.
+    """
+    buffered = set(outputs)
+    readers: dict[Node, _Reader | None] = {}  # None: this node must be in memory.
+    sizes: Counter[Node] = Counter()
+    for node in reversed(nodes):
+        if node in weights:
+            continue
+        reader = readers.get(node)
+        costly = not is_free(node) and (reader is None or sizes[reader.kernel] >= KERNEL_LIMIT)
+        if costly or node.op in _OWN_KERNEL or node in buffered:
+            buffered.add(node)
+            reader = _Reader(node)
+        if reader:
+            sizes[reader.kernel] += not is_free(node)
+        for position, operand in enumerate(node.inputs):
+            new = _reader_of_operand(node, position, reader)
+            readers[operand] = new if readers.get(operand, new) == new else None
+    return buffered
+
+
+def _reader_of_operand(node: Node, position: int, reader: _Reader | None) -> _Reader | None:
+    operand = node.inputs[position]
+    needs_memory = node.op in BUNDLES or node.op == "dot" or (node.op, position) == ("take", 0)
+    # A scalar is computed once for each row, outside the vector loop, so repeating it is free.
+    repeats = node.op == "broadcast" and 1 < operand.size < node.size
+    if reader is None or needs_memory or repeats:
+        return None
+    if operand.size > 1 and (node.op in VIEWS or node.op in ("take", "concat")):
+        return _Reader(reader.kernel, (node, position))
+    return reader

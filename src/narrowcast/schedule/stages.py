@@ -1,0 +1,112 @@
+"""Stages: the loop nests that fusion produces, and the steps of control flow around them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from narrowcast.formats import DType
+from narrowcast.ir import Node, Shape, Source
+from narrowcast.schedule.access import Access, Buffer
+from narrowcast.schedule.terms import Term
+
+
+@dataclass(frozen=True, eq=False)
+class MapStage:
+    """Evaluates `term`, which is a store, at every index of `shape`."""
+
+    shape: Shape
+    term: Term
+    check: Node | None = None
+    """The `check_index` node whose error this stage may report."""
+    overwrites: bool = False
+    """Whether it replaces data that earlier stages read, so that none may move past it."""
+
+    @property
+    def destination(self) -> Access:
+        assert self.term.access is not None
+        return self.term.access
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.shape)
+
+    def accesses(self) -> list[Access]:
+        return self.term.accesses()
+
+
+@dataclass(frozen=True, eq=False)
+class ReduceStage:
+    """Combines `term` along the last axis of `shape`, as one block of the written order."""
+
+    shape: Shape
+    term: Term
+    combine: str
+    accumulator: DType
+    destination: Access
+    source: Source | None
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def accesses(self) -> list[Access]:
+        return [*self.term.accesses(), self.destination]
+
+
+@dataclass(frozen=True, eq=False)
+class DotStage:
+    """Multiplies `a` by `b` into `shape`, then evaluates `term`, a store, at each element."""
+
+    shape: Shape
+    depth: int
+    a: Access
+    b: Access
+    accumulator: DType
+    term: Term
+    source: Source | None
+
+    @property
+    def destination(self) -> Access:
+        assert self.term.access is not None
+        return self.term.access
+
+    def accesses(self) -> list[Access]:
+        return [self.a, self.b, *self.term.accesses()]
+
+
+Stage = MapStage | ReduceStage | DotStage
+Leaf = TypeVar("Leaf")
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Generic[Leaf]):
+    """Repeats `body` while the bool in `flag` is true."""
+
+    flag: Buffer
+    body: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Generic[Leaf]):
+    flag: Buffer
+    if_true: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
+    if_false: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
+
+
+def walk(
+    steps: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]],
+) -> Iterator[Leaf | Loop[Leaf] | Branch[Leaf]]:
+    """Every step of a tree, each before the steps inside it."""
+    for step in steps:
+        yield step
+        if isinstance(step, Loop):
+            yield from walk(step.body)
+        elif isinstance(step, Branch):
+            yield from walk(step.if_true)
+            yield from walk(step.if_false)
+
+
+StageStep = Stage | Loop[Stage] | Branch[Stage]

@@ -1,0 +1,56 @@
+"""Fuse the elementwise stage that reads a product into that product's kernel."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from narrowcast.schedule.access import Buffer, whole
+from narrowcast.schedule.stages import Branch, DotStage, Loop, MapStage, StageStep, walk
+from narrowcast.schedule.terms import Term
+
+
+def count_uses(steps: Sequence[StageStep]) -> Counter[Buffer | None]:
+    """How many steps read or write each buffer."""
+    uses: Counter[Buffer | None] = Counter()
+    every_step: Iterable[StageStep] = walk(steps)
+    for step in every_step:
+        if isinstance(step, Loop | Branch):
+            uses[step.flag] += 1
+        else:
+            uses.update({access.buffer for access in step.accesses()})
+    return uses
+
+
+def fuse_tails(steps: Sequence[StageStep], uses: Counter[Buffer | None]) -> list[StageStep]:
+    """Move each dot into its only reader, if that reads it element for element."""
+    dots: dict[Buffer | None, DotStage] = {}
+    fused: dict[StageStep, StageStep] = {}
+    for step in steps:
+        fused[step] = step
+        if isinstance(step, DotStage):
+            buffer = step.destination.buffer
+            if buffer and buffer.kind == "temporary" and uses[buffer] == 2:
+                dots[buffer] = step
+        elif isinstance(step, MapStage) and step.overwrites:
+            dots.clear()
+        elif isinstance(step, MapStage) and not step.check:
+            candidates = (dots[x.buffer] for x in reversed(step.accesses()) if x.buffer in dots)
+            for dot in candidates:
+                if tail := _as_tail(step, dot):
+                    fused[step] = replace(dot, term=tail)
+                    del fused[dot]
+                    break
+    return list(fused.values())
+
+
+def _as_tail(stage: MapStage, dot: DotStage) -> Term | None:
+    buffer = dot.destination.buffer
+    if buffer is None or stage.items != buffer.size:
+        return None
+    viewed = stage.term.viewed(lambda access: access.reshaped(stage.shape, dot.shape))
+    for term in viewed.ordered() if viewed else ():
+        if term.access and term.access.buffer is buffer:
+            if term.access != whole(buffer, dot.shape):
+                return None
+            term.op, term.access = "product", None  # `viewed` is a copy that nothing else holds.
+    return viewed

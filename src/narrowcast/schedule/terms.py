@@ -1,0 +1,69 @@
+"""Terms: what one element of a fused value is, as an expression over loads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+from narrowcast.formats import DType
+from narrowcast.ir import Source, is_widening
+from narrowcast.schedule.access import Access
+
+
+@dataclass(eq=False, slots=True)
+class Term:
+    """An elementwise primitive, or one of the operations that only kernels have.
+
+    - `literal`: a scalar, as its stored bits.
+    - `position`: the number that an access without a buffer describes.
+    - `load([index])`, `store(value, [index])`: memory, with `index` along the lookup axis.
+    - `product`: in the tail of a dot, its accumulator.
+    """
+
+    op: str
+    dtype: DType
+    operands: tuple[Term, ...] = ()
+    attributes: tuple[tuple[str, Any], ...] = ()
+    access: Access | None = None
+    source: Source | None = None
+    serial: int = field(default_factory=itertools.count().__next__, init=False)
+
+    def ordered(self) -> list[Term]:
+        """This term and all that it reads, in order of evaluation."""
+        seen, pending = {self}, [self]
+        while pending:
+            for operand in pending.pop().operands:
+                if operand not in seen:
+                    seen.add(operand)
+                    pending.append(operand)
+        return sorted(seen, key=attrgetter("serial"))
+
+    def accesses(self) -> list[Access]:
+        return [term.access for term in self.ordered() if term.access]
+
+    def viewed(self, view: Callable[[Access], Access | None]) -> Term | None:
+        """This term with `view` applied to every access, or None if it fails on one."""
+        new: dict[Term, Term] = {}
+        for term in self.ordered():
+            access = term.access and view(term.access)
+            if term.access and not access:
+                return None
+            operands = tuple(new[operand] for operand in term.operands)
+            new[term] = Term(term.op, term.dtype, operands, term.attributes, access, term.source)
+        return new[self]
+
+    def through(self, view: Callable[[Access], Access]) -> Term:
+        """`viewed`, for a view that cannot fail."""
+        term = self.viewed(view)
+        assert term is not None
+        return term
+
+    def unwidened(self) -> Term:
+        """This term without the casts at its end that change no value."""
+        term = self
+        while term.op == "cast" and is_widening(term.operands[0].dtype, **dict(term.attributes)):
+            term = term.operands[0]
+        return term
