@@ -1,0 +1,1 @@
+"""From kernels to explicit vector LLVM IR, and from there to machine code."""

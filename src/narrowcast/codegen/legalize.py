@@ -1,0 +1,134 @@
+"""The legalizer: every elementwise primitive, on any element type, as hardware operations.
+
+Narrow formats end here. Memory holds codes, registers hold values in float32 or float64, and an
+operation is the hardware's operation followed by one rounding.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from narrowcast.codegen import codes
+from narrowcast.codegen.arithmetic import Float, float_arithmetic
+from narrowcast.codegen.rounding import Rounding, round_float, round_integer
+from narrowcast.codegen.values import BIT, BYTE, Scalar, Value, width
+from narrowcast.formats import DType, Format, storage, widens
+from narrowcast.ir import ARITHMETIC
+
+
+class Element(NamedTuple):
+    """A value in a register, with the element type that the graph gives it."""
+
+    value: Value
+    dtype: DType
+
+
+def memory_type(dtype: DType) -> Scalar:
+    return BYTE if storage(dtype) == BIT else storage(dtype)
+
+
+def register_type(dtype: DType) -> Scalar:
+    return codes.scalar_of(dtype.wide) if isinstance(dtype, Format) else dtype
+
+
+def from_memory(stored: Value, dtype: DType) -> Value:
+    if isinstance(dtype, Format):
+        return codes.decode(stored, dtype)
+    return stored.differs(0) if dtype == BIT else stored
+
+
+def to_memory(value: Value, dtype: DType) -> Value:
+    if isinstance(dtype, Format):
+        return codes.encode(value, dtype)
+    return value.convert(memory_type(dtype))
+
+
+def legalize(op: str, operands: list[Element], result: DType, **attributes: Any) -> Value:
+    """Emit a primitive whose result has the type `result`."""
+    first = operands[0]
+    if op == "cast":
+        return _cast(*operands, **attributes)
+    if op == "bitcast":
+        return from_memory(to_memory(*first).bitcast(memory_type(result)), result)
+    if op in ARITHMETIC and isinstance(result, Format):
+        floats = [Float(value, fmt) for value, fmt in operands if isinstance(fmt, Format)]
+        return float_arithmetic(op, floats, result, **attributes)
+    values = [operand.value for operand in operands]
+    if op in ARITHMETIC:  # An integer enters a wider accumulator here.
+        values = [value.convert(register_type(result)) for value in values]
+    return _DIRECT[op](*values)
+
+
+def _cast(
+    x: Element,
+    noise: Element | None = None,
+    *,
+    dtype: DType,
+    rounding: str = "nearest_even",
+    saturate: bool = False,
+) -> Value:
+    if not isinstance(dtype, Format):
+        if dtype == BIT:
+            return x.value.differs(0)
+        return _truncate(x.value, dtype) if isinstance(x.dtype, Format) else x.value.convert(dtype)
+    if widens(x.dtype, dtype) and not saturate:
+        return x.value.convert(register_type(dtype))
+    how = Rounding(dtype, rounding, saturate, noise.value if noise else None)
+    return (round_float if isinstance(x.dtype, Format) else round_integer)(x.value, how)
+
+
+def _truncate(x: Value, dtype: Scalar) -> Value:
+    """Toward zero, saturating, with NaN as 0."""
+    limits = np.iinfo(dtype)
+    too_high = x >= float(limits.max + 1)
+    inside = (x < float(limits.min)).select(float(limits.min), x)
+    return too_high.select(limits.max, (too_high | x.is_nan()).select(0, inside).convert(dtype))
+
+
+def _divide(a: Value, b: Value) -> Value:
+    """The hardware traps on a zero divisor, and on the lowest integer over -1."""
+    quotient = a // _safe_divisor(b)
+    if a.dtype.kind == "i":
+        quotient = b.equals(-1).select(-a, quotient)
+    return b.equals(0).select(0, quotient)
+
+
+def _safe_divisor(b: Value) -> Value:
+    traps = b.equals(0) | b.equals(-1) if b.dtype.kind == "i" else b.equals(0)
+    return traps.select(1, b)
+
+
+def _shift(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    def guarded(a: Value, count: Value) -> Value:
+        last = width(a.dtype) - 1
+        too_far = (count < 0) | (count > last)
+        shifted = shift(a, too_far.select(last, count))
+        return too_far.select(shift(shifted, a.like(1)), shifted)
+
+    return guarded
+
+
+_DIRECT: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _divide,
+    "remainder": lambda a, b: a % _safe_divisor(b),
+    "fma": lambda a, b, c: a * b + c,
+    "negate": operator.neg,
+    "absolute": abs,
+    "minimum": Value.minimum,
+    "maximum": Value.maximum,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "shift_left": _shift(operator.lshift),
+    "shift_right": _shift(operator.rshift),
+    "equal": Value.equals,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "select": Value.select,
+}

@@ -1,0 +1,115 @@
+"""Reduction kernels. Both follow the written order, whatever the width of a vector."""
+
+import math
+
+import numpy as np
+
+from narrowcast.codegen.builder import first_lanes
+from narrowcast.codegen.entry import Entry, Operand
+from narrowcast.codegen.legalize import Element, legalize, register_type, to_memory
+from narrowcast.codegen.rows import Row, vector_lanes
+from narrowcast.codegen.values import Value
+from narrowcast.formats import Format
+from narrowcast.ir import order
+from narrowcast.schedule.kernels import PADDING, STRIP, Instruction, ReduceKernel
+
+
+def emit_reduce(entry: Entry, kernel: ReduceKernel) -> None:
+    reduction = _Reduction(entry, kernel)
+    operands, destination = entry.operands(kernel.body), entry.operand(kernel.accumulator)
+    step = STRIP if kernel.across else 1
+    with entry.rows(entry.shape[:-1]) as (indices, run), entry.builder.loop(0, run, step) as done:
+        here = [*indices[:-1], indices[-1] + done]
+        if kernel.across:
+            reduction.across(operands, here, destination.at(here), (run - done).minimum(STRIP))
+        else:
+            total = reduction.along([operand.at(here) for operand in operands])
+            destination.at(here).pointer.store(to_memory(total, kernel.accumulator))
+
+
+class _Reduction:
+    def __init__(self, entry: Entry, kernel: ReduceKernel) -> None:
+        self.entry, self.builder, self.kernel = entry, entry.builder, kernel
+        self.length, self.lanes = entry.shape[-1], vector_lanes(entry)
+        self.identity = self.builder.constant(
+            _identity(kernel), register_type(kernel.accumulator), self.lanes
+        )
+
+    def combine(self, total: Value, element: Element | Value) -> Value:
+        accumulator = self.kernel.accumulator
+        if isinstance(element, Value):
+            element = Element(element, accumulator)
+        return legalize(self.kernel.combine, [Element(total, accumulator), element], accumulator)
+
+    def along(self, operands: list[Operand]) -> Value:
+        """One result, with its partial sums side by side in registers.
+
+        The registers take turns by rotating, so the body is emitted once. The pairwise join adds
+        partial sums half the circle apart, and so gives the same bits after any rotation.
+        """
+        row = Row(self.entry, self.kernel.body, operands)
+        partials = [
+            self.builder.variable(self.identity) for _ in range(order.PARTIALS // self.lanes)
+        ]
+
+        def accumulate(start: Value, count: Value | None) -> None:
+            oldest, *others = (partial.get() for partial in partials)
+            updated = self.combine(oldest, row.evaluate(start, count))
+            if count is not None:
+                updated = first_lanes(count, self.lanes).select(updated, oldest)
+            for partial, value in zip(partials, [*others, updated], strict=True):
+                partial.set(value)
+
+        self.builder.vector_loop(self.length, self.lanes, accumulate)
+        vectors = [partial.get() for partial in partials]
+        while half := len(vectors) // 2:
+            vectors = list(map(self.combine, vectors[:half], vectors[half:]))
+        (total,) = vectors
+        while half := total.lanes // 2:
+            total = self.combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
+        return total
+
+    def across(self, operands: list[Operand], here: list[Value], into: Operand, run: Value) -> None:
+        """A strip of results, one in each lane, with a row of scratch for each partial sum."""
+        builder, lanes, accumulator = self.builder, self.lanes, self.kernel.accumulator
+        count = 1 if order.is_sequential(accumulator) else order.PARTIALS
+        scratch = builder.at(self.entry.scratch, self.identity.dtype)
+
+        used = self.length.minimum(count)
+        with builder.loop(0, used) as partial, builder.loop(0, run, lanes) as start:
+            (scratch + partial * (STRIP + PADDING) + start).store(self.identity)
+        with builder.loop(0, self.length) as index:
+            moved = [operand.at([*here, index]) for operand in operands]
+            row = Row(self.entry, self.kernel.body, moved, axis=-2)
+            totals = scratch + (index & (count - 1)) * (STRIP + PADDING)
+
+            def accumulate(start: Value, valid: Value | None) -> None:
+                total = (totals + start).load(lanes)
+                (totals + start).store(self.combine(total, row.evaluate(start, valid)))
+
+            builder.vector_loop(run, lanes, accumulate)
+
+        # A partial sum that got no element would be the identity, so it is left out.
+        half = builder.variable(count // 2)
+        with builder.repeat_while(lambda: half.get() > 0):
+            pairs = half.get().minimum(used - half.get())
+            with builder.loop(0, pairs) as partial, builder.loop(0, run, lanes) as start:
+                low = scratch + partial * (STRIP + PADDING) + start
+                high = low + half.get() * (STRIP + PADDING)
+                low.store(self.combine(low.load(lanes), high.load(lanes)))
+            half.set(half.get() >> 1)
+
+        copy = (
+            Instruction("product", accumulator, (), (), None),
+            Instruction("store", accumulator, (0,), (), "next"),
+        )
+        Row(self.entry, copy, [into], product=scratch).run(run)
+
+
+def _identity(kernel: ReduceKernel) -> float:
+    if kernel.combine in ("add", "multiply"):
+        return int(kernel.combine == "multiply")
+    lowest, highest = -math.inf, math.inf
+    if not isinstance(kernel.accumulator, Format):
+        lowest, highest = np.iinfo(kernel.accumulator).min, np.iinfo(kernel.accumulator).max
+    return highest if kernel.combine == "minimum" else lowest

@@ -1,0 +1,158 @@
+"""Evaluate a kernel's body along one run of its vector axis.
+
+What is the same all along the run is computed once, as scalars. The rest is emitted for a whole
+vector, or for the first `count` lanes of one; the other lanes never touch memory out of bounds.
+"""
+
+from collections.abc import Sequence
+
+from narrowcast.codegen.builder import Pointer, first_lanes
+from narrowcast.codegen.entry import Entry, Operand
+from narrowcast.codegen.legalize import (
+    Element,
+    from_memory,
+    legalize,
+    memory_type,
+    register_type,
+    to_memory,
+)
+from narrowcast.codegen.values import Value
+from narrowcast.schedule.kernels import Body, Instruction
+
+
+class Row:
+    def __init__(
+        self,
+        entry: Entry,
+        body: Body,
+        operands: Sequence[Operand],
+        axis: int = -1,
+        product: Pointer | None = None,
+    ) -> None:
+        """`operands` are at the start of the run, and so is `product`, in the tail of a dot."""
+        self.entry, self.builder = entry, entry.builder
+        self.body, self.axis, self.product = body, axis, product
+        self.lanes = vector_lanes(entry)
+        with_operand = [position for position, each in enumerate(body) if each.step]
+        self.operands = dict(zip(with_operand, operands, strict=True))
+        self.uniform: dict[int, Value] = {}
+        start = self.builder.constant(0)
+        for position, instruction in enumerate(body):
+            varies = instruction.step in ("next", "strided") or instruction.op in (
+                "product",
+                "store",
+            )
+            if not varies and all(operand in self.uniform for operand in instruction.operands):
+                self.uniform[position] = self._emit(position, self.uniform, start, None)
+
+    def evaluate(self, start: Value, count: Value | None) -> Element:
+        """The last instruction's value, for the vector at `start`."""
+        values = dict(self.uniform)
+        for position in range(len(self.body)):
+            if position not in values:
+                values[position] = self._emit(position, values, start, count)
+        return Element(values[len(self.body) - 1].spread(self.lanes), self.body[-1].dtype)
+
+    def run(self, length: Value) -> None:
+        """Evaluate a body that ends in a store, all along the run."""
+        self.builder.vector_loop(length, self.lanes, self.evaluate)
+
+    def _emit(
+        self, position: int, values: dict[int, Value], start: Value, count: Value | None
+    ) -> Value:
+        instruction = self.body[position]
+        op, dtype, reads, attributes, _ = instruction
+        inputs = [values[read] for read in reads]
+        match op:
+            case "literal":
+                return from_memory(
+                    self.builder.constant(attributes[0][1], memory_type(dtype)), dtype
+                )
+            case "product":
+                assert self.product is not None
+                return (self.product + start).load(self.lanes).convert(register_type(dtype))
+            case "position":
+                return self._offsets(instruction, self.operands[position], start, None)
+            case "load":
+                stored = self._load(instruction, self.operands[position], start, count, *inputs)
+                return from_memory(stored, dtype)
+            case "store":
+                self._store(instruction, self.operands[position], start, count, *inputs)
+                return inputs[0]
+            case "check_index":
+                return self._check_index(inputs[0], inputs[1], count)
+        lanes = max(value.lanes for value in inputs)
+        elements = [Element(values[read].spread(lanes), self.body[read].dtype) for read in reads]
+        return legalize(op, elements, dtype, **dict(attributes))
+
+    def _offsets(
+        self, instruction: Instruction, operand: Operand, start: Value, count: Value | None
+    ) -> Value:
+        """Each lane's offset. Lanes past `count` repeat the last one before it."""
+        if instruction.step == "same":
+            return operand.offset
+        lanes = self.builder.lane_numbers(self.lanes)
+        lanes = lanes if count is None else lanes.minimum(count - 1)
+        if instruction.step == "next":
+            return lanes + (operand.offset + start)
+        stride = operand.strides[self.axis]
+        return lanes * stride + (operand.offset + start * stride)
+
+    def _load(
+        self,
+        instruction: Instruction,
+        operand: Operand,
+        start: Value,
+        count: Value | None,
+        index: Value | None = None,
+    ) -> Value:
+        lookup = _lookup(operand, index)
+        if instruction.step == "next" and lookup.lanes == 1:
+            return (operand.pointer + lookup + start).load(self.lanes, count)
+        offsets = self._offsets(instruction, operand, start, count) + lookup
+        return operand.base[offsets] if offsets.lanes == 1 else operand.base.gather(offsets)
+
+    def _store(
+        self,
+        instruction: Instruction,
+        operand: Operand,
+        start: Value,
+        count: Value | None,
+        value: Value,
+        index: Value | None = None,
+    ) -> None:
+        stored, lookup = to_memory(value, instruction.dtype), _lookup(operand, index)
+        if instruction.step == "same" and stored.lanes == lookup.lanes == 1:
+            (operand.pointer + lookup).store(stored)
+        elif instruction.step == "next" and lookup.lanes == 1:
+            (operand.pointer + lookup + start).store(stored.spread(self.lanes), count)
+        else:
+            offsets = (self._offsets(instruction, operand, start, None) + lookup).spread(self.lanes)
+            operand.base.scatter(offsets, stored.spread(self.lanes), count)
+
+    def _check_index(self, index: Value, size: Value, count: Value | None) -> Value:
+        outside = (index < -size) | (index >= size)
+        if count is not None:
+            outside &= first_lanes(count, self.lanes)
+        with self.builder.when(outside.any()):
+            candidates = self.builder.stack(index.dtype, self.lanes)
+            candidates.store(index.spread(self.lanes))
+            flags = self.builder.stack(index.dtype, self.lanes)
+            flags.store(outside.convert(index.dtype).spread(self.lanes))
+            with (
+                self.builder.loop(0, self.lanes) as lane,
+                self.builder.when(flags[lane].differs(0)),
+            ):
+                self.entry.report(candidates[lane])
+        return (index < 0).select(index + size, index)
+
+
+def vector_lanes(entry: Entry) -> int:
+    """As many lanes as a register has float32s. Wider types take two registers."""
+    return entry.builder.target.vector_bytes // 4
+
+
+def _lookup(operand: Operand, index: Value | None) -> Value:
+    if index is None:
+        return operand.offset.like(0)
+    return index.maximum(0).minimum(operand.lookup_size - 1) * operand.lookup_stride
