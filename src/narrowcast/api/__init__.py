@@ -1,0 +1,1 @@
+"""The public objects: arrays, compiled functions and models."""

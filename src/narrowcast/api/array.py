@@ -1,0 +1,129 @@
+"""`Array`: concrete values in any format. Each operation on one is compiled and run at once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from narrowcast.api.programs import Programs, trace_function
+from narrowcast.driver.pipeline import check_device
+from narrowcast.errors import ArgumentError, OperandTypeError, ShapeError
+from narrowcast.formats import Data, DType, Format
+from narrowcast.formats.rounding import decode
+from narrowcast.ir import Shape, Source
+from narrowcast.trace import Form, Operand, Stored, stored
+from narrowcast.trace.tree import unflatten
+
+_eager_programs = Programs(capacity=2048)
+
+
+class Array(Operand):
+    """An array of floats in any format, or of integers or bools.
+
+    It takes NumPy's operators, methods and functions. Make one with `asarray` or `from_bits`.
+    """
+
+    __slots__ = ("_data", "_device", "_dtype")
+
+    def __init__(self, data: Data, dtype: DType, device: str = "cpu") -> None:
+        self._data, self._dtype, self._device = data, dtype, device
+
+    @property
+    def shape(self) -> Shape:
+        return self._data.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    @property
+    def itemsize(self) -> int:
+        return self._data.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    def to_device(self, device: str) -> Array:
+        return Array(self._data, self._dtype, check_device(device))
+
+    def to_bits(self) -> Data:
+        """The codes, as a view in the smallest NumPy unsigned type that holds them."""
+        return self._data.view(f"uint{8 * self.itemsize}")
+
+    def _stored(self) -> tuple[Data, DType]:
+        return self._data, self._dtype
+
+    @staticmethod
+    def _apply(form: Form, operands: list[Any]) -> Any:
+        arguments, device = [stored(operand) for operand in operands], device_of(operands)
+        source = Source(0, form.operation.name, "")
+
+        def trace() -> Any:
+            return trace_function(lambda tracers: form.record(tracers, source), arguments)
+
+        compiled = _eager_programs.get(form, arguments, device, trace)
+        return unflatten(as_arrays(compiled(arguments), device), compiled.structure)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Data:
+        """A view with the matching dtype. A format without one gives exact float32 or float64."""
+        if not isinstance(self._dtype, Format):
+            values = self._data
+        elif self._dtype.dtype is not None:
+            values = self._data.view(self._dtype.dtype)
+        elif copy is False:
+            raise ArgumentError(f"{self._dtype} has no NumPy dtype, so it cannot be viewed")
+        else:
+            values = np.asarray(self.astype(self._dtype.wide))
+        if dtype is not None and isinstance(self._dtype, Format) and values.dtype != dtype:
+            # NumPy's own conversions between these types may round twice.
+            return np.asarray(self.astype(dtype) if np.dtype(dtype).kind in "fV" else values, dtype)
+        return np.array(values, dtype, copy=copy)
+
+    def tolist(self) -> Any:
+        return decode(self._data, self._dtype).tolist()
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"expected an array of one element; got shape {self.shape}")
+        return decode(self._data, self._dtype).item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if isinstance(self._dtype, Format) or self.shape:
+            raise OperandTypeError(f"expected one integer; got {self._dtype} of shape {self.shape}")
+        return operator.index(self.item())
+
+    def __repr__(self) -> str:
+        device = "" if self._device == "cpu" else f", device={self._device!r}"
+        return f"Array({self._text(', ', 'Array(')}, dtype={self._dtype}{device})"
+
+    def __str__(self) -> str:
+        return self._text(" ", "")
+
+    def _text(self, separator: str, prefix: str) -> str:
+        return np.array2string(decode(self._data, self._dtype), separator=separator, prefix=prefix)
+
+
+def as_arrays(values: Sequence[Stored], device: str) -> list[Array]:
+    return [Array(value.data, value.dtype, device) for value in values]
+
+
+def device_of(values: Iterable[Any]) -> str:
+    """Where an operation on these values runs: on the CPU unless one of them is elsewhere."""
+    return next((x._device for x in values if isinstance(x, Array) and x._device != "cpu"), "cpu")

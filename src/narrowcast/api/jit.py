@@ -1,0 +1,134 @@
+"""`jit`: a NumPy function, traced and compiled for each kind of arguments that it gets."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from narrowcast.api.array import as_arrays, device_of
+from narrowcast.api.programs import Programs, Traced, strides_of, trace_function
+from narrowcast.driver.lowered import Lowered
+from narrowcast.driver.pipeline import check_device
+from narrowcast.errors import ArgumentError, OperandTypeError
+from narrowcast.targets import find_target
+from narrowcast.trace import Stored, Tracer, active_trace, lift, stored
+from narrowcast.trace.tree import Structure, flatten, unflatten
+
+
+class _Layout(NamedTuple):
+    """A call's arguments, without their arrays."""
+
+    structure: Structure
+    statics: tuple[tuple[int | str, Any, str], ...]
+    """Each static argument's position or name, its value, and its `repr`, since 1 == 1.0."""
+
+    def call(self, function: Callable[..., Any], leaves: Iterable[Any]) -> Any:
+        args, kwargs = unflatten(leaves, self.structure)
+        for place, value, _ in self.statics:
+            (args if isinstance(place, int) else kwargs)[place] = value
+        return function(*args, **kwargs)
+
+
+class Jitted:
+    """A compiled function. See `jit`."""
+
+    def __init__(
+        self, function: Callable[..., Any], static_argnames: tuple[str, ...], device: str | None
+    ) -> None:
+        if not callable(function):
+            raise OperandTypeError(f"expected a function; got {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.static_argnames = function, static_argnames
+        self.device = device and check_device(device)
+        self._static_places = _places(function, static_argnames)
+        self._programs = Programs()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, layout = self._split(args, kwargs)
+        if active_trace():  # Inside another function, this one is just part of its program.
+            return layout.call(self.function, map(lift, leaves))
+        arguments, device = self._stored(leaves), self.device or device_of(leaves)
+        compiled = self._programs.get(
+            layout, arguments, device, lambda: self._trace(layout, arguments)
+        )
+        return unflatten(as_arrays(compiled(arguments), device), compiled.structure)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
+        """The program for these arguments, as `graph`, `llvm`, `asm` and `object`."""
+        traced, arguments = self.trace(*args, **kwargs)
+        return Lowered(traced.graph, list(map(strides_of, arguments)), find_target(target))
+
+    def trace(self, *args: Any, **kwargs: Any) -> tuple[Traced, list[Stored]]:
+        leaves, layout = self._split(args, kwargs)
+        arguments = self._stored(leaves)
+        return self._trace(layout, arguments), arguments
+
+    def _trace(self, layout: _Layout, arguments: list[Stored]) -> Traced:
+        return trace_function(lambda tracers: layout.call(self.function, tracers), arguments)
+
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], _Layout]:
+        positional, statics = list(args), []
+        for place in self._static_places:
+            holder: Any = positional if isinstance(place, int) else kwargs
+            if place in (range(len(args)) if isinstance(place, int) else kwargs):
+                statics.append((place, _hashable(holder[place], place), repr(holder[place])))
+                holder[place] = None
+        leaves, structure = flatten((positional, kwargs))
+        return leaves, _Layout(structure, tuple(statics))
+
+    def _stored(self, leaves: list[Any]) -> list[Stored]:
+        try:
+            return [stored(leaf) for leaf in leaves]
+        except OperandTypeError as error:
+            name = getattr(self, "__name__", "a compiled function")
+            remedy = "Other arguments must be named in static_argnames"
+            raise OperandTypeError(f"in an argument of {name}: {error}. {remedy}") from None
+
+
+def jit(
+    f: Callable[..., Any] | None = None,
+    *,
+    static_argnames: str | Iterable[str] = (),
+    device: str | None = None,
+) -> Any:
+    """Compile a function written in plain NumPy. It can be used as a decorator.
+
+    Arguments and results are arrays, numbers, or nested tuples, lists and dicts of them, and
+    arguments are never modified. `f` is traced again for new shapes, types or static arguments.
+    Python numbers are traced; arrays that `f` closes over are copied when it is traced. `device` is
+    `"cpu"` or `"reference"`, and by default that of the arguments.
+    """
+    names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
+    if f is None:
+        return functools.partial(jit, static_argnames=names, device=device)
+    return Jitted(f, names, device)
+
+
+def _places(function: Callable[..., Any], names: tuple[str, ...]) -> list[int | str]:
+    """The positions and keywords by which the named parameters can be passed."""
+    if not names:
+        return []
+    parameters = inspect.signature(function).parameters
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    if not takes_any and (unknown := set(names) - set(parameters)):
+        raise ArgumentError(
+            f"expected static_argnames among {', '.join(parameters)}; got {', '.join(unknown)}"
+        )
+    positional = [name for name, each in parameters.items() if each.kind < each.VAR_POSITIONAL]
+    return [*names, *(position for position, name in enumerate(positional) if name in names)]
+
+
+def _hashable(value: Any, place: int | str) -> Any:
+    try:
+        hash(value)
+    except TypeError:
+        kind = "traced value" if isinstance(value, Tracer) else type(value).__name__
+        raise OperandTypeError(
+            f"static argument {place!r} must be hashable; got a {kind}"
+        ) from None
+    return value

@@ -1,0 +1,75 @@
+"""`narrow`: the same function or model, with every operation rounded to a format."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from narrowcast.api.jit import Jitted
+from narrowcast.api.model import Model
+from narrowcast.errors import OperandTypeError
+from narrowcast.formats import FormatLike, as_format
+from narrowcast.passes import narrow as narrow_pass
+from narrowcast.passes.assign import Narrowing, assign, outline_of
+from narrowcast.trace import Tracer, lift, splice, trace_nested
+from narrowcast.trace.tree import flatten, unflatten
+
+
+def narrow(
+    f_or_model: Any,
+    fmt: FormatLike,
+    *,
+    keep: str | Iterable[str] = (),
+    accumulate: FormatLike | None = None,
+    saturate: bool = False,
+) -> Any:
+    """The same program in `fmt`. Its inputs and outputs keep their types.
+
+    Each NumPy call or ONNX node has its float operands cast to `fmt`, and its results rounded
+    once. Moving data never rounds. Constants are folded wide, then rounded, and clamped if they
+    would overflow. Floats that only feed shapes or indices stay wide.
+
+    `keep` lists what stays wide: operator types, or globs over node names or `file:line`.
+    `accumulate` is the format in which sums and products add up. With `saturate`, a result that
+    overflows becomes the largest finite value.
+    """
+    narrowing = narrowing_of(fmt, keep, accumulate, saturate)
+    if isinstance(f_or_model, Model):
+        return f_or_model.narrowed(narrowing)
+    jitted = as_jitted(f_or_model)
+    return Jitted(_narrowed(jitted.function, narrowing), jitted.static_argnames, jitted.device)
+
+
+def narrowing_of(
+    fmt: FormatLike, keep: str | Iterable[str], accumulate: FormatLike | None, saturate: bool
+) -> Narrowing:
+    patterns = (keep,) if isinstance(keep, str) else tuple(keep)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise OperandTypeError(f"expected operator types or name patterns to keep; got {keep!r}")
+    accumulator = None if accumulate is None else as_format(accumulate)
+    return Narrowing(as_format(fmt), patterns, accumulator, bool(saturate))
+
+
+def as_jitted(function: Any) -> Jitted:
+    return function if isinstance(function, Jitted) else Jitted(function, (), None)
+
+
+def _narrowed(function: Callable[..., Any], narrowing: Narrowing) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def narrowed(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = flatten((args, kwargs))
+        tracers = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
+        output_structure = None
+
+        def flat_function(*stand_ins: Tracer) -> list[Tracer]:
+            nonlocal output_structure
+            remaining = iter(stand_ins)
+            replaced = (next(remaining) if isinstance(x, Tracer) else x for x in leaves)
+            inner_args, inner_kwargs = unflatten(replaced, structure)
+            outputs, output_structure = flatten(function(*inner_args, **inner_kwargs))
+            return [lift(output) for output in outputs]
+
+        graph, captured = trace_nested(flat_function, tracers)
+        graph = narrow_pass.narrow(graph, assign(outline_of(graph), narrowing), narrowing)
+        return unflatten(splice(graph, [*(x.node for x in tracers), *captured]), output_structure)
+
+    return narrowed

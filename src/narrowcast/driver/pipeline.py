@@ -1,0 +1,80 @@
+"""The pipeline, from a traced or imported graph to something that runs."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+
+from narrowcast.codegen.builder import module_text
+from narrowcast.codegen.kernel import emit_kernel
+from narrowcast.codegen.runner import runner_module
+from narrowcast.driver.disk_cache import compile_cached
+from narrowcast.driver.weights import WeightStore
+from narrowcast.errors import ArgumentError
+from narrowcast.formats import Data
+from narrowcast.ir import Graph, verify
+from narrowcast.passes.inline import inline
+from narrowcast.passes.simplify import simplify
+from narrowcast.reference import interpret
+from narrowcast.runtime.executable import Executable
+from narrowcast.runtime.loader import Library
+from narrowcast.runtime.pool import ThreadPool, thread_count
+from narrowcast.schedule.access import Strides
+from narrowcast.schedule.kernels import Kernel
+from narrowcast.schedule.program import schedule
+from narrowcast.targets import Target, host
+
+DEVICES = ("cpu", "reference")
+PASSES = [inline, simplify]
+KERNELS_KEPT = 2048
+
+Runnable = Callable[[Sequence[Data]], list[Data]]
+
+
+def check_device(device: str) -> str:
+    if device not in DEVICES:
+        raise ArgumentError(f"device must be one of {', '.join(DEVICES)}; got {device!r}")
+    return device
+
+
+def prepare(graph: Graph) -> Graph:
+    verify(graph)
+    for run_pass in PASSES:
+        graph = run_pass(graph)
+        verify(graph)
+    return graph
+
+
+def compile_graph(
+    graph: Graph, strides: Sequence[Strides], device: str, weights: WeightStore
+) -> Runnable:
+    """A function from arguments with these strides to results, all in stored form."""
+    if device == "reference":
+        return partial(interpret, inline(graph))
+    return build(prepare(graph), strides, host(), weights)
+
+
+def build(
+    graph: Graph, strides: Sequence[Strides], target: Target, weights: WeightStore | None
+) -> Executable:
+    """Compile a prepared graph, for a target that this machine can run.
+
+    Without a weight store, expressions of constants are part of the program.
+    """
+
+    def evaluate(expression: Graph) -> Data:
+        return build(expression, [], target, None)([])[0]
+
+    program = schedule(graph, strides, target, thread_count(), keep_weights=weights is not None)
+    kernels = {kernel: load_kernel(kernel, target) for kernel in program.kernels}
+    store = WeightStore() if weights is None else weights
+    arrays = {buffer: store.fetch(buffer, evaluate) for buffer in program.weights}
+    return Executable(program, kernels, arrays, _pool())
+
+
+@lru_cache(maxsize=KERNELS_KEPT)
+def load_kernel(kernel: Kernel, target: Target) -> Library:
+    return Library(compile_cached(module_text(emit_kernel(kernel, target)), target), "kernel")
+
+
+@cache
+def _pool() -> ThreadPool:
+    return ThreadPool(Library(compile_cached(runner_module(host()), host()), "run", "serve"))

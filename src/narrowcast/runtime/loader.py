@@ -1,0 +1,30 @@
+"""Link object files into this process."""
+
+import itertools
+from functools import cache
+from typing import Any
+
+from narrowcast.codegen import llvm
+
+_library_numbers = itertools.count()
+
+
+class Library:
+    """Machine code in this process. It is unloaded when the last reference to this goes."""
+
+    def __init__(self, object_file: bytes, *symbols: str) -> None:
+        # ORC raises on a missing symbol. The process supplies `fma` where the hardware lacks it.
+        builder = llvm.binding().JITLibraryBuilder().add_object_img(object_file)
+        builder.add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        with llvm.lock:
+            self._tracker = builder.link(_engine(), f"narrowcast{next(_library_numbers)}")
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._tracker[symbol])
+
+
+@cache
+def _engine() -> Any:
+    return llvm.binding().create_lljit_compiler()
