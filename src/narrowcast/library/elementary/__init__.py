@@ -1,0 +1,35 @@
+"""The elementary functions, written over the primitives, so every target gives the same bits.
+
+Those of one argument are correctly rounded in every format of up to 16 bits. The rest, and wider
+formats, are within 2 ulp, or 4 above 24 bits of precision.
+"""
+
+from narrowcast.library.elementary.error_function import erf
+from narrowcast.library.elementary.exponentials import exp, exp2, expm1, sigmoid
+from narrowcast.library.elementary.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh, tanh
+from narrowcast.library.elementary.logarithms import log, log1p, log2, log10
+from narrowcast.library.elementary.powers import float_power, power
+from narrowcast.library.elementary.roots import cbrt, hypot, rsqrt
+
+__all__ = [
+    "arccosh",
+    "arcsinh",
+    "arctanh",
+    "cbrt",
+    "cosh",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
+    "float_power",
+    "hypot",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "power",
+    "rsqrt",
+    "sigmoid",
+    "sinh",
+    "tanh",
+]
