@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ import numpy as np
 
 from narrowcast.api.programs import Programs, trace_function
 from narrowcast.driver.pipeline import check_device
-from narrowcast.errors import ArgumentError, OperandTypeError, ShapeError
-from narrowcast.formats import Data, DType, Format
+from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError, ShapeError
+from narrowcast.formats import Data, DType, Format, wide
+from narrowcast.formats.format import FORMAT_OF_DTYPE
+from narrowcast.formats.layout import array_text, scalar_text
 from narrowcast.formats.rounding import decode
 from narrowcast.ir import Shape, Source
 from narrowcast.trace import Form, Operand, Stored, stored
@@ -74,18 +77,17 @@ class Array(Operand):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Data:
         """A view with the matching dtype. A format without one gives exact float32 or float64."""
-        if not isinstance(self._dtype, Format):
-            values = self._data
-        elif self._dtype.dtype is not None:
-            values = self._data.view(self._dtype.dtype)
-        elif copy is False:
-            raise ArgumentError(f"{self._dtype} has no NumPy dtype, so it cannot be viewed")
-        else:
-            values = np.asarray(self.astype(self._dtype.wide))
-        if dtype is not None and isinstance(self._dtype, Format) and values.dtype != dtype:
-            # NumPy's own conversions between these types may round twice.
-            return np.asarray(self.astype(dtype) if np.dtype(dtype).kind in "fV" else values, dtype)
-        return np.array(values, dtype, copy=copy)
+        own = self._dtype.dtype if isinstance(self._dtype, Format) else self._dtype
+        if own is not None and (dtype is None or dtype == own):
+            return np.array(self._data.view(own), copy=copy)
+        if copy is False:
+            wanted = "NumPy array" if dtype is None else np.dtype(dtype)
+            raise ArgumentError(f"{self._dtype} cannot be viewed as {wanted}; allow a copy")
+        if dtype is None:
+            return np.asarray(self.astype(wide(self._dtype)))
+        if np.dtype(dtype) in FORMAT_OF_DTYPE or np.dtype(dtype).kind in "iub":
+            return np.asarray(self.astype(dtype), dtype)  # NumPy's conversion may round twice.
+        return np.array(decode(self._data, self._dtype), dtype)
 
     def tolist(self) -> Any:
         return decode(self._data, self._dtype).tolist()
@@ -99,7 +101,11 @@ class Array(Operand):
         return bool(self.item())
 
     def __int__(self) -> int:
-        return int(self.item())
+        value = self.item()
+        if not math.isfinite(value):
+            error = ArgumentError if math.isnan(value) else IntegerRangeError
+            raise error(f"expected a finite value to make an integer of; got {value}")
+        return int(value)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -110,14 +116,21 @@ class Array(Operand):
         return operator.index(self.item())
 
     def __repr__(self) -> str:
+        text = array_text(self._data, self._dtype, separator=", ", prefix="Array(")
+        hides_shape = self.size > np.get_printoptions()["threshold"] or not self.size
+        shape = f", shape={self.shape}" if hides_shape and self.shape != (0,) else ""
         device = "" if self._device == "cpu" else f", device={self._device!r}"
-        return f"Array({self._text(', ', 'Array(')}, dtype={self._dtype}{device})"
+        return f"Array({text}{shape}, dtype={self._dtype}{device})"
 
     def __str__(self) -> str:
-        return self._text(" ", "")
+        """Each value as the shortest decimal that reads back to it, in NumPy's layout."""
+        if not self.shape:
+            return scalar_text(self.item(), self._dtype)
+        return array_text(self._data, self._dtype)
 
-    def _text(self, separator: str, prefix: str) -> str:
-        return np.array2string(decode(self._data, self._dtype), separator=separator, prefix=prefix)
+    def __format__(self, spec: str) -> str:
+        """A spec such as `.3f` applies to the exact value of each element."""
+        return array_text(self._data, self._dtype, spec) if spec else str(self)
 
 
 def as_arrays(values: Sequence[Stored], device: str) -> list[Array]:

@@ -1,10 +1,17 @@
-"""Nested tuples, lists and dicts of arrays, taken apart and put back together."""
+"""Nested tuples, lists, dicts and records of arrays, taken apart and put back together."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 Structure = tuple[Any, ...] | None
 """A hashable description of the nesting: (type, keys, children), or None for a leaf."""
+
+
+class Record:
+    """The base of a dataclass whose fields hold arrays, so that it can pass through `jit`."""
+
+    static_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold hashable settings instead, which become part of the structure."""
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -17,6 +24,10 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
             return dict, tuple(value), tuple(map(walk, value.values()))
         if value is None:
             return ()
+        if isinstance(value, Record):
+            arrays = dict(vars(value))
+            statics = tuple((name, arrays.pop(name)) for name in value.static_fields)
+            return type(value), statics, (walk(arrays),)
         leaves.append(value)
         return None
 
@@ -34,6 +45,8 @@ def _build(leaves: Iterator[Any], structure: Structure) -> Any:
         return None
     container, keys, children = structure
     values = [_build(leaves, child) for child in children]
-    if keys is not None:
+    if container is dict:
         return dict(zip(keys, values, strict=True))
+    if keys is not None:
+        return container(**values[0], **dict(keys))
     return container(*values) if hasattr(container, "_fields") else container(values)
