@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from narrowcast.codegen.codes import bits_of, scalar_of
+from narrowcast.codegen.codes import bits_of, is_native, scalar_of
 from narrowcast.codegen.rounding import Rounding, round_float
 from narrowcast.codegen.values import F64, I64, Value
 from narrowcast.formats import FLOAT32, FLOAT64, Format
@@ -48,15 +48,15 @@ def float_arithmetic(op: str, operands: list[Float], fmt: Format, saturate: bool
         value = _EXACT[op](*(x.value.convert(scalar_of(fmt.wide)) for x in operands))
         closed = op not in ("negate", "remainder") or (fmt.has_negative_zero and fmt.subnormals)
         closed &= op != "remainder" or fmt.has_nan
-        return (
-            value
-            if closed and not saturate
-            else round_float(value, Rounding(fmt, saturate=saturate))
-        )
+        if closed and not saturate:
+            return value
+        return round_float(value, Rounding(fmt, saturate=saturate))
 
     for work in (FLOAT32, FLOAT64) if alike else ():
         emulated = op == "fma" and work == FLOAT32 and not target.has_fma
-        if (work == fmt and not emulated) or _can_round_twice(op, fmt, work):
+        if (work == fmt and is_native(fmt, target) and not emulated) or _can_round_twice(
+            op, fmt, work
+        ):
             value = _HARDWARE[op](*(x.value.convert(scalar_of(work)) for x in operands))
             rounding = Rounding(fmt, saturate=saturate, plain_nans=target.propagates_nan)
             return round_float(value, rounding)

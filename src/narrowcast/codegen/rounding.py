@@ -7,7 +7,15 @@ even: a hardware conversion, adding and masking, and adding a large power of two
 import math
 from dataclasses import dataclass, replace
 
-from narrowcast.codegen.codes import bits_of, format_of, is_prefix, scalar_of
+from narrowcast.codegen.codes import (
+    bits_of,
+    format_of,
+    is_native,
+    is_prefix,
+    scalar_of,
+    scale_and_add,
+    with_sign,
+)
 from narrowcast.codegen.values import BIT, F32, F64, I64, U64, Value
 from narrowcast.formats import FLOAT32, FLOAT64, Format
 
@@ -36,8 +44,8 @@ def round_float(x: Value, rounding: Rounding) -> Value:
         x, rounding = _to_odd(x, rounding.excess), replace(rounding, excess=None)
 
     nearest = rounding.mode == "nearest_even" and rounding.excess is None
-    native = fmt == fmt.wide or (carrier == FLOAT32 and fmt in x.builder.target.native_formats)
-    if nearest and (native or is_prefix(fmt, carrier)):
+    native = is_native(fmt, x.builder.target) and (fmt == fmt.wide or carrier == FLOAT32)
+    if nearest and (native or (spare and is_prefix(fmt, carrier))):
         if rounding.saturate:
             x = (x > fmt.max).select(fmt.max, (x < -fmt.max).select(-fmt.max, x))
         rounded = x.convert(scalar_of(fmt)) if native else _add_and_mask(x, spare, rounding)
@@ -51,7 +59,7 @@ def round_float(x: Value, rounding: Rounding) -> Value:
 def round_integer(x: Value, rounding: Rounding) -> Value:
     """An integer or bool of any width, rounded, in a register of the format's wide type."""
     fmt = rounding.fmt
-    if fmt == fmt.wide and rounding.mode == "nearest_even":
+    if fmt == fmt.wide and is_native(fmt, x.builder.target) and rounding.mode == "nearest_even":
         return x.convert(scalar_of(fmt))
     if x.dtype.itemsize < 8:
         return round_float(x.convert(F32 if x.dtype.itemsize < 4 else F64), rounding)
@@ -93,29 +101,26 @@ def _add_and_mask(x: Value, spare: int, rounding: Rounding) -> Value:
 def _has_room_to_add(fmt: Format, carrier: Format) -> bool:
     spare = carrier.mantissa_bits - fmt.mantissa_bits
     in_range = fmt.min_exponent >= carrier.min_exponent
-    in_range &= fmt.max_exponent + spare + 1 < carrier.max_exponent
+    in_range &= fmt.max_exponent + spare < carrier.max_exponent
     return in_range and fmt.mantissa_bits >= 1 and spare >= 1
 
 
 def _add_power_of_two(x: Value, fmt: Format) -> Value:
-    """Add and subtract the power of two whose last place is the format's step at `x`."""
-    carrier = format_of(x)
+    """Add and subtract the power of two whose last place is the format's step at `x`.
 
-    def field(exponent: int) -> int:
-        return (exponent + carrier.bias) << carrier.mantissa_bits
-
-    binade = bits_of(x) & field(carrier.max_exponent + 1)
-    binade = binade.maximum(field(fmt.min_exponent)).minimum(field(fmt.max_exponent + 1))
-    spare = carrier.mantissa_bits - fmt.mantissa_bits
-    power = (binade + (spare << carrier.mantissa_bits)).bitcast(x.dtype)
-    return (abs(x) + power) - power
+    Far beyond the format's range, the sum overflows and the result is Inf or NaN.
+    """
+    factor = 2.0 ** (format_of(x).mantissa_bits - fmt.mantissa_bits)
+    exponent_field = bits_of(x) & bits_of(x.like(math.inf))
+    binade = exponent_field.maximum(bits_of(x.like(fmt.smallest_normal))).bitcast(x.dtype)
+    return scale_and_add(binade, -factor, scale_and_add(binade, factor, abs(x)))
 
 
 def _round_bits(x: Value, rounding: Rounding) -> Value:
-    """The magnitude of `x`, rounded in any mode, as if the format had no largest value."""
+    """The magnitude of `x`, rounded in any mode, as if there were no largest value. NaN is Inf."""
     fmt, carrier = rounding.fmt, format_of(x)
     places = carrier.mantissa_bits
-    magnitude = bits_of(abs(x))
+    magnitude = bits_of(abs(x)).minimum(bits_of(x.like(math.inf)))
     field = (magnitude >> places).maximum(1)
     significand = magnitude - ((field - 1) << places)
 
@@ -172,22 +177,29 @@ def _toward_zero(x: Value, mode: str) -> Value:
 
 
 def _finish(magnitude: Value, x: Value, rounding: Rounding) -> Value:
-    """Give a rounded magnitude the format's limits, and the sign of `x`."""
+    """Give a rounded magnitude the format's limits, and the sign of `x`.
+
+    Where `x` is NaN, the magnitude must be Inf or NaN. It then takes the way of an overflow, which
+    often ends in NaN with no further test.
+    """
     fmt = rounding.fmt
-    overflow = magnitude.like(fmt.max if rounding.saturate else fmt.overflow)
+    limit = fmt.max if rounding.saturate else fmt.overflow
+    overflow, keeps_nan = magnitude.like(limit), math.isnan(limit)
+    if math.isinf(limit) and rounding.plain_nans:
+        overflow, keeps_nan = abs(x) + math.inf, True
     if rounding.mode in ("toward_zero", "up", "down", "odd"):
         stops = _toward_zero(x, rounding.mode) & (abs(x) < math.inf)
         overflow = stops.select(fmt.max, overflow)
-    result = (magnitude > fmt.max).select(overflow, magnitude)
+    result = (magnitude <= fmt.max).select(magnitude, overflow)
     if not fmt.subnormals:
-        result = (result < fmt.smallest_normal).select(
-            0 if fmt.zero else fmt.smallest_normal, result
-        )
+        lowest = 0 if fmt.zero else fmt.smallest_normal
+        result = (result < fmt.smallest_normal).select(lowest, result)
 
-    invalid = x.is_nan()
+    nan = math.nan if fmt.has_nan else fmt.max
     if fmt.signed:
-        result = result.intrinsic("copysign", x)
+        result = with_sign(result, bits_of(x))
         result = result if fmt.has_negative_zero else result + 0.0
     else:
-        invalid |= x < 0 if fmt.zero or rounding.saturate or not fmt.has_nan else x <= 0
-    return invalid.select(math.nan if fmt.has_nan else fmt.max, result)
+        zero_is_nan = not fmt.zero and fmt.has_nan and not rounding.saturate
+        result = (x <= 0 if zero_is_nan else x < 0).select(nan, result)
+    return result if keeps_nan else x.is_nan().select(nan, result)

@@ -143,7 +143,10 @@ def decode(codes: Data, dtype: DType) -> Data:
     exponent = np.where(normal, field - dtype.bias, dtype.min_exponent) - dtype.mantissa_bits
     values = np.where(magnitude > dtype.max_code, np.nan, np.ldexp(steps * 1.0, exponent))
     values = np.where(magnitude == dtype.inf_code, np.inf, values)
-    values = np.where(codes > magnitude, -values, values)
+    negative = (codes >> np.uint64(dtype.magnitude_bits) == 1) & (
+        dtype.has_negative_zero | (values != 0)
+    )
+    values = np.where(negative, -values, values)
     return np.where(codes == dtype.nan_code, np.nan, values)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from narrowcast.errors import ArgumentError, UnsupportedError
-from narrowcast.formats import FLOAT16
+from narrowcast.formats import FLOAT16, FLOAT32
 from narrowcast.targets.target import Target
 
 SSE2 = Target(
@@ -15,7 +15,7 @@ SSE2 = Target(
     vector_bytes=16,
     tile_rows=4,
     has_fma=False,
-    native_formats=(),
+    native_formats=(FLOAT32,),
     control_register="mxcsr",
 )
 SSE4 = replace(SSE2, name="x86-64-v2", cpu="x86-64-v2")
@@ -26,7 +26,7 @@ AVX2 = replace(
     vector_bytes=32,
     tile_rows=6,
     has_fma=True,
-    native_formats=(FLOAT16,),
+    native_formats=(FLOAT32, FLOAT16),
 )
 AVX512 = replace(AVX2, name="x86-64-v4", cpu="x86-64-v4", vector_bytes=64, tile_rows=8)
 NEON = Target(
@@ -37,7 +37,7 @@ NEON = Target(
     vector_bytes=16,
     tile_rows=8,
     has_fma=True,
-    native_formats=(FLOAT16,),
+    native_formats=(FLOAT32, FLOAT16),
     control_register="fpcr",
 )
 

@@ -18,7 +18,8 @@ class Target:
     """The height of a product's register tile, which is two vectors wide."""
     has_fma: bool
     native_formats: tuple[Format, ...]
-    """Narrow formats that the hardware converts to and from float32 with exactly our bits."""
+    """Formats below float64 that the hardware rounds to with exactly our bits: float32, and those
+    that it converts to and from float32. Any other format is rounded by the general methods."""
     control_register: Literal["mxcsr", "fpcr"]
     propagates_nan: bool = True
     """Whether a NaN result is an operand's NaN or the plain quiet one, and never has new bits."""
