@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from narrowcast.errors import OperandTypeError
 from narrowcast.formats.format import FLOAT16, FLOAT32, FLOAT64, FORMAT_OF_DTYPE, Format
-from narrowcast.formats.names import as_format
+from narrowcast.formats.names import as_format, numpy_dtype
 
 DType = Format | np.dtype[Any]
 Data = NDArray[Any]
@@ -23,18 +23,19 @@ UINT32 = np.dtype(np.uint32)
 UINT64 = np.dtype(np.uint64)
 
 _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)} | {"bool"}
+_COMPLEX = {"complex", "complex64", "complex128"}
 _OF_NUMPY: dict[np.dtype[Any], DType] = {np.dtype(name): np.dtype(name) for name in _INTEGERS}
 _OF_NUMPY.update(FORMAT_OF_DTYPE)
 
 
 def as_dtype(like: object) -> DType:
     """The element type that a format, a dtype or a name stands for."""
-    if isinstance(like, str) and (like.lower() in _INTEGERS or like.startswith("complex")):
+    if isinstance(like, str) and like.lower() in _INTEGERS | _COMPLEX:
         like = np.dtype(like.lower())
     if not isinstance(like, np.dtype | type):
         return as_format(like)
-    dtype = np.dtype(like)
-    found = _OF_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    dtype = numpy_dtype(like)
+    found = _OF_NUMPY.get(dtype)
     if found is None:
         raise OperandTypeError(f"expected real floats, 8- to 64-bit integers or bools; got {dtype}")
     return found
@@ -67,8 +68,9 @@ def promote(*dtypes: DType) -> DType:
         return as_dtype(np.result_type(*(storage(dtype) for dtype in dtypes)))
     if len(formats) == 1:
         return formats[0]
-    holders = [fmt for fmt in (*formats, FLOAT32, FLOAT64) if all(map(fmt.holds, formats))]
-    return holders[0]
+    # Two formats can hold each other, and the order of the operands must not choose between them.
+    candidates = (*sorted(formats, key=str, reverse=True), FLOAT32, FLOAT64)
+    return next(fmt for fmt in candidates if all(map(fmt.holds, formats)))
 
 
 def as_float(dtype: DType) -> Format:

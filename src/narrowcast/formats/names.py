@@ -46,11 +46,19 @@ def as_format(like: object) -> Format:
     if isinstance(like, str):
         return _parse(like)
     if isinstance(like, np.dtype | type):
-        dtype = np.dtype(like).newbyteorder("=")
-        if dtype in FORMAT_OF_DTYPE:
-            return FORMAT_OF_DTYPE[dtype]
-        like = dtype
+        like = numpy_dtype(like)
+        if like in FORMAT_OF_DTYPE:
+            return FORMAT_OF_DTYPE[like]
     raise OperandTypeError(f"expected a real float format, such as 'bf16'; got {like!r}")
+
+
+def numpy_dtype(like: np.dtype[Any] | type) -> np.dtype[Any]:
+    """The dtype of a dtype or a scalar type, in this machine's byte order."""
+    try:
+        dtype = np.dtype(like)
+    except TypeError:
+        raise OperandTypeError(f"expected one type, such as np.float32; got {like!r}") from None
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def _parse(text: str) -> Format:
@@ -65,6 +73,12 @@ def _parse(text: str) -> Format:
         bits, precision, signed = int(match[1]), int(match[2]), match[3] == "s"
         specials = "p3109_extended" if match[4] == "e" else "p3109_finite"
         exponent_bits = bits - signed - (precision - 1)
+        if precision < 1 or not 1 <= exponent_bits <= 11:
+            highest = bits - signed
+            raise FormatError(
+                f"{text!r} is impossible: it needs from 1 to 11 exponent bits; "
+                f"write a precision from {max(highest - 10, 1)} to {highest}"
+            )
         return Format(exponent_bits, precision - 1, signed=signed, specials=specials)
     raise FormatError(
         f"unknown format {text!r}; write a name such as bf16, f16, tf32, f32, e4m3fn or e5m2, "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from narrowcast.errors import ArgumentError
-from narrowcast.formats import UINT32, UINT64, Format, FormatLike, as_dtype
+from narrowcast.formats import UINT32, UINT64, Format, FormatLike, as_dtype, kind
 from narrowcast.formats.rounding import ROUNDINGS
 from narrowcast.ir import Shape
 from narrowcast.library.core import bitcast, convert, positions, primitive, require_kind, reshaped
@@ -40,6 +40,11 @@ def cast(
         raise ArgumentError("stochastic rounding needs a seed; write seed=0, or any integer")
     dtype = as_dtype(fmt)
     if not isinstance(dtype, Format):
+        if rounding not in ("nearest_even", "toward_zero") or (saturate and kind(x.dtype) != "f"):
+            raise ArgumentError(
+                f"rounding and saturate are for float formats; a cast to {dtype} truncates floats "
+                "and wraps integers. Round or clip first"
+            )
         return convert(x, dtype)
     draws = [noise(seed, x.shape)] if seed is not None and rounding == "stochastic" else []
     return primitive("cast", x, *draws, dtype=dtype, rounding=rounding, saturate=bool(saturate))
