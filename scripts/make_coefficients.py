@@ -16,7 +16,7 @@ from mpmath import mp, mpf
 MODULE = Path(__file__).parents[1] / "src/narrowcast/library/elementary/coefficients.py"
 HEADER = '''"""Polynomials and constants. Made by scripts/make_coefficients.py; do not edit.
 
-Each is keyed by the precision of the format that evaluates it. A polynomial starts at its constant
+A key is the precision of the format that evaluates the entry. A polynomial starts at its constant
 term. A constant is a high and a low part.
 """
 '''
@@ -163,6 +163,10 @@ def module_text():
         for name, (value, precisions) in CONSTANTS.items():
             tables[name] = [f"    {key}: {high_and_low(value(), key)}," for key in precisions]
     parts = [HEADER, *("\n".join([f"{name} = {{", *rows, "}\n"]) for name, rows in tables.items())]
+
+    with mp.workprec(200):
+        rows = "\n".join(f"    {high_and_low(1 / mp.factorial(n), 53)}," for n in range(24))
+    parts.append(f"INVERSE_FACTORIALS = (\n{rows}\n)\n")
 
     with mp.workprec(TWO_OVER_PI_BITS + 64):
         digits = f"{int(mp.ldexp(2 / mp.pi, TWO_OVER_PI_BITS)):x}"

@@ -4,18 +4,26 @@ Those of one argument are correctly rounded in every format of up to 16 bits. Th
 formats, are within 2 ulp, or 4 above 24 bits of precision.
 """
 
+from narrowcast.library.elementary.angles import arccos, arcsin, arctan, arctan2
 from narrowcast.library.elementary.error_function import erf
 from narrowcast.library.elementary.exponentials import exp, exp2, expm1, sigmoid
 from narrowcast.library.elementary.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh, tanh
+from narrowcast.library.elementary.log_sums import logaddexp, logaddexp2
 from narrowcast.library.elementary.logarithms import log, log1p, log2, log10
 from narrowcast.library.elementary.powers import float_power, power
 from narrowcast.library.elementary.roots import cbrt, hypot, rsqrt
+from narrowcast.library.elementary.trigonometric import cos, sin, tan
 
 __all__ = [
+    "arccos",
     "arccosh",
+    "arcsin",
     "arcsinh",
+    "arctan",
+    "arctan2",
     "arctanh",
     "cbrt",
+    "cos",
     "cosh",
     "erf",
     "exp",
@@ -27,9 +35,13 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "logaddexp",
+    "logaddexp2",
     "power",
     "rsqrt",
     "sigmoid",
+    "sin",
     "sinh",
+    "tan",
     "tanh",
 ]

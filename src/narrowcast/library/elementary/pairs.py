@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from narrowcast.library.elementary.coefficients import ARCTANH, EXP, LN_2, LOG2_E, THIRD
+from narrowcast.library.elementary.coefficients import (
+    ARCTANH,
+    EXP,
+    INVERSE_FACTORIALS,
+    LN_2,
+    LOG2_E,
+    THIRD,
+)
 from narrowcast.library.elementary.exponentials import clamp_exponent
 from narrowcast.library.elementary.floats import (
     Pair,
@@ -59,3 +66,25 @@ def exp_of_pair(high: Tracer, low: Tracer) -> Tracer:
     curve = r * r * polynomial(r, EXP)
     line, line_low = ordered_sum(like(r, 1), r)
     return scale(line + (curve + fma(r_low, line + curve, line_low)), k)
+
+
+def expm1_as_pair(r: Pair, bits: int) -> Pair:
+    """Taylor's series for |r| <= 0.35, with a relative error of about 2**-bits.
+
+    Only the leading terms need a pair: the others are too small for their rounding to matter.
+    """
+    x, x_low = r
+    # No term's share of the sum is larger than its size.
+    sizes = {n: 0.35 ** (n - 1) * INVERSE_FACTORIALS[n][0] for n in range(1, 24)}
+    *degrees, last = (n for n, size in sizes.items() if size > 2.0**-bits)
+    high, low = like(x, INVERSE_FACTORIALS[last][0]), like(x, 0)
+    for degree in reversed(degrees):
+        coefficient, coefficient_low = INVERSE_FACTORIALS[degree]
+        if sizes[degree] < 2.0 ** (53 - bits):
+            high = fma(high, x, coefficient)
+        else:
+            total = fma(high, x, coefficient)
+            low = fma(low, x, fma(high, x, coefficient - total) + coefficient_low)
+            high = total
+    high, low = multiply_pairs((high, low), (x, 0))
+    return high, low + fma(x_low, high, x_low)
