@@ -3,7 +3,7 @@
 import math
 import re
 import reprlib
-from decimal import ROUND_05UP, Context, Decimal, InvalidOperation
+from decimal import ROUND_05UP, Context, InvalidOperation
 from fractions import Fraction
 
 from narrowcast.errors import ArgumentError
@@ -83,8 +83,3 @@ def number_text(value: float, fmt: Format) -> str:
         whole, fraction = positional(digits, exponent)
         return f"{sign}{whole}.{fraction or 0}"
     return f"{sign}{digits[0]}.{digits[1:]}".rstrip(".") + f"e{exponent:+03}"
-
-
-def exact_text(value: float) -> str:
-    """Every digit of a value."""
-    return f"{Decimal(value):g}" if math.isfinite(value) else str(value)

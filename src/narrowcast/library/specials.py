@@ -10,13 +10,13 @@ from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BOOL, Format
 from narrowcast.library.arithmetic import maximum, minimum
 from narrowcast.library.core import convert, full, unify
-from narrowcast.library.logic import where
+from narrowcast.library.logic import equal, where
 from narrowcast.trace import Tracer, lift, operation
 
 
 @operation(np.isnan)
 def isnan(x: Tracer) -> Tracer:
-    return x != x
+    return ~equal(x, x)
 
 
 @operation(np.isinf)
