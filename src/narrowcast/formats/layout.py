@@ -79,7 +79,7 @@ def _column(values: list[float], fmt: Format) -> list[str]:
         texts = {key: f"{whole}.{fraction:<{places}}" for key, (whole, fraction) in parts.items()}
     plus = str(options["sign"]).strip("-")
     return [
-        options["nanstr"]
+        plus.strip() + options["nanstr"]
         if math.isnan(value)
         else ("-" if math.copysign(1, value) < 0 else plus)
         + texts.get(abs(value), options["infstr"])

@@ -22,7 +22,7 @@ def nextafter(x: Tracer, toward: Tracer) -> Tracer:
     x, toward = convert(x, fmt), _destination(toward, fmt)
     # The codes of magnitudes are in order. A format without subnormals skips theirs.
     code = bitcast(abs(x), fmt.storage)
-    smallest = 1 if fmt.subnormals else 1 << fmt.mantissa_bits
+    smallest = full((), 1 if fmt.subnormals else 1 << fmt.mantissa_bits, code.dtype)
     outward = (x == 0) | ((toward > x) == (x > 0))
     stepped = where(outward, maximum(code + 1, smallest), where(code > smallest, code - 1, 0))
     magnitude = bitcast(stepped, fmt)

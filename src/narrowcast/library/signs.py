@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from narrowcast.formats import FLOAT32, INT32, INT64, kind
-from narrowcast.library.core import bitcast, common_float, convert, require_kind, unify, widen
+from narrowcast.library.core import bitcast, common_float, convert, full, require_kind, unify, widen
 from narrowcast.library.logic import equal, where
 from narrowcast.trace import Tracer, operation
 
@@ -15,7 +15,8 @@ def signbit(x: Tracer) -> Tracer:
     if kind(x.dtype) != "f":
         return x < 0
     x = widen(x)
-    return (bitcast(x, INT32 if x.dtype == FLOAT32 else INT64) < 0) & equal(x, x)
+    bits = bitcast(x, INT32 if x.dtype == FLOAT32 else INT64)
+    return (bits < full((), 0, bits.dtype)) & equal(x, x)
 
 
 @operation(np.copysign)
