@@ -4,9 +4,9 @@ import math
 
 import gmpy2
 import numpy as np
+import oracle
 from gmpy2 import mpq
 
-import oracle
 from narrowcast.library import elementary
 
 # Past these exponents, a result is held at the largest value or becomes zero, and is inexact.

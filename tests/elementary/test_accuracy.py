@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 import pytest
+from elementary_oracle import BINARY, UNARY, subject, ulp_errors
+from support import assert_same_bits, values_of
 
 import narrowcast as nc
-from elementary_oracle import BINARY, UNARY, subject, ulp_errors
 from narrowcast import Format
 from narrowcast.formats.names import as_format
-from support import assert_same_bits, values_of
 
 WIDE = [*map(as_format, ["f32", "f64", "tf32"]), Format(8, 15), Format(11, 40)]
 NARROW = [*map(as_format, ["bf16", "f16", "e4m3fn", "e5m2fnuz", "float8_e8m0fnu"])]

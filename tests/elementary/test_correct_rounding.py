@@ -4,16 +4,16 @@ import contextlib
 import random
 
 import numpy as np
+import oracle
 import pytest
+from elementary_oracle import UNARY, correctly_rounded, exact, subject
+from support import all_codes, assert_same_bits, values_of
 
 import narrowcast as nc
-import oracle
-from elementary_oracle import UNARY, correctly_rounded, exact, subject
 from narrowcast import Format
 from narrowcast.formats.format import FORMAT_OF_DTYPE, SPECIALS
 from narrowcast.formats.names import as_format
 from narrowcast.trace import lift
-from support import all_codes, assert_same_bits, values_of
 
 BYTE_FORMATS = [fmt for fmt in FORMAT_OF_DTYPE.values() if fmt.bits <= 8]
 BYTE_FORMATS += map(as_format, ["binary8p4se", "binary8p1sf", "binary8p3ue"])

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from elementary_oracle import correctly_rounded, ulp_errors
+from support import all_codes, assert_same_bits, values_of
 
 import narrowcast as nc
-from elementary_oracle import correctly_rounded, ulp_errors
 from narrowcast import Format
 from narrowcast.formats.names import as_format
-from support import all_codes, assert_same_bits, values_of
 
 traced_power = nc.jit(lambda x, y: x**y)
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from elementary_oracle import BINARY, UNARY, subject
+from support import all_codes, assert_same_bits, run_on, runnable_targets
 
 import narrowcast as nc
-from elementary_oracle import BINARY, UNARY, subject
 from narrowcast.trace import lift
-from support import all_codes, assert_same_bits, run_on, runnable_targets
 
 NAMES = [*UNARY, *BINARY]
 
@@ -40,10 +40,18 @@ def test_tables_in_the_interpreter():
     assert_all_same(nc.jit(every_function, device="reference")(x, x), every_function(x, x))
 
 
-@pytest.mark.parametrize("fmt", ["f32", "f64", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fmt", ["f32", "f64"])
+def test_the_oldest_instruction_set(fmt):
+    """On x86 it has no fused multiply-add."""
+    (x, y), oldest = operands(fmt), runnable_targets()[0]
+    assert_all_same(run_on(oldest, every_function, x, y), every_function(x, y))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fmt", ["bf16", "e5m2", "f32", "f64"])
 @pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
-def test_other_instruction_sets(target, fmt):
-    x, y = operands(fmt)
+def test_every_instruction_set(target, fmt):
+    x, y = operands(fmt) if fmt in ("f32", "f64") else (all_codes(fmt), all_codes(fmt)[::-1])
     assert_all_same(run_on(target, every_function, x, y), every_function(x, y))
 
 

@@ -6,12 +6,13 @@ A whole exponent keeps its exact value, whatever the base's format.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from narrowcast.errors import ArgumentError
-from narrowcast.formats import FLOAT32, FLOAT64, DType, Format, kind
+from narrowcast.formats import BOOL, FLOAT32, FLOAT64, DType, Format, kind, storage
 from narrowcast.library.arithmetic import at_least_int8
 from narrowcast.library.core import broadcast, common_type, convert, full, primitive, unify
 from narrowcast.library.elementary.floats import (
@@ -21,65 +22,69 @@ from narrowcast.library.elementary.floats import (
     choose,
     equals,
     exact_sum,
+    format_of,
     like,
+    sqrt,
     times_sign,
 )
 from narrowcast.library.elementary.pairs import exp_of_pair, log_as_pair, multiply_pairs
 from narrowcast.library.logic import where
-from narrowcast.trace import Operand, Tracer, implements, lift, operation
+from narrowcast.trace import Operand, Operation, Tracer, implements, lift, operation
 
 _SMALL_EXPONENT = 64
 
 
 @implements(np.power)
 def power(x: Any, y: Any, **options: Any) -> Tracer:
-    """`x ** y`. A small whole number as the exponent is static, and becomes multiplications."""
-    if isinstance(y, int | float) and abs(y) <= _SMALL_EXPONENT and y == int(y):
-        return power_(x, int(y), isinstance(y, float), **options)
+    """`x ** y`. As the exponent, a small whole number or 0.5 is static, and takes a shortcut."""
     if isinstance(x, Operand) and kind(x.dtype) != "f" and not isinstance(y, Operand):
         _refuse_negative_integers(np.asarray(y))
-    return _power(x, y, **options)
+    is_small = isinstance(y, int | float) and not isinstance(y, bool) and abs(y) <= _SMALL_EXPONENT
+    if is_small and (y == int(y) or y == 0.5):
+        return _static_power(x, y, isinstance(y, float), **options)
+    return _traced_power(x, y, **options)
 
 
 @operation(np.float_power)
 def float_power(x: Tracer, y: Tracer) -> Tracer:
     """`x ** y` in float64, whatever the operands' types."""
-    return _power(convert(x, FLOAT64), y if kind(y.dtype) in "iu" else convert(y, FLOAT64))
+    return _traced_power(convert(x, FLOAT64), y if kind(y.dtype) in "iu" else convert(y, FLOAT64))
 
 
-@operation()
-def power_(x: Tracer, exponent: int, is_float: bool) -> Tracer:
+@partial(Operation, name="power")
+def _static_power(x: Tracer, exponent: float, is_float: bool) -> Tracer:
+    """`is_float` tells 2.0 from 2, which are one key to the cache of traced operations."""
     number = lift(float(exponent) if is_float else exponent)
-    dtype = at_least_int8(x.dtype) if exponent == 2 and not is_float else x.dtype  # As np.square.
-    x = convert(x, common_type(convert(x, dtype), number))
-    if not isinstance(x.dtype, Format):
-        _refuse_negative_integers(np.asarray(exponent))
-        return _repeated_product(x, exponent)
-    fmt = x.dtype
-    if exponent in (0, 1, 2):
-        return _repeated_product(x, exponent)
+    x = convert(x, common_type(x, number))
+    fmt, count = x.dtype, int(exponent)
+    if not isinstance(fmt, Format) or exponent in (0, 1, 2):
+        return _repeated_product(x, count)
+    if exponent == 0.5:
+        # Above float32's precision, a traced 0.5 could give other bits than sqrt does.
+        as_root = fmt.precision <= FLOAT32.precision and fmt.smallest_positive <= 0.5 <= fmt.max
+        return _half_power(x) if as_root else _traced_power(x, number)
     # Each rounding costs at most one ulp of float64, and that of 1 / x counts for each factor.
-    roundings = exponent - 1 if exponent > 0 else -2 * exponent - 1
+    roundings = count - 1 if count > 0 else -2 * count - 1
     if roundings > 3 << (FLOAT64.precision - fmt.precision):
-        return _power(x, number)
-    exact_in_float32 = 0 < exponent * fmt.precision <= FLOAT32.precision
+        return _traced_power(x, number)
+    exact_in_float32 = 0 < count * fmt.precision <= FLOAT32.precision
     base = convert(x, fmt.wide if exact_in_float32 else FLOAT64)
-    return _rounded(_repeated_product(base if exponent > 0 else 1 / base, abs(exponent)), fmt)
+    return _rounded(_repeated_product(base if count > 0 else 1 / base, abs(count)), fmt)
 
 
-@operation()
-def _power(x: Tracer, y: Tracer) -> Tracer:
+@partial(Operation, name="power")
+def _traced_power(x: Tracer, y: Tracer) -> Tracer:
     dtype = at_least_int8(common_type(x, y))
     if not isinstance(dtype, Format):
         return _integer_power(*unify(x, y, dtype=dtype))
-    x, y = convert(convert(x, dtype), FLOAT64), _exponent(y, dtype)
-    x, y = broadcast(x, y)
+    x, y = broadcast(convert(x, dtype), _exponent(y, dtype))
     if kind(y.dtype) == "f":
         exponent, whole = (y, like(y, 0)), _is_whole(y)
         odd = whole & ~_is_whole(y * 0.5)
     else:
-        exponent, whole, odd = _integer_as_pair(y), y == y, (y & 1) == 1
-    return _rounded(_float_power(x, exponent, whole, odd), dtype)
+        exponent, whole, odd = _integer_as_pair(y), full(y.shape, True, BOOL), (y & 1) == 1
+    result = _rounded(_float_power(convert(x, FLOAT64), exponent, whole, odd), dtype)
+    return choose(equals(exponent[0], 2), x * x, result)  # The same bits as for a static 2.
 
 
 def _refuse_negative_integers(exponents: np.ndarray[Any, Any]) -> None:
@@ -97,6 +102,12 @@ def _repeated_product(x: Tracer, count: int) -> Tracer:
     for bit in f"{count:b}"[1:]:
         product = product * product * x if bit == "1" else product * product
     return product
+
+
+def _half_power(x: Tracer) -> Tracer:
+    """The square root, but for -0 and -Inf, which `pow` takes to +0 and +Inf."""
+    root = abs(sqrt(x))
+    return where(x == -math.inf, abs(x), root) if format_of(x).has_inf else root
 
 
 def _integer_power(x: Tracer, y: Tracer) -> Tracer:
@@ -127,7 +138,7 @@ def _is_whole(y: Tracer) -> Tracer:
 
 
 def _integer_as_pair(y: Tracer) -> Pair:
-    if np.dtype(y.dtype).itemsize < 8:
+    if storage(y.dtype).itemsize < 8:
         return convert(y, FLOAT64), full(y.shape, 0, FLOAT64)
     low = y & 0xFFFF
     return exact_sum(convert(y - low, FLOAT64), convert(low, FLOAT64))
@@ -142,7 +153,6 @@ def _float_power(x: Tracer, exponent: Pair, whole: Tracer, odd: Tracer) -> Trace
     result = choose(equals(size, 1) & whole, 1, result)
     result = choose(odd, times_sign(result, x), result)
     result = choose(below(x, 0) & above(x, -math.inf) & ~whole, math.nan, result)
-    result = choose(equals(y, 2), x * x, result)  # The same bits as when the 2 is static.
     return choose(equals(x, 1) | equals(y, 0), 1, result)
 
 
