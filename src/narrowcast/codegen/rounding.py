@@ -13,7 +13,6 @@ from narrowcast.codegen.codes import (
     is_native,
     is_prefix,
     scalar_of,
-    scale_and_add,
     with_sign,
 )
 from narrowcast.codegen.values import BIT, F32, F64, I64, U64, Value
@@ -50,9 +49,10 @@ def round_float(x: Value, rounding: Rounding) -> Value:
             x = (x > fmt.max).select(fmt.max, (x < -fmt.max).select(-fmt.max, x))
         rounded = x.convert(scalar_of(fmt)) if native else _add_and_mask(x, spare, rounding)
     elif nearest and _has_room_to_add(fmt, carrier):
-        rounded = _finish(_add_power_of_two(x, fmt), x, rounding)
+        rounded = _add_power_of_two(x, rounding)
     else:
-        rounded = _finish(_round_bits(x, rounding), x, rounding)
+        magnitude = _round_bits(x, rounding)
+        rounded = _finish(magnitude, magnitude > fmt.max, x, rounding)
     return rounded.convert(scalar_of(fmt.wide))
 
 
@@ -79,7 +79,7 @@ def round_integer(x: Value, rounding: Rounding) -> Value:
     away = _goes_away(remainder, step, drop, odd, approximate, rounding)
     scale = ((drop + (beyond + FLOAT64.bias)) << FLOAT64.mantissa_bits).bitcast(F64)
     rounded = (kept + away.convert(U64)).convert(F64) * scale
-    return _finish(rounded, approximate, rounding).convert(scalar_of(fmt.wide))
+    return _finish(rounded, rounded > fmt.max, approximate, rounding).convert(scalar_of(fmt.wide))
 
 
 def _to_odd(x: Value, excess: Value) -> Value:
@@ -105,22 +105,24 @@ def _has_room_to_add(fmt: Format, carrier: Format) -> bool:
     return in_range and fmt.mantissa_bits >= 1 and spare >= 1
 
 
-def _add_power_of_two(x: Value, fmt: Format) -> Value:
-    """Add and subtract the power of two whose last place is the format's step at `x`.
-
-    Far beyond the format's range, the sum overflows and the result is Inf or NaN.
-    """
-    factor = 2.0 ** (format_of(x).mantissa_bits - fmt.mantissa_bits)
+def _add_power_of_two(x: Value, rounding: Rounding) -> Value:
+    """Add and subtract the power of two whose last place is the format's step at `x`."""
+    fmt, places = rounding.fmt, format_of(x).mantissa_bits
     exponent_field = bits_of(x) & bits_of(x.like(math.inf))
-    binade = exponent_field.maximum(bits_of(x.like(fmt.smallest_normal))).bitcast(x.dtype)
-    return scale_and_add(binade, -factor, scale_and_add(binade, factor, abs(x)))
+    binade = exponent_field.maximum(bits_of(x.like(fmt.smallest_normal)))
+    power = (binade + (places - fmt.mantissa_bits << places)).bitcast(x.dtype)
+    # Overflow is read from `x`, because far beyond the range the power wraps around.
+    last_tie = fmt.max + 2.0 ** (fmt.max_exponent - fmt.precision)
+    overflows = abs(x) >= last_tie if fmt.max_code % 2 else abs(x) > last_tie
+    keeps_nan = rounding.plain_nans and fmt.has_nan
+    return _finish((abs(x) + power) - power, overflows, x, rounding, keeps_nan)
 
 
 def _round_bits(x: Value, rounding: Rounding) -> Value:
-    """The magnitude of `x`, rounded in any mode, as if there were no largest value. NaN is Inf."""
+    """The magnitude of `x`, rounded in any mode, as if the format had no largest value."""
     fmt, carrier = rounding.fmt, format_of(x)
     places = carrier.mantissa_bits
-    magnitude = bits_of(abs(x)).minimum(bits_of(x.like(math.inf)))
+    magnitude = bits_of(abs(x))
     field = (magnitude >> places).maximum(1)
     significand = magnitude - ((field - 1) << places)
 
@@ -176,21 +178,19 @@ def _toward_zero(x: Value, mode: str) -> Value:
     return x.builder.constant(1, BIT, x.lanes)
 
 
-def _finish(magnitude: Value, x: Value, rounding: Rounding) -> Value:
+def _finish(
+    magnitude: Value, overflows: Value, x: Value, rounding: Rounding, keeps_nan: bool = False
+) -> Value:
     """Give a rounded magnitude the format's limits, and the sign of `x`.
 
-    Where `x` is NaN, the magnitude must be Inf or NaN. It then takes the way of an overflow, which
-    often ends in NaN with no further test.
+    `keeps_nan` says that where `x` is NaN, the magnitude is already a NaN of the format.
     """
     fmt = rounding.fmt
-    limit = fmt.max if rounding.saturate else fmt.overflow
-    overflow, keeps_nan = magnitude.like(limit), math.isnan(limit)
-    if math.isinf(limit) and rounding.plain_nans:
-        overflow, keeps_nan = abs(x) + math.inf, True
+    overflow = magnitude.like(fmt.max if rounding.saturate else fmt.overflow)
     if rounding.mode in ("toward_zero", "up", "down", "odd"):
         stops = _toward_zero(x, rounding.mode) & (abs(x) < math.inf)
         overflow = stops.select(fmt.max, overflow)
-    result = (magnitude <= fmt.max).select(magnitude, overflow)
+    result = overflows.select(overflow, magnitude)
     if not fmt.subnormals:
         lowest = 0 if fmt.zero else fmt.smallest_normal
         result = (result < fmt.smallest_normal).select(lowest, result)
