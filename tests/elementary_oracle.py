@@ -1,6 +1,7 @@
 """The elementary functions by MPFR, and the distance of a result from them."""
 
 import math
+from functools import cache, partial
 
 import gmpy2
 import numpy as np
@@ -14,37 +15,12 @@ MPFR = gmpy2.context(precision=128, round=gmpy2.RoundToZero, emin=-1200, emax=11
 ROOMY = gmpy2.context(precision=400)
 _TINY, _OUTWARD = mpq(1, 2**1200), 1 + mpq(1, 2**140)
 
-UNARY = {
-    name: getattr(MPFR, name.replace("arc", "a"))
-    for names in [
-        ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "erf"),
-        ("sin", "cos", "tan", "arcsin", "arccos", "arctan"),
-        ("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
-    ]
-    for name in names
-}
-UNARY["rsqrt"] = lambda x: MPFR.rec_sqrt(x) if x else MPFR.div(1, x)  # MPFR ignores the sign of 0.
-UNARY["sigmoid"] = lambda x: MPFR.div(1, ROOMY.add(1, ROOMY.exp(-x)))
-
-
-def _log_of_sum(power, logarithm_of_base):
-    def function(x, y):
-        if x != x or y != y or math.isinf(max(x, y)):
-            return gmpy2.mpfr(x + y if x != x or y != y else max(x, y))
-        larger, smaller = max(x, y), min(x, y)
-        excess = ROOMY.log1p(power(ROOMY.sub(smaller, larger)))
-        return MPFR.add(larger, ROOMY.div(excess, logarithm_of_base))
-
-    return function
-
-
-BINARY = {
-    "power": MPFR.pow,
-    "arctan2": MPFR.atan2,
-    "hypot": MPFR.hypot,
-    "logaddexp": _log_of_sum(ROOMY.exp, 1),
-    "logaddexp2": _log_of_sum(ROOMY.exp2, ROOMY.const_log2()),
-}
+UNARY = [
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "erf", "rsqrt", "sigmoid"),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan"),
+    *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+]
+BINARY = ["power", "arctan2", "hypot", "logaddexp", "logaddexp2"]
 
 
 def subject(name):
@@ -52,9 +28,32 @@ def subject(name):
     return getattr(np, name, None) or getattr(elementary, name)
 
 
+@cache
+def by_mpfr(name, context=MPFR):
+    """The function, rounded as `context` says."""
+
+    def log_of_sum(power, logarithm_of_base, x, y):
+        if x != x or y != y:
+            return gmpy2.nan()
+        larger, smaller = max(x, y), min(x, y)
+        if gmpy2.is_infinite(larger):
+            return larger
+        excess = ROOMY.log1p(power(ROOMY.sub(smaller, larger)))
+        return context.add(larger, ROOMY.div(excess, logarithm_of_base))
+
+    composed = {
+        "rsqrt": lambda x: context.rec_sqrt(x) if x else context.div(1, x),  # For the sign of 0.
+        "sigmoid": lambda x: context.div(1, ROOMY.add(1, ROOMY.exp(ROOMY.minus(x)))),
+        "power": context.pow,
+        "logaddexp": partial(log_of_sum, ROOMY.exp, 1),
+        "logaddexp2": partial(log_of_sum, ROOMY.exp2, ROOMY.const_log2()),
+    }
+    return composed.get(name) or getattr(context, name.replace("arc", "a"))
+
+
 def exact(name, *operands):
     """A number on the same side as the true result of every float and midpoint of any format."""
-    result = (UNARY.get(name) or BINARY[name])(*map(_operand, operands))
+    result = by_mpfr(name)(*map(_operand, operands))
     if not gmpy2.is_finite(result) or (result == 0 and not result.rc):
         return float(result)
     if result == 0:
@@ -69,6 +68,13 @@ def _operand(number):
 
 def correctly_rounded(name, fmt, *operands):
     rows = zip(*(operand.tolist() for operand in operands), strict=True)
+    if fmt.dtype is not None and fmt.specials == "ieee":  # MPFR can round to these, and faster.
+        lowest, highest = 2 - fmt.bias - fmt.mantissa_bits, 2**fmt.exponent_bits - 1 - fmt.bias
+        context = gmpy2.context(
+            precision=fmt.mantissa_bits + 1, emin=lowest, emax=highest, subnormalize=True
+        )
+        function = by_mpfr(name, context)
+        return np.array([float(function(*map(_operand, row))) for row in rows])
     return np.array([oracle.round_exact(exact(name, *row), fmt) for row in rows])
 
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from elementary_oracle import BINARY, UNARY, subject, ulp_errors
+from elementary_oracle import BINARY, UNARY, by_mpfr, subject, ulp_errors
 from support import assert_same_bits, values_of
 
 import narrowcast as nc
@@ -164,5 +164,7 @@ def test_logaddexp_of_complementary_probabilities_in_float64():
     share = np.random.default_rng(4).uniform(0, 1, 1000)
     x, y = np.log(share), np.log1p(-share)
     results = values_of(np.logaddexp(nc.asarray(x), nc.asarray(y)))
-    truth = [float(BINARY["logaddexp"](*pair)) for pair in zip(x.tolist(), y.tolist(), strict=True)]
+    truth = [
+        float(by_mpfr("logaddexp")(*pair)) for pair in zip(x.tolist(), y.tolist(), strict=True)
+    ]
     assert np.max(np.abs((results - truth) / np.maximum(x, y))) <= 2.0**-98

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from functools import cache
 
 import numpy as np
 import oracle
@@ -18,11 +19,13 @@ from narrowcast.trace import lift
 BYTE_FORMATS = [fmt for fmt in FORMAT_OF_DTYPE.values() if fmt.bits <= 8]
 BYTE_FORMATS += map(as_format, ["binary8p4se", "binary8p1sf", "binary8p3ue"])
 
+every_value = cache(oracle.values)
+
 
 def check_every_code(name, fmt):
     """Both ways to evaluate: a short array is computed, and a long one may use a table."""
     codes = all_codes(fmt)
-    expected = correctly_rounded(name, fmt, oracle.values(fmt))
+    expected = correctly_rounded(name, fmt, every_value(fmt))
     short, long = nc.jit(lambda x: (subject(name)(x[1:]), subject(name)(x)))(codes)
     assert short.dtype == long.dtype == fmt
     assert_same_bits(long, expected, f"{name} in {fmt}")
@@ -56,7 +59,7 @@ def test_all_65536_inputs(name, fmt):
 def test_every_code_of_the_small_formats(fmt):
     results = nc.jit(lambda x: [subject(name)(x) for name in UNARY])(all_codes(fmt))
     for name, result in zip(UNARY, results, strict=True):
-        assert_same_bits(result, correctly_rounded(name, fmt, oracle.values(fmt)), name)
+        assert_same_bits(result, correctly_rounded(name, fmt, every_value(fmt)), name)
 
 
 @pytest.mark.parametrize("seed", range(3))
