@@ -21,7 +21,6 @@ from narrowcast.schedule.kernels import (
     DotKernel,
 )
 
-_A_STRIDE = order.PRODUCT_BLOCK + PADDING
 _TOTALS_STRIDE = BLOCK_COLUMNS + PADDING
 _STREAMS = 8
 """How many rows of a row-major matrix are read side by side. Prefetchers follow only a few."""
@@ -67,27 +66,30 @@ class _Product:
         self.sequential = order.is_sequential(kernel.accumulator)
         self.tile_rows = 1 if kernel.single_row else self.builder.target.tile_rows
         self.work = register_type(kernel.work)
+        self.stride = order.PRODUCT_BLOCK + PADDING
         self.zero = self.builder.constant(0, self.work, self.width)
         # Scratch holds the rows of `a`, then a panel of `b` or a row of partial sums, then totals.
         self.rows = self.builder.at(entry.scratch, self.work)
-        self.panel = self.rows + _A_STRIDE * (1 if kernel.single_row else BLOCK_ROWS)
-        self.totals = self.panel + (VECTOR_COLUMNS if kernel.single_row else self.width * _A_STRIDE)
+        self.panel = self.rows + self.stride * (1 if kernel.single_row else BLOCK_ROWS)
+        self.totals = self.panel + (
+            VECTOR_COLUMNS if kernel.single_row else self.width * self.stride
+        )
 
     def pack_rows(self, corner: Pointer, height: Value, steps: Value) -> None:
         builder = self.builder
         group = _STREAMS if self.a.layout == "lanes" else BLOCK_ROWS
         with builder.loop(0, height, group) as top, builder.loop(0, steps, self.width) as start:
-            into = self.rows + top * _A_STRIDE + start
+            into = self.rows + top * self.stride + start
             self.a.sweep(
                 corner + top * self.a.step_stride + start * self.a.lane_stride,
                 steps - start,
                 (height - top).minimum(group),
-                lambda row, values: (into + row * _A_STRIDE).store(values.convert(self.work)),
+                lambda row, values: (into + row * self.stride).store(values.convert(self.work)),
             )
         # The last tile's spare rows are never read back, but stale subnormals would slow it.
         whole_tiles = (height + (self.tile_rows - 1)) // self.tile_rows * self.tile_rows
         with builder.loop(height, whole_tiles) as row, builder.loop(0, steps, self.width) as start:
-            (self.rows + row * _A_STRIDE + start).store(self.zero)
+            (self.rows + row * self.stride + start).store(self.zero)
 
     def multiply_tiles(
         self, panels: Pointer, height: Value, breadth: Value, steps: Value, is_first: Value
@@ -102,7 +104,7 @@ class _Product:
             )
             with builder.loop(0, height, self.tile_rows) as top:
                 rows, corner = (
-                    self.rows + top * _A_STRIDE,
+                    self.rows + top * self.stride,
                     self.totals + top * _TOTALS_STRIDE + left,
                 )
                 totals = [corner + row * _TOTALS_STRIDE for row in range(self.tile_rows)]
@@ -110,7 +112,7 @@ class _Product:
                 with builder.loop(0, steps) as step:
                     b_values, a_column = (self.panel + step * width).load(width), rows + step
                     for row, partial in enumerate(sums):
-                        partial.set(self._fma(a_column[row * _A_STRIDE], b_values, partial.get()))
+                        partial.set(self._fma(a_column[row * self.stride], b_values, partial.get()))
                 for total, partial in zip(totals, sums, strict=True):
                     self._end_block(total, partial.get(), is_first)
 

@@ -79,6 +79,8 @@ class Node:
 
     def key(self, inputs: tuple[object, ...]) -> object:
         """Equal for nodes that compute the same thing, given keys that identify their inputs."""
+        if self.op == "input":
+            return self
         if self.op == "const":
             return self.dtype, self.shape, self["value"].key
         return self.op, inputs, tuple(self.attributes.items()), self.mode

@@ -3,6 +3,42 @@
 Importing a module registers its functions with NumPy's dispatch.
 """
 
-from narrowcast.library import arithmetic, casts, indexing, logic, products, reductions, shapes
+from narrowcast.library import (
+    arithmetic,
+    blocks,
+    casts,
+    division,
+    elementary,
+    exponents,
+    indexing,
+    layers,
+    logic,
+    neighbours,
+    products,
+    ranges,
+    reductions,
+    shapes,
+    signs,
+    specials,
+    whole_numbers,
+)
 
-__all__ = ["arithmetic", "casts", "indexing", "logic", "products", "reductions", "shapes"]
+__all__ = [
+    "arithmetic",
+    "blocks",
+    "casts",
+    "division",
+    "elementary",
+    "exponents",
+    "indexing",
+    "layers",
+    "logic",
+    "neighbours",
+    "products",
+    "ranges",
+    "reductions",
+    "shapes",
+    "signs",
+    "specials",
+    "whole_numbers",
+]

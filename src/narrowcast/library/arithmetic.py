@@ -83,9 +83,17 @@ def maximum(x: Tracer, y: Tracer) -> Tracer:
 
 
 @operation(np.clip)
-def clip(a: Tracer, min: Tracer | None = None, max: Tracer | None = None) -> Tracer:
-    a = a if min is None else maximum(a, min)
-    return a if max is None else minimum(a, max)
+def clip(
+    a: Tracer,
+    a_min: Tracer | None = None,
+    a_max: Tracer | None = None,
+    *,
+    min: Tracer | None = None,
+    max: Tracer | None = None,
+) -> Tracer:
+    for limit, bound in [(maximum, a_min), (maximum, min), (minimum, a_max), (minimum, max)]:
+        a = a if bound is None else limit(a, bound)
+    return a
 
 
 def at_least_int8(dtype: DType) -> DType:

@@ -23,6 +23,10 @@ class Narrowing:
     accumulate: Format | None = None
     saturate: bool = False
 
+    @property
+    def formats(self) -> list[Format]:
+        return [fmt for fmt in (self.fmt, self.accumulate) if fmt]
+
 
 class Assignment(NamedTuple):
     formats: dict[int, Format]

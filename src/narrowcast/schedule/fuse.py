@@ -14,7 +14,7 @@ from narrowcast.formats import BOOL, INT64, DType
 from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, order
 from narrowcast.ir.primitives import result_types
 from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
-from narrowcast.schedule.placement import find_buffered, find_weights
+from narrowcast.schedule.placement import find_buffered, find_weights, is_free
 from narrowcast.schedule.stages import Branch, DotStage, Loop, MapStage, ReduceStage, StageStep
 from narrowcast.schedule.terms import Term
 
@@ -74,7 +74,8 @@ class _Fusion:
         operands = tuple(self.terms[operand] for operand in node.inputs)
         if node.op in ELEMENTWISE:
             attributes = tuple(node.attributes.items())
-            return Term(node.op, node.dtype, operands, attributes, source=node.source)
+            source = None if is_free(node) else node.source  # A free cast is often shared.
+            return Term(node.op, node.dtype, operands, attributes, source=source)
         match node.op:
             case "input":
                 return self.terms[node]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from narrowcast.schedule.access import Buffer
 from narrowcast.schedule.launches import Launch, Step, aligned
-from narrowcast.schedule.stages import Branch, Loop
+from narrowcast.schedule.stages import Loop
 
 
 def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
@@ -43,7 +43,7 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
                     use(operand.buffer, time)
             return
         use(step.flag, time)
-        for inner in [*step.if_true, *step.if_false] if isinstance(step, Branch) else step.body:
+        for inner in step.inner:
             visit(inner)
         if isinstance(
             step, Loop

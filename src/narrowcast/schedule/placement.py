@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from narrowcast.formats import INT64
 from narrowcast.ir import BUNDLES, ELEMENTWISE, VIEWS, Graph, Node, is_widening
 
 KERNEL_LIMIT = 400
@@ -22,7 +23,9 @@ class _Reader(NamedTuple):
 def is_free(node: Node) -> bool:
     """Whether reading through `node` costs no more than reading a copy of it would."""
     if node.op == "cast":
-        return is_widening(node.inputs[0].dtype, **node.attributes)
+        operand = node.inputs[0]
+        is_number = operand.size == 1 and (operand.op == "input" or operand.dtype == INT64)
+        return is_number or is_widening(operand.dtype, **node.attributes)
     return node.op in VIEWS or node.op in ("input", "const", "iota", "result")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from narrowcast.formats import DType
 from narrowcast.ir import Node, Shape, Source
@@ -79,6 +79,7 @@ class DotStage:
 
 Stage = MapStage | ReduceStage | DotStage
 Leaf = TypeVar("Leaf")
+Tree = TypeVar("Tree")
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,10 @@ class Loop(Generic[Leaf]):
     flag: Buffer
     body: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
 
+    @property
+    def inner(self) -> Sequence[Any]:
+        return self.body
+
 
 @dataclass(frozen=True, eq=False)
 class Branch(Generic[Leaf]):
@@ -95,18 +100,17 @@ class Branch(Generic[Leaf]):
     if_true: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
     if_false: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
 
+    @property
+    def inner(self) -> Sequence[Any]:
+        return [*self.if_true, *self.if_false]
 
-def walk(
-    steps: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]],
-) -> Iterator[Leaf | Loop[Leaf] | Branch[Leaf]]:
+
+def walk(steps: Sequence[Tree]) -> Iterator[Tree]:
     """Every step of a tree, each before the steps inside it."""
     for step in steps:
         yield step
-        if isinstance(step, Loop):
-            yield from walk(step.body)
-        elif isinstance(step, Branch):
-            yield from walk(step.if_true)
-            yield from walk(step.if_false)
+        if isinstance(step, Loop | Branch):
+            yield from walk(step.inner)
 
 
 StageStep = Stage | Loop[Stage] | Branch[Stage]

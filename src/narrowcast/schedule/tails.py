@@ -1,7 +1,7 @@
 """Fuse the elementwise stage that reads a product into that product's kernel."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from narrowcast.schedule.access import Buffer, whole
@@ -12,8 +12,7 @@ from narrowcast.schedule.terms import Term
 def count_uses(steps: Sequence[StageStep]) -> Counter[Buffer | None]:
     """How many steps read or write each buffer."""
     uses: Counter[Buffer | None] = Counter()
-    every_step: Iterable[StageStep] = walk(steps)
-    for step in every_step:
+    for step in walk(steps):
         if isinstance(step, Loop | Branch):
             uses[step.flag] += 1
         else:

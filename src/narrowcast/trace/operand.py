@@ -104,6 +104,7 @@ class Operand:
     __truediv__, __rtruediv__ = _binary(np.divide), _reflected(np.divide)
     __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
     __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
+    __divmod__, __rdivmod__ = _binary(np.divmod), _reflected(np.divmod)
     __pow__, __rpow__ = _binary(np.power), _reflected(np.power)
     __matmul__, __rmatmul__ = _binary(np.matmul), _reflected(np.matmul)
     __and__, __rand__ = _binary(np.bitwise_and), _reflected(np.bitwise_and)
@@ -128,7 +129,10 @@ class Operand:
     max, min, all, any = _method(np.max), _method(np.min), _method(np.all), _method(np.any)
     ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
     swapaxes, take, clip = _method(np.swapaxes), _method(np.take), _method(np.clip)
-    dot, copy = _method(np.dot), _method(np.copy)
+    dot, copy, round = _method(np.dot), _method(np.copy), _method(np.round)
+
+    def __round__(self, ndigits: int = 0) -> Any:
+        return dispatch(np.round, self, ndigits)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return dispatch(np.reshape, self, shape[0] if len(shape) == 1 else shape, **kwargs)
