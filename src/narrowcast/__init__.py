@@ -3,11 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from narrowcast.analysis.verify import verify
 from narrowcast.api.array import Array
+from narrowcast.api.blocks import BlockArray, quantize
 from narrowcast.api.creation import asarray, from_bits
-from narrowcast.api.functions import cast, fma, matmul, mean, sum
+from narrowcast.api.functions import cast, erf, fma, matmul, mean, rsqrt, sigmoid, softmax, sum
 from narrowcast.api.jit import jit
 from narrowcast.api.narrow import narrow
+from narrowcast.api.ranges import arange, linspace
 from narrowcast.errors import Error
 from narrowcast.formats import Format, finfo
 from narrowcast.ir import math_mode
@@ -18,21 +21,30 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Array",
+    "BlockArray",
     "Error",
     "Format",
+    "arange",
     "asarray",
     "cast",
+    "erf",
     "finfo",
     "fma",
     "from_bits",
     "jit",
+    "linspace",
     "math_mode",
     "matmul",
     "mean",
     "narrow",
     "onnx",
+    "quantize",
+    "rsqrt",
     "set_num_threads",
+    "sigmoid",
+    "softmax",
     "sum",
+    "verify",
 ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from narrowcast.api.array import Array
-from narrowcast.library import arithmetic, casts, products, reductions
+from narrowcast.library import arithmetic, casts, elementary, layers, products, reductions
 from narrowcast.trace import Operation, Tracer
 
 
@@ -22,6 +22,10 @@ def public(operation: Operation[Any]) -> Callable[..., Any]:
 
 
 cast = public(casts.cast)
+erf = public(elementary.erf)
+rsqrt = public(elementary.rsqrt)
+sigmoid = public(elementary.sigmoid)
+softmax = public(layers.softmax)
 fma = public(arithmetic.fma)
 matmul = public(products.matmul)
 mean = public(reductions.mean)

@@ -75,8 +75,10 @@ class Model:
         return compiled, arguments, device
 
     def graph(self, given: Mapping[str, Any], names: Sequence[str]) -> Graph:
+        from narrowcast.importer.binding import bind  # Only a loaded model needs onnx.
+
         types = {name: TensorType(value.dtype, value.shape) for name, value in given.items()}
-        graph = self.source.bind(types, names)
+        graph = bind(self.source, types, names)
         for assignment, narrowing in zip(self._assignments, self.narrowings, strict=True):
             graph = narrow(graph, assignment, narrowing)
         return graph

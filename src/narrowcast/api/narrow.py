@@ -32,7 +32,10 @@ def narrow(
     `accumulate` is the format in which sums and products add up. With `saturate`, a result that
     overflows becomes the largest finite value.
     """
-    narrowing = narrowing_of(fmt, keep, accumulate, saturate)
+    return narrowed_by(f_or_model, narrowing_of(fmt, keep, accumulate, saturate))
+
+
+def narrowed_by(f_or_model: Any, narrowing: Narrowing) -> Model | Jitted:
     if isinstance(f_or_model, Model):
         return f_or_model.narrowed(narrowing)
     jitted = as_jitted(f_or_model)

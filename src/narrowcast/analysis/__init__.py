@@ -1,0 +1,1 @@
+"""What a program does in low precision, measured against its wide self."""

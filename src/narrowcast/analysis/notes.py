@@ -1,0 +1,75 @@
+"""What else a report says: which constants were clamped, and where values stop being finite."""
+
+from typing import Any
+
+import numpy as np
+
+from narrowcast.analysis.subject import Subject, run_graph
+from narrowcast.formats import Format
+from narrowcast.formats.rounding import decode
+from narrowcast.ir import Graph, Node, Source
+from narrowcast.passes.assign import Narrowing
+from narrowcast.passes.narrow import constant_values
+from narrowcast.passes.taps import tap
+from narrowcast.trace import Tracer, tracing
+from narrowcast.trace.values import overflows
+
+
+def clamped_constants(wide: Subject, sample: Any, narrowing: Narrowing) -> list[str]:
+    graph, arguments = wide.graph(sample)
+    assignment, fmt = wide.assignment(graph, narrowing), narrowing.fmt
+    constants = constant_values(graph, assignment)
+    readers: dict[Node, Source] = {}
+    for call in graph.nodes:
+        if call.op == "call" and call.source and call.source.id in assignment.formats:
+            composite = call["composite"]
+            gives_floats = any(isinstance(x.dtype, Format) for x in composite.body.outputs)
+            for operand, weak in zip(call.inputs, composite.weak, strict=True):
+                rounded = gives_floats if weak else composite.role != "move"
+                if (
+                    rounded
+                    and operand in constants
+                    and operand.size
+                    and (weak or isinstance(operand.dtype, Format))
+                ):
+                    readers.setdefault(operand, call.source)
+    with tracing():
+        peaks = tuple(_peak(Tracer(node), fmt).node for node in readers)
+    values = (decode(*peak[:2]).item() for peak in run_graph(Graph(graph.inputs, peaks), arguments))
+    return [
+        f"{source} reads a constant of magnitude {value:.4g}, which was clamped to {fmt.max:.4g}, "
+        f"the largest {fmt} value"
+        for source, value in zip(readers.values(), values, strict=True)
+        if overflows(value, fmt)
+    ]
+
+
+def _peak(x: Tracer, fmt: Format) -> Any:
+    """The largest magnitude, apart from NaN, and from an Inf that `fmt` holds."""
+    magnitude = abs(x.astype(x.dtype.wide if isinstance(x.dtype, Format) else "f64"))
+    counts: Any = magnitude < np.inf if fmt.has_inf else magnitude <= np.inf
+    return np.max(np.where(counts, magnitude, 0))
+
+
+def first_not_finite(wide: Subject, narrow: Subject, sample: Any) -> list[str]:
+    """Names the first operation whose results are all finite when wide, and are not when narrow."""
+    spoiled = _not_finite(narrow, sample)
+    if spoiled:
+        harmless = {(source.op, source.name) for source in _not_finite(wide, sample)}
+        spoiled = [source for source in spoiled if (source.op, source.name) not in harmless]
+    return [
+        f"{source} is the first to give Inf or NaN where the wide run does not"
+        for source in spoiled[:1]
+    ]
+
+
+def _not_finite(subject: Subject, sample: Any) -> list[Source]:
+    def all_finite(_: Source, value: Node) -> list[Node]:
+        is_float = isinstance(value.dtype, Format)
+        return [(abs(Tracer(value)) < np.inf).all().node] if is_float else []
+
+    graph, arguments = subject.graph(sample)
+    with tracing():
+        tapped, sources = tap(graph, all_finite)
+    flags = run_graph(tapped, arguments)[len(graph.outputs) :]
+    return sorted(source for source, flag in zip(sources, flags, strict=True) if not flag.data)

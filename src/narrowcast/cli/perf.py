@@ -1,0 +1,86 @@
+"""`narrowcast perf`."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import narrowcast as nc
+from narrowcast.analysis.report import printable
+from narrowcast.analysis.timing import best_seconds
+from narrowcast.api.model import Model
+from narrowcast.cli import options
+from narrowcast.cli.samples import Sample, one_sample, random_sample
+from narrowcast.formats import Data
+from narrowcast.runtime.executable import Executable
+from narrowcast.runtime.pool import thread_count
+from narrowcast.schedule.launches import Launch
+from narrowcast.schedule.stages import walk
+
+_PROFILED_RUNS = 5
+
+
+def perf(
+    source: options.ModelSource,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="One sample. By default, a random one.")
+    ] = None,
+    fmt: options.FormatName = None,
+    keep: options.Keep = None,
+    accumulate: options.Accumulate = None,
+    saturate: options.Saturate = False,
+    math_mode: options.MathMode = "default",
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+) -> None:
+    """Time a model, and show where the time goes."""
+    wide = options.load_model(source, device, threads)
+    model = options.in_format(wide, fmt, keep, accumulate, saturate)
+    sample = one_sample(inputs, model) if inputs else random_sample(model)
+    with nc.math_mode(math_mode):
+        start = time.perf_counter()
+        compiled, arguments, _ = model.compile(sample, tuple(model.outputs))
+        seconds = time.perf_counter() - start
+        variants = {fmt or "as it is": model, "as it is": wide}
+        times = {label: _time(variant, sample) for label, variant in variants.items()}
+    print(printable(", ".join(f"{name}{list(value.shape)}" for name, value in sample.items())))
+    print(f"compiled in {seconds:.2f} s; {thread_count()} threads")
+    for label, seconds in times.items():
+        print(f"{label}: {seconds * 1e3:.3g} ms")
+    if isinstance(compiled.runnable, Executable):
+        Console().print(_profile(compiled.runnable, [argument.data for argument in arguments]))
+
+
+def _time(model: Model, sample: Sample) -> float:
+    model(sample)
+    return best_seconds(lambda: model(sample), budget=1)
+
+
+def _profile(executable: Executable, arguments: Sequence[Data]) -> Table:
+    """Steps that run the same operator types share a row, so repeated layers add up."""
+    runs = [executable.profile(arguments) for _ in range(_PROFILED_RUNS)]
+    rows: dict[str, list[tuple[float, str]]] = defaultdict(list)
+    for timings in zip(*runs, strict=True):
+        launches = [step for step in walk([timings[0][0]]) if isinstance(step, Launch)]
+        sources = sorted({x for launch in launches for call in launch.calls for x in call.sources})
+        operators = " ".join(source.op for source in sources) or "(copy)"
+        seconds = min(seconds for _, seconds in timings)
+        rows[operators].append((seconds, sources[0].name if sources else ""))
+
+    totals = {operators: sum(seconds for seconds, _ in steps) for operators, steps in rows.items()}
+    table = Table(box=None, pad_edge=False)
+    for heading in ("ms", "share", "launches"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("fused operators")
+    table.add_column("first node", overflow="fold")
+    for operators, seconds in sorted(totals.items(), key=lambda item: -item[1]):
+        share, steps = seconds / sum(totals.values()), rows[operators]
+        names = (Text(printable(text)) for text in (operators, steps[0][1]))
+        table.add_row(f"{seconds * 1e3:.3f}", f"{share:.1%}", str(len(steps)), *names)
+    return table

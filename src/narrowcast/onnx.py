@@ -1,0 +1,32 @@
+"""ONNX models."""
+
+import os
+
+import onnx
+
+from narrowcast.api.model import Model
+from narrowcast.driver.pipeline import check_device
+from narrowcast.errors import ModelError, OperandTypeError
+from narrowcast.importer.files import read_model
+from narrowcast.importer.source_graph import SourceGraph
+
+__all__ = ["Model", "load"]
+
+
+def load(source: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None = None) -> Model:
+    """Load a model from a path, a `ModelProto`, or `hf://owner/repository/path`.
+
+    It is compiled when it is called, once for each set of input shapes.
+    """
+    device = device and check_device(device)
+    if isinstance(source, onnx.ModelProto):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+        return Model(SourceGraph(proto), device)
+    if not isinstance(source, str | os.PathLike):
+        raise OperandTypeError(f"expected a path or a ModelProto; got {type(source).__name__}")
+    proto = read_model(source)
+    try:
+        return Model(SourceGraph(proto), device)
+    except ModelError as error:
+        raise ModelError(f"{source} is damaged: {error}") from None
