@@ -1,0 +1,44 @@
+"""Run random programs with every buffer against an inaccessible page. A stray access crashes."""
+
+import ctypes
+import math
+import mmap
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from random_programs import random_program
+
+import narrowcast as nc
+from narrowcast.driver import weights
+from narrowcast.runtime import executable
+
+PAGE = mmap.PAGESIZE
+
+
+def guarded(shape, dtype):
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    inside = -(-nbytes // PAGE) * PAGE
+    block = np.frombuffer(mmap.mmap(-1, inside + 2 * PAGE), np.uint8)
+    for guard in (0, PAGE + inside):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + guard), PAGE, 0) == 0
+    skip = PAGE if sys.argv[1] == "before" else PAGE + inside - nbytes
+    return np.ndarray(shape, dtype, block, skip), block.ctypes.data + skip
+
+
+def guarded_copy(array):
+    copy, _ = guarded(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+executable.allocate = weights.allocate = guarded
+executable.workspace = lambda nbytes: guarded((nbytes,), np.uint8)
+seeds = range(60)
+for seed in seeds:
+    program, arguments = random_program(seed, guarded_copy)
+    nc.jit(program)(*arguments)
+print(len(seeds), "programs")

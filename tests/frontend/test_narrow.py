@@ -1,0 +1,153 @@
+"""`narrow` and `verify` on functions, against ml_dtypes."""
+
+import inspect
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from support import assert_same_bits
+
+import narrowcast as nc
+
+X, Y = np.random.default_rng(0).normal(size=(2, 20, 30)).astype(np.float32)
+
+
+def run(function, fmt, *arguments, device="cpu", **options):
+    return nc.jit(nc.narrow(function, fmt, **options), device=device)(*arguments)
+
+
+def chain(x, y):
+    product = x * y
+    return (product + x) / y
+
+
+def test_every_operation_rounds_and_the_types_stay(device):
+    result = run(chain, "bf16", X, Y, device=device)
+    assert result.dtype == np.float32
+    assert_same_bits(result, chain(X.astype(bfloat16), Y.astype(bfloat16)))
+
+
+@pytest.mark.parametrize("fmt", ["f16", "e5m2", nc.Format(5, 4), nc.Format(8, 15)])
+def test_it_is_the_function_on_narrow_arrays(fmt):
+    def layer(x, y):
+        return nc.softmax(np.tanh(x @ y.T) * 0.1).mean(0)
+
+    assert_same_bits(run(layer, fmt, X, Y), layer(nc.asarray(X, fmt), nc.asarray(Y, fmt)))
+
+
+def test_moving_data_never_rounds():
+    def move(x):
+        return np.concatenate([x.T[::2], x.reshape(30, 20)[[1, 3]]])
+
+    assert_same_bits(run(move, "e5m2", X), move(X))
+
+
+LINE_OF_PRODUCT = inspect.getsourcelines(chain)[1] + 1
+
+
+@pytest.mark.parametrize("keep", ["multiply", ["Multiply"], [f"test_nar*.py:{LINE_OF_PRODUCT}"]])
+def test_keep(keep):
+    x, y = X.astype(bfloat16), Y.astype(bfloat16)
+    assert_same_bits(run(chain, "bf16", X, Y, keep=keep), ((X * Y).astype(bfloat16) + x) / y)
+
+
+def test_a_pattern_that_matches_nothing():
+    with pytest.raises(ValueError, match=r"'exp' matches nothing.*add, divide, multiply"):
+        run(chain, "bf16", X, Y, keep="exp")
+
+
+def test_a_kept_operation_reads_the_original_weights():
+    narrow, wide = run(lambda x: (x + Y, x * Y), "bf16", X, keep="multiply")
+    assert_same_bits(narrow, X.astype(bfloat16) + Y.astype(bfloat16))
+    assert_same_bits(wide, X * Y)
+
+
+def test_a_written_cast_to_float32_narrows_unless_kept():
+    integers = np.array([257, 16842753])
+    assert run(lambda n: n.astype(np.float32), "bf16", integers).tolist() == [256, 16908288]
+    assert run(lambda n: n.astype("f64"), "bf16", integers, keep="astype").tolist() == [
+        257,
+        16842753,
+    ]
+    assert run(lambda n: n.astype("e5m2") * 1, "bf16", np.float32([9.25])).tolist() == [10]
+
+
+def test_constants_are_folded_wide_then_clamped(device):
+    large = np.float32([1e6, -1e6, -np.inf])
+    ones = np.ones(3, np.float32)
+    assert run(lambda x: x * large, "f16", ones, device=device).tolist() == [65504, -65504, -np.inf]
+    assert run(lambda x: x * large, "e4m3fn", ones, device=device).tolist() == [448, -448, -448]
+    assert run(lambda x: x * -1e9, "f16", ones, device=device).tolist() == [-65504] * 3
+    folded = run(lambda x: x * (nc.asarray(large[:1]) / 1e4), "f16", ones, device=device)
+    assert folded.tolist() == [100] * 3
+    assert run(lambda x: x * 1, "f16", large, device=device).tolist() == [np.inf, -np.inf, -np.inf]
+
+
+def test_floats_that_only_feed_indices_stay_wide():
+    table = np.arange(2000)
+    picked = run(lambda table, x: table[(x * 3).astype(np.int64)], "bf16", table, np.float32([333]))
+    assert picked.tolist() == [999]
+
+
+def test_saturate(device):
+    x = np.float32([30, -30, 1e9])
+    assert np.isnan(run(np.square, "e4m3fn", x, device=device).tolist()).all()
+    assert run(np.square, "e4m3fn", x, device=device, saturate=True).tolist() == [448] * 3
+    assert run(np.exp, "f16", x, device=device, saturate=True).tolist() == [65504, 0, 65504]
+
+
+def test_accumulate(device):
+    ones = np.ones(1000, np.float32)
+    for function in (np.sum, lambda x: x @ x):
+        assert run(function, "bf16", ones, device=device).item() == 1000
+        assert run(function, "bf16", ones, device=device, accumulate="bf16").item() == 256
+
+
+def test_only_the_narrowed_part_of_a_function_rounds():
+    def outer(x, y):
+        scale = y * 3
+        return nc.narrow(lambda x: x * scale, "bf16")(x) + y
+
+    expected = (X.astype(bfloat16) * (Y * 3).astype(bfloat16)).astype(np.float32) + Y
+    assert_same_bits(nc.jit(outer)(X, Y), expected)
+
+
+def test_verify_reports_the_largest_relative_error():
+    samples = [(X, Y), (Y, X)]
+    errors = [
+        np.linalg.norm(chain(x.astype(bfloat16), y.astype(bfloat16)).astype("f8") - chain(x, y))
+        / np.linalg.norm(chain(x, y).astype("f8"))
+        for x, y in samples
+    ]
+    report = nc.verify(chain, iter(samples), "bf16")
+    assert report.error == pytest.approx(max(errors))
+    assert (report.passed, report.tolerance, report.samples) == (True, 0.05, 2)
+    assert not nc.verify(chain, samples[0], "bf16", tolerance=min(errors) / 2).passed
+    assert nc.verify(chain, samples, "bf16", metric=lambda narrow, wide: 0.5).error == 0.5
+
+
+def test_verify_counts_changed_elements_of_other_types():
+    report = nc.verify(lambda x: {"above": x > 1}, np.float32([0, 1.001, 2, 3]), "bf16")
+    assert report.outputs == {"above": 0.25}
+
+
+def test_verify_names_where_values_stop_being_finite():
+    report = nc.verify(lambda x: np.log(x * 0) * 0 + np.square(x)[0], np.float32([888]), "f16")
+    assert report.error == 0  # The wide result is NaN too.
+    report = nc.verify(lambda x: (np.log(x * 0), np.square(x) + 1), np.float32([888]), "f16")
+    assert (report.error, report.passed, report.tolerance) == (None, False, 0.01)
+    assert report.notes[0].startswith("square at test_narrow.py:")
+
+
+def test_verify_says_that_a_constant_was_clamped():
+    (note,) = nc.verify(lambda x: np.where(x > 0, x, -1e9) * (x < 1e7), X, "f16").notes
+    assert "where at" in note
+    assert "1e+09" in note
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options"), [([], {}), (X, {"tolerance": -1}), (X, {"tolerance": np.nan})]
+)
+def test_verify_refuses(inputs, options):
+    with pytest.raises(nc.Error, match="expected"):
+        nc.verify(np.abs, inputs, "bf16", **options)
