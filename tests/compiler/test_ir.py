@@ -80,7 +80,7 @@ def fibonacci(trips):
     rows = (make("slice", a, ranges=(range(2),)),) if trips else ()
     body = Graph((trip, a, b, limit), (make("less", first, limit), b, total, *rows))
     go, start, bound = placeholder(BOOL, ()), placeholder(INT64, (2000,)), placeholder(INT64, ())
-    loop = make("loop", go, start, start, bound, body=body, carries=2, trips=trips)
+    loop = make("loop", go, start, start, bound, body=body, carries=2, scanned=0, trips=trips)
     return Graph((go, start, bound), results(loop))
 
 

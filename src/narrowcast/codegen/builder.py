@@ -50,6 +50,8 @@ class Builder:
         return value if isinstance(value, Value) else self.constant(value)
 
     def lane_numbers(self, lanes: int, dtype: Scalar = I64) -> Value:
+        if lanes == 1:
+            return self.constant(0, dtype)
         numbers = ", ".join(f"{type_text(dtype)} {lane}" for lane in range(lanes))
         return Value(self, f"<{numbers}>", dtype, lanes)
 
@@ -136,8 +138,9 @@ class Builder:
         full = length - rest
         with self.loop(0, full, lanes) as position:
             body(position, None)
-        with self.when(rest > 0):
-            body(full, rest)
+        if lanes > 1:
+            with self.when(rest > 0):
+                body(full, rest)
 
     def _new_label(self) -> str:
         return f"b{next(self._numbers)}"

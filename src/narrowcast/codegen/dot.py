@@ -9,7 +9,7 @@ order on every target. At the end, the tail reads the totals while they are stil
 from narrowcast.codegen.builder import Pointer
 from narrowcast.codegen.entry import Entry, unravel
 from narrowcast.codegen.legalize import Element, legalize, register_type
-from narrowcast.codegen.rows import Row
+from narrowcast.codegen.rows import Row, totals_at
 from narrowcast.codegen.sweep import Matrix
 from narrowcast.codegen.values import Value
 from narrowcast.ir import order
@@ -54,7 +54,7 @@ def emit_dot(entry: Entry, kernel: DotKernel) -> None:
         with builder.loop(0, height) as row:
             operands = [operand.at([*matrix, top + row, left]) for operand in tail]
             totals = product.totals + row * _TOTALS_STRIDE
-            Row(entry, kernel.body, operands, product=totals).run(breadth)
+            Row(entry, kernel.body, operands, total=totals_at(totals, entry)).run(breadth)
 
 
 class _Product:

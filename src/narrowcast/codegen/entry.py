@@ -61,10 +61,13 @@ class Entry:
     def operands(self, body: Body) -> list[Operand]:
         return [self.operand(each.dtype, each.op != "position") for each in body if each.step]
 
-    def report(self, detail: Value) -> None:
+    def report(self, check: int, detail: Value) -> None:
         """Stop the run with an error from this call, unless another thread was first."""
-        with self.builder.when((self._frame + Frame.STATUS).replace_if(0, self.address)):
+        with self.builder.when((self._frame + Frame.STATUS).replace_if(0, self.address + check)):
             self._frame[Frame.DETAIL] = detail
+
+    def is_healthy(self) -> Value:
+        return (self._frame + Frame.STATUS).atomic_load().equals(0)
 
     @contextmanager
     def rows(self, shape: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:

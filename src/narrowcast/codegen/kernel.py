@@ -1,27 +1,71 @@
 """A kernel as LLVM IR."""
 
-from narrowcast.codegen.builder import Builder
+from dataclasses import replace
+
+from narrowcast.codegen.builder import Builder, Pointer
 from narrowcast.codegen.dot import emit_dot
-from narrowcast.codegen.entry import Entry
-from narrowcast.codegen.reduce import emit_reduce
+from narrowcast.codegen.entry import Entry, Operand
+from narrowcast.codegen.reduce import emit_reduce, emit_running
 from narrowcast.codegen.rows import Row
-from narrowcast.schedule.kernels import DotKernel, Kernel, MapKernel
+from narrowcast.codegen.sort import emit_sort
+from narrowcast.schedule.kernels import (
+    DotKernel,
+    Kernel,
+    LoopKernel,
+    MapKernel,
+    ReduceKernel,
+    RunningKernel,
+    SortKernel,
+)
 from narrowcast.targets import Target
 
 
 def emit_kernel(kernel: Kernel, target: Target, name: str = "kernel") -> Builder:
     builder = Builder(target, name, parameter_count=5)
     entry = Entry(builder, kernel.rank)
-    if isinstance(kernel, MapKernel):
-        _emit_map(entry, kernel)
-    elif isinstance(kernel, DotKernel):
-        emit_dot(entry, kernel)
-    else:
-        emit_reduce(entry, kernel)
+    match kernel:
+        case MapKernel():
+            _emit_map(entry, kernel)
+        case ReduceKernel():
+            emit_reduce(entry, kernel)
+        case RunningKernel():
+            emit_running(entry, kernel)
+        case DotKernel():
+            emit_dot(entry, kernel)
+        case SortKernel():
+            emit_sort(entry)
+        case LoopKernel():
+            _emit_loop(entry, kernel)
     return builder
 
 
 def _emit_map(entry: Entry, kernel: MapKernel) -> None:
     operands = entry.operands(kernel.body)
     with entry.rows(entry.shape) as (indices, length):
-        Row(entry, kernel.body, [operand.at(indices) for operand in operands]).run(length)
+        moved = [operand.at(indices) for operand in operands]
+        Row(entry, kernel.body, moved, scalar=kernel.scalar).run(length)
+
+
+def _emit_loop(entry: Entry, kernel: LoopKernel) -> None:
+    """The loop's variables move to the stack while it runs, and from there LLVM takes registers."""
+    builder, zero = entry.builder, entry.builder.constant(0)
+    homes: dict[int, tuple[Pointer, Pointer]] = {}
+    registers = iter(kernel.registers)
+
+    def placed(operand: Operand) -> Operand:
+        if (number := next(registers)) is None:
+            return operand
+        if number not in homes:
+            homes[number] = operand.base, builder.stack(operand.base.dtype, 1)
+            homes[number][1].store(operand.base.load())
+        return replace(operand, base=homes[number][1])
+
+    operands = [[placed(operand) for operand in entry.operands(body)] for body in kernel.bodies]
+    flag = operands[-1][-1].base
+    with builder.repeat_while(lambda: flag.load().differs(0) & entry.is_healthy()):
+        checks = 0
+        for body, its_operands in zip(kernel.bodies, operands, strict=True):
+            Row(entry, body, its_operands, scalar=True, first_check=checks).evaluate(zero, None)
+            checks += any(instruction.op == "check_index" for instruction in body)
+    for memory, variable in homes.values():
+        memory.store(variable.load())

@@ -1,4 +1,4 @@
-"""Reduction kernels. Both follow the written order, whatever the width of a vector."""
+"""Reductions and running totals. They follow the written order, whatever the width of a vector."""
 
 import math
 
@@ -7,11 +7,11 @@ import numpy as np
 from narrowcast.codegen.builder import first_lanes
 from narrowcast.codegen.entry import Entry, Operand
 from narrowcast.codegen.legalize import Element, legalize, register_type, to_memory
-from narrowcast.codegen.rows import Row, vector_lanes
+from narrowcast.codegen.rows import Row, totals_at, vector_lanes
 from narrowcast.codegen.values import Value
-from narrowcast.formats import Format
+from narrowcast.formats import DType, Format
 from narrowcast.ir import order
-from narrowcast.schedule.kernels import PADDING, STRIP, Instruction, ReduceKernel
+from narrowcast.schedule.kernels import PADDING, STRIP, Instruction, ReduceKernel, RunningKernel
 
 
 def emit_reduce(entry: Entry, kernel: ReduceKernel) -> None:
@@ -32,7 +32,9 @@ class _Reduction:
         self.entry, self.builder, self.kernel = entry, entry.builder, kernel
         self.length, self.lanes = entry.shape[-1], vector_lanes(entry)
         self.identity = self.builder.constant(
-            _identity(kernel), register_type(kernel.accumulator), self.lanes
+            _identity(kernel.combine, kernel.accumulator),
+            register_type(kernel.accumulator),
+            self.lanes,
         )
 
     def combine(self, total: Value, element: Element | Value) -> Value:
@@ -103,13 +105,38 @@ class _Reduction:
             Instruction("product", accumulator, (), (), None),
             Instruction("store", accumulator, (0,), (), "next"),
         )
-        Row(self.entry, copy, [into], product=scratch).run(run)
+        Row(self.entry, copy, [into], total=totals_at(scratch, self.entry)).run(run)
 
 
-def _identity(kernel: ReduceKernel) -> float:
-    if kernel.combine in ("add", "multiply"):
-        return int(kernel.combine == "multiply")
+def emit_running(entry: Entry, kernel: RunningKernel) -> None:
+    builder, operands = entry.builder, entry.operands(kernel.body)
+    _, accumulator, _, [(_, combine)], _ = next(x for x in kernel.body if x.op == "running")
+    lanes = 1 if kernel.scalar else vector_lanes(entry)
+    # Starting from -0 keeps the sign of a first element that is zero.
+    first = -0.0 if combine == "add" else _identity(combine, accumulator)
+    with entry.rows(entry.shape[:-1]) as (indices, run):
+
+        def strip(start: Value, count: Value | None) -> None:
+            total = builder.variable(builder.constant(first, register_type(accumulator), lanes))
+
+            def advance(_: Value, element: Element) -> Value:
+                total.set(
+                    legalize(combine, [Element(total.get(), accumulator), element], accumulator)
+                )
+                return total.get()
+
+            with builder.loop(0, entry.shape[-1]) as index:
+                moved = [operand.at([*indices, index]) for operand in operands]
+                row = Row(entry, kernel.body, moved, axis=-2, scalar=kernel.scalar, total=advance)
+                row.evaluate(start, count)
+
+        builder.vector_loop(run, lanes, strip)
+
+
+def _identity(combine: str, accumulator: DType) -> float:
+    if combine in ("add", "multiply"):
+        return int(combine == "multiply")
     lowest, highest = -math.inf, math.inf
-    if not isinstance(kernel.accumulator, Format):
-        lowest, highest = np.iinfo(kernel.accumulator).min, np.iinfo(kernel.accumulator).max
-    return highest if kernel.combine == "minimum" else lowest
+    if not isinstance(accumulator, Format):
+        lowest, highest = np.iinfo(accumulator).min, np.iinfo(accumulator).max
+    return highest if combine == "minimum" else lowest

@@ -4,7 +4,7 @@ What is the same all along the run is computed once, as scalars. The rest is emi
 vector, or for the first `count` lanes of one; the other lanes never touch memory out of bounds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from narrowcast.codegen.builder import Pointer, first_lanes
 from narrowcast.codegen.entry import Entry, Operand
@@ -26,23 +26,27 @@ class Row:
         entry: Entry,
         body: Body,
         operands: Sequence[Operand],
+        *,
         axis: int = -1,
-        product: Pointer | None = None,
+        scalar: bool = False,
+        total: Callable[..., Value] | None = None,
+        first_check: int = 0,
     ) -> None:
-        """`operands` are at the start of the run, and so is `product`, in the tail of a dot."""
+        """`operands` are at the start of the run.
+
+        `total(start, *operands)` supplies the body's `product` or `running` instruction. A `scalar`
+        row takes one element at a time, and reads memory afresh for each.
+        """
         self.entry, self.builder = entry, entry.builder
-        self.body, self.axis, self.product = body, axis, product
-        self.lanes = vector_lanes(entry)
+        self.body, self.axis, self.total, self.first_check = body, axis, total, first_check
+        self.lanes = 1 if scalar else vector_lanes(entry)
         with_operand = [position for position, each in enumerate(body) if each.step]
         self.operands = dict(zip(with_operand, operands, strict=True))
         self.uniform: dict[int, Value] = {}
         start = self.builder.constant(0)
-        for position, instruction in enumerate(body):
-            varies = instruction.step in ("next", "strided") or instruction.op in (
-                "product",
-                "store",
-            )
-            if not varies and all(operand in self.uniform for operand in instruction.operands):
+        for position, (op, _, reads, _, step) in enumerate(() if scalar else body):
+            varies = step in ("next", "strided") or op in ("product", "running", "store")
+            if not varies and all(read in self.uniform for read in reads):
                 self.uniform[position] = self._emit(position, self.uniform, start, None)
 
     def evaluate(self, start: Value, count: Value | None) -> Element:
@@ -68,9 +72,12 @@ class Row:
                 return from_memory(
                     self.builder.constant(attributes[0][1], memory_type(dtype)), dtype
                 )
-            case "product":
-                assert self.product is not None
-                return (self.product + start).load(self.lanes).convert(register_type(dtype))
+            case "product" | "running":
+                assert self.total is not None
+                elements = [
+                    Element(values[x].spread(self.lanes), self.body[x].dtype) for x in reads
+                ]
+                return self.total(start, *elements).convert(register_type(dtype))
             case "position":
                 return self._offsets(instruction, self.operands[position], start, None)
             case "load":
@@ -122,8 +129,8 @@ class Row:
         index: Value | None = None,
     ) -> None:
         stored, lookup = to_memory(value, instruction.dtype), _lookup(operand, index)
-        if instruction.step == "same" and stored.lanes == lookup.lanes == 1:
-            (operand.pointer + lookup).store(stored)
+        if stored.lanes == lookup.lanes == 1 and (instruction.step == "same" or self.lanes == 1):
+            (operand.base + self._offsets(instruction, operand, start, None) + lookup).store(stored)
         elif instruction.step == "next" and lookup.lanes == 1:
             (operand.pointer + lookup + start).store(stored.spread(self.lanes), count)
         else:
@@ -143,8 +150,13 @@ class Row:
                 self.builder.loop(0, self.lanes) as lane,
                 self.builder.when(flags[lane].differs(0)),
             ):
-                self.entry.report(candidates[lane])
+                self.entry.report(self.first_check, candidates[lane])
         return (index < 0).select(index + size, index)
+
+
+def totals_at(pointer: Pointer, entry: Entry) -> Callable[[Value], Value]:
+    """A row's `total` that reads scratch, where whole vectors are always in bounds."""
+    return lambda start: (pointer + start).load(vector_lanes(entry))
 
 
 def vector_lanes(entry: Entry) -> int:

@@ -43,7 +43,7 @@ BITWISE = {
 }
 COMPARISONS = ("equal", "less", "less_equal")
 ELEMENTWISE = frozenset([*ARITHMETIC, *BITWISE, *COMPARISONS, "select", "cast", "bitcast"])
-VIEWS = frozenset(["reshape", "transpose", "broadcast", "slice"])
+VIEWS = frozenset(["reshape", "transpose", "broadcast", "slice", "window"])
 BUNDLES = frozenset(["call", "cond", "loop"])
 """Primitives with several results, which `result` nodes pick out."""
 
@@ -198,6 +198,14 @@ def _slice(x: Node, *, ranges: tuple[range, ...]) -> TensorType:
 
 
 @_primitive
+def _window(x: Node, *, axis: int, size: int, step: int, dilation: int) -> TensorType:
+    """`axis` comes to count windows, `step` apart, and a new last axis runs within each."""
+    spare = x.shape[axis] - ((size - 1) * dilation + 1)
+    _require(axis >= 0 and min(size, step, dilation) >= 1 and spare >= 0, "room for a window", x)
+    return TensorType(x.dtype, (*x.shape[:axis], spare // step + 1, *x.shape[axis + 1 :], size))
+
+
+@_primitive
 def _concat(*parts: Node, axis: int) -> TensorType:
     rest = {(part.dtype, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
     _require(len(rest) == 1, f"parts that differ only along axis {axis}", *parts)
@@ -217,6 +225,33 @@ def _take(x: Node, indices: Node, *, axis: int) -> TensorType:
     """NumPy's `take`, with indices clamped to the axis. An empty axis gives zero bits."""
     _require(indices.dtype == INT64 and 0 <= axis < len(x.shape), "int64 indices", x, indices)
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@_primitive
+def _scatter(x: Node, indices: Node, updates: Node, *, combine: str) -> TensorType:
+    """`x`, with each row of `updates` in turn combined into the row that its index names.
+
+    Indices are clamped. `combine` is `set`, or an arithmetic primitive, which rounds each time.
+    """
+    fits = indices.type == (INT64, updates.shape[:1]) and len(indices.shape) == 1 <= len(x.shape)
+    fits = fits and (updates.dtype, updates.shape[1:]) == (x.dtype, x.shape[1:])
+    fits = fits and (combine == "set" or kind(x.dtype) in ARITHMETIC[combine][1])
+    _require(fits, f"an index for each row to {combine}", x, indices, updates)
+    return x.type
+
+
+@_primitive
+def _sort(keys: Node) -> TensorType:
+    """The positions that put the last axis in ascending order. Equal keys keep their order."""
+    _require(keys.dtype == INT64 and len(keys.shape) > 0, "rows of int64 keys", keys)
+    return keys.type
+
+
+@_primitive
+def _cumulative(x: Node, *, combine: str, accumulator: DType) -> TensorType:
+    """The running totals of the last axis, from left to right."""
+    _require(len(x.shape) > 0 and _accumulates(accumulator, x), f"rows for {accumulator}", x)
+    return TensorType(accumulator, x.shape)
 
 
 @_primitive
@@ -258,13 +293,20 @@ def _cond(condition: Node, *operands: Node, if_true: Graph, if_false: Graph) -> 
 
 
 @_primitive
-def _loop(go: Node, *operands: Node, body: Graph, carries: int, trips: int | None) -> TensorType:
+def _loop(
+    go: Node, *operands: Node, body: Graph, carries: int, scanned: int, trips: int | None
+) -> TensorType:
     """Runs `body(trip, *operands) -> (go, *carried, *rows)` while `go`, at most `trips` times.
 
-    The first `carries` operands are replaced on each trip. The results are their final values,
-    then each kind of row stacked `trips` high, with zero bits for the trips that did not run.
+    The first `carries` operands are replaced on each trip. Of the next `scanned`, the body gets
+    one row a trip. The results are the carried values, then each kind of row stacked `trips` high,
+    with zero bits for the trips that did not run.
     """
-    fits = _types(*body.inputs) == [(INT64, ()), *_types(*operands)] and go.type == (BOOL, ())
+    types = _types(*operands)
+    for position in range(carries, carries + scanned):
+        _require(operands[position].shape[:1] == (trips,), f"{trips} rows", operands[position])
+        types[position] = TensorType(operands[position].dtype, operands[position].shape[1:])
+    fits = _types(*body.inputs) == [(INT64, ()), *types] and go.type == (BOOL, ())
     fits = fits and _types(*body.outputs[: carries + 1]) == _types(go, *operands[:carries])
     fits = fits and (trips is not None or len(body.outputs) == carries + 1)
     _require(fits, "a body that keeps the carried types", go, *operands)

@@ -1,4 +1,4 @@
-"""Reductions and products, in the written order."""
+"""Reductions, running totals, scatters and products, in the written order."""
 
 import numpy as np
 
@@ -7,12 +7,14 @@ from narrowcast.formats.rounding import round_to
 from narrowcast.ir import order
 from narrowcast.reference.elementwise import operate
 
+_IDENTITIES = {"add": 0.0, "multiply": 1.0, "minimum": np.inf, "maximum": -np.inf}
+
 
 def reduce(x: Data, *, combine: str, accumulator: DType) -> Data:
     if not isinstance(accumulator, Format):  # Integers wrap, so their order does not matter.
         ufunc: np.ufunc = getattr(np, combine)
         return np.asarray(ufunc.reduce(x, axis=-1, dtype=accumulator))
-    identity = {"add": 0.0, "multiply": 1.0, "minimum": np.inf, "maximum": -np.inf}[combine]
+    identity = _IDENTITIES[combine]
     length = x.shape[-1]
     if order.is_sequential(accumulator):
         total = np.full(x.shape[:-1], identity)
@@ -34,6 +36,33 @@ def reduce(x: Data, *, combine: str, accumulator: DType) -> Data:
     if blocks == 1:
         return partials[..., 0, 0]
     return reduce(partials[..., 0], combine=combine, accumulator=accumulator)
+
+
+def cumulative(x: Data, *, combine: str, accumulator: DType) -> Data:
+    if not isinstance(accumulator, Format):
+        ufunc: np.ufunc = getattr(np, combine)
+        return ufunc.accumulate(x, axis=-1, dtype=accumulator)
+    totals = np.empty(x.shape)
+    for index in range(x.shape[-1]):
+        if index:
+            totals[..., index] = operate(
+                combine, [totals[..., index - 1], x[..., index]], accumulator
+            )
+        else:
+            totals[..., 0] = round_to(x[..., 0], accumulator)
+    return totals
+
+
+def scatter(combine: str, dtype: DType, x: Data, indices: Data, updates: Data) -> Data:
+    """Works in rounds. Each applies the earliest update that is left for every row."""
+    x, rows = x.copy(), indices.clip(0, len(x) - 1)
+    left = np.arange(len(rows) if x.size else 0)
+    while left.size:
+        hit, earliest = np.unique(rows[left], return_index=True)
+        new = updates[left[earliest]]
+        x[hit] = new if combine == "set" else operate(combine, [x[hit], new], dtype)
+        left = np.delete(left, earliest)
+    return x
 
 
 def dot(a: Data, b: Data, *, accumulator: DType) -> Data:

@@ -9,7 +9,7 @@ import numpy as np
 from narrowcast.formats import Data, storage
 from narrowcast.formats.rounding import decode, encode
 from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node, index_error
-from narrowcast.reference.accumulation import dot, reduce
+from narrowcast.reference.accumulation import cumulative, dot, reduce, scatter
 from narrowcast.reference.elementwise import elementwise
 
 
@@ -53,6 +53,12 @@ def _slice(node: Node, x: Data) -> Data:
     return x
 
 
+def _window(node: Node, x: Data) -> Data:
+    axis, starts = node["axis"], np.arange(node.shape[node["axis"]]) * node["step"]
+    picked = x.take(np.add.outer(starts, np.arange(node["size"]) * node["dilation"]), axis)
+    return np.moveaxis(picked, axis + 1, -1)
+
+
 def _check_index(node: Node, indices: Data) -> Data:
     outside = (indices < -node["size"]) | (indices >= node["size"])
     if outside.any():
@@ -66,12 +72,14 @@ def _take(node: Node, x: Data, indices: Data) -> Data:
 
 def _loop(node: Node, go: Data, *operands: Data) -> list[Data]:
     body, count, trips = node["body"], node["carries"], node["trips"]
-    carried, invariant = list(operands[:count]), operands[count:]
+    end = count + node["scanned"]
+    carried, scanned, invariant = list(operands[:count]), operands[count:end], operands[end:]
     stacks = [_zero_bits(row, trips) for row in body.outputs[count + 1 :]]
     for trip in itertools.count() if trips is None else range(trips):
         if not go:
             break
-        go, *outputs = _evaluate(body, [np.array(trip, np.int64), *carried, *invariant])
+        rows = [operand[trip, ...] for operand in scanned]
+        go, *outputs = _evaluate(body, [np.array(trip, np.int64), *carried, *rows, *invariant])
         carried = outputs[:count]
         for stack, row in zip(stacks, outputs[count:], strict=True):
             stack[trip] = row
@@ -87,7 +95,11 @@ _RULES: dict[str, Callable[..., Any]] = {
     "slice": _slice,
     "concat": lambda node, *parts: np.concatenate(parts, node["axis"]),
     "check_index": _check_index,
+    "window": _window,
     "take": _take,
+    "scatter": lambda node, *operands: scatter(node["combine"], node.dtype, *operands),
+    "sort": lambda node, keys: np.argsort(keys, kind="stable").astype(np.int64),
+    "cumulative": lambda node, x: cumulative(x, **node.attributes),
     "reduce": lambda node, x: reduce(x, **node.attributes),
     "dot": lambda node, a, b: dot(a, b, **node.attributes),
     "call": lambda node, *operands: _evaluate(node["composite"].body, operands),

@@ -101,8 +101,7 @@ class Executable:
         for operand in call.operands:
             words += [*self._locate(operand, launch), *(operand.lookup or (0, 0)), *operand.strides]
         arguments = self._table(words)
-        if call.check:
-            self._checks[arguments] = call.check
+        self._checks.update(enumerate(call.checks, start=arguments))
         return self._kernels[call.kernel]["kernel"], arguments
 
     def _locate(self, operand: Access, launch: Launch) -> tuple[int, int, int]:

@@ -57,6 +57,11 @@ class Access(NamedTuple):
             strides=tuple(picked.step * stride * (len(picked) > 1) for picked, stride in pairs),
         )
 
+    def windowed(self, axis: int, step: int, dilation: int) -> Access:
+        strides = [*self.strides, self.strides[axis] * dilation]
+        strides[axis] *= step
+        return self._replace(strides=tuple(strides))
+
     def stretched(self, old: Shape, new: Shape) -> Access:
         kept = (stride * (size != 1) for size, stride in zip(old, self.strides, strict=True))
         return self._replace(strides=(*[0] * (len(new) - len(old)), *kept))

@@ -13,11 +13,21 @@ from narrowcast.schedule.kernels import (
     Instruction,
     Kernel,
     Layout,
+    LoopKernel,
     MapKernel,
     ReduceKernel,
+    RunningKernel,
+    SortKernel,
     Step,
 )
-from narrowcast.schedule.stages import DotStage, MapStage, ReduceStage, Stage
+from narrowcast.schedule.stages import (
+    DotStage,
+    MapStage,
+    ReduceStage,
+    ScalarLoopStage,
+    SortStage,
+    Stage,
+)
 from narrowcast.schedule.terms import Term
 from narrowcast.targets import Target
 
@@ -32,31 +42,69 @@ class Call:
     operations: int
     """Roughly how many operations on single elements it performs."""
     sources: tuple[Source, ...]
-    check: Node | None = None
+    checks: tuple[Node, ...] = ()
+    """The `check_index` nodes that it may report, in the order of its instructions."""
 
 
 def lower_stage(stage: Stage, target: Target, threads: int) -> Call:
-    if isinstance(stage, MapStage):
-        return _lower_map(stage)
-    if isinstance(stage, ReduceStage):
-        return _lower_reduce(stage)
-    return _lower_dot(stage, target, threads)
+    match stage:
+        case MapStage():
+            return _lower_running(stage) if stage.order == "rows" else _lower_map(stage)
+        case ReduceStage():
+            return _lower_reduce(stage)
+        case DotStage():
+            return _lower_dot(stage, target, threads)
+        case SortStage():
+            return _lower_sort(stage)
+        case ScalarLoopStage():
+            return _lower_scalar_loop(stage)
 
 
 def _lower_map(stage: MapStage) -> Call:
     shape, operands = _simplify_axes(stage.shape, stage.accesses(), kept_last=0)
-    kernel = MapKernel(len(shape), _body(stage.term, operands, axis=-1))
-    operations = stage.items * len(kernel.body)
-    return Call(kernel, stage.items, shape, operands, operations, _sources(stage.term), stage.check)
+    lanes_may_collide = stage.order == "serial" and operands[-1].strides[-1] == 0
+    kernel = MapKernel(len(shape), _body(stage.term, operands, axis=-1), lanes_may_collide)
+    operations, checks = stage.items * len(kernel.body), (stage.check,) if stage.check else ()
+    return Call(kernel, stage.items, shape, operands, operations, _sources(stage.term), checks)
+
+
+def _lower_running(stage: MapStage) -> Call:
+    shape, operands = _simplify_axes(stage.shape, stage.accesses(), kept_last=1)
+    scalar = _gathers(operands[:-1], -2) >= _gathers(operands[:-1], -1) or shape[-2] == 1
+    kernel = RunningKernel(len(shape), _body(stage.term, operands, axis=-2), scalar)
+    operations = math.prod(shape) * len(kernel.body) * 8
+    return Call(kernel, stage.items, shape, operands, operations, _sources(stage.term))
+
+
+def _lower_sort(stage: SortStage) -> Call:
+    shape, operands = _simplify_axes(stage.shape, stage.accesses(), kept_last=1)
+    operations = math.prod(shape) * shape[-1].bit_length() * 64
+    sources = (stage.source,) if stage.source else ()
+    return Call(SortKernel(len(shape)), stage.items, shape, operands, operations, sources)
+
+
+def _lower_scalar_loop(stage: ScalarLoopStage) -> Call:
+    calls = [_lower_map(inner) for inner in stage.body]
+    operands = [operand._replace(strides=()) for call in calls for operand in call.operands]
+    written = dict.fromkeys(inner.destination.buffer for inner in stage.body)
+    variables = {x: number for number, x in enumerate(written) if x and x.size == 1}
+    kernel = LoopKernel(
+        bodies=tuple(call.kernel.body for call in calls if isinstance(call.kernel, MapKernel)),
+        registers=tuple(variables.get(x.buffer) if x.buffer else None for x in operands),
+    )
+    sources = tuple(sorted({source for call in calls for source in call.sources}))
+    return Call(kernel, 1, (), operands, 0, sources, sum((call.checks for call in calls), ()))
+
+
+def _gathers(operands: list[Access], axis: int) -> int:
+    """How many of these operands a vector along `axis` would have to gather."""
+    return sum(abs(operand.strides[axis]) > 1 for operand in operands if operand.buffer)
 
 
 def _lower_reduce(stage: ReduceStage) -> Call:
     shape, operands = _simplify_axes(stage.shape, stage.accesses(), kept_last=1)
-
-    def gathers(axis: int) -> int:
-        return sum(abs(x.strides[axis]) > 1 for x in operands[:-1] if x.buffer)
-
-    across = order.is_sequential(stage.accumulator) or (shape[-2] > 1 and gathers(-2) < gathers(-1))
+    better_across = shape[-2] > 1 and _gathers(operands[:-1], -2) < _gathers(operands[:-1], -1)
+    across = better_across or order.is_sequential(stage.accumulator)
     body = _body(stage.term, operands, axis=-2 if across else -1)
     kernel = ReduceKernel(len(shape), body, stage.combine, stage.accumulator, across)
     operations = math.prod(shape) * (len(body) + 1)

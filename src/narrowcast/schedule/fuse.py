@@ -7,6 +7,7 @@ readers see a load.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,15 @@ from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, or
 from narrowcast.ir.primitives import result_types
 from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
 from narrowcast.schedule.placement import find_buffered, find_weights, is_free
-from narrowcast.schedule.stages import Branch, DotStage, Loop, MapStage, ReduceStage, StageStep
+from narrowcast.schedule.stages import (
+    Branch,
+    DotStage,
+    Loop,
+    MapStage,
+    ReduceStage,
+    SortStage,
+    StageStep,
+)
 from narrowcast.schedule.terms import Term
 
 
@@ -92,6 +101,10 @@ class _Fusion:
                 return operands[0].through(lambda access: access.transposed(node["axes"]))
             case "slice":
                 return operands[0].through(lambda access: access.sliced(node["ranges"]))
+            case "window":
+                return operands[0].through(
+                    lambda x: x.windowed(node["axis"], node["step"], node["dilation"])
+                )
             case "broadcast":
                 return operands[0].through(lambda x: x.stretched(node.inputs[0].shape, node.shape))
         assert node.op == "reshape", node
@@ -137,6 +150,17 @@ class _Fusion:
             tail = Term("store", node.dtype, (Term("product", node.dtype),), access=destination)
             depth = node.inputs[0].shape[-1]
             self.steps.append(DotStage(node.shape, depth, a, b, node.dtype, tail, node.source))
+        elif node.op == "cumulative":
+            combine = (("combine", node["combine"]),)
+            total = Term("running", node.dtype, (self.terms[node.inputs[0]],), combine)
+            self._store(total, node.shape, destination, source=node.source, order="rows")
+        elif node.op == "sort":
+            roomy = (*node.shape[:-1], 4 * node.shape[-1])
+            work = whole(Buffer(INT64, 4 * node.size), roomy)
+            self._store(self.terms[node.inputs[0]], node.shape, work)
+            self.steps.append(SortStage(node.shape, work, destination, node.source))
+        elif node.op == "scatter":
+            self._scatter(node, destination)
         elif node.op == "concat":
             start, axis = 0, node["axis"]
             for part in node.inputs:
@@ -146,6 +170,20 @@ class _Fusion:
         else:
             check = node if node.op == "check_index" else None
             self._store(self._term(node), node.shape, destination, source=node.source, check=check)
+
+    def _scatter(self, node: Node, destination: Access) -> None:
+        (x, indices, updates), shape = (self.terms[x] for x in node.inputs), node.inputs[2].shape
+        self._store(x, node.shape, destination)
+        if not math.prod(shape):
+            return
+        row_stride, *within = destination.strides
+        rows = destination._replace(strides=(0, *within), lookup=(row_stride, node.shape[0]))
+        index = indices.through(lambda x: x._replace(strides=(*x.strides, *[0] * len(within))))
+        if node["combine"] != "set":
+            updates = Term(node["combine"], node.dtype, (_load(rows, index), updates))
+        self._store(
+            updates, shape, rows, index, source=node.source, overwrites=True, order="serial"
+        )
 
     def _reduce(self, node: Node, term: Term, shape: Shape, destination: Access) -> None:
         def add_stage(term: Term, shape: Shape, into: Access) -> None:
@@ -178,12 +216,11 @@ class _Fusion:
         destination: Access,
         *index: Term,
         source: Source | None = None,
-        check: Node | None = None,
-        overwrites: bool = False,
+        **options: Any,
     ) -> None:
         if math.prod(shape):
             store = Term("store", term.dtype, (term, *index), access=destination, source=source)
-            self.steps.append(MapStage(shape, store, check, overwrites))
+            self.steps.append(MapStage(shape, store, **options))
 
     def _copy(self, term: Term, shape: Shape) -> Buffer:
         buffer = Buffer(term.dtype, math.prod(shape))
@@ -216,9 +253,11 @@ class _Fusion:
         stacks = [self._copy(_literal(0, x.dtype), (trips, *x.shape)) for x in body.outputs[count:]]
 
         inner = _Fusion(self.keep_weights)
-        invariant = [self.terms[operand] for operand in node.inputs[count:]]
+        end = count + node["scanned"]
+        rows = [self._row(operand, counter) for operand in node.inputs[count:end]]
+        invariant = [self.terms[operand] for operand in node.inputs[end:]]
         outputs = [Buffer(output.dtype, output.size) for output in body.outputs]
-        inner.run(body, [_load(counter), *map(_load, carried), *invariant], outputs)
+        inner.run(body, [_load(counter), *map(_load, carried), *rows, *invariant], outputs)
         go, *values = (_load(whole(x, y.shape)) for x, y in zip(outputs, body.outputs, strict=True))
         places = carried + [
             whole(stack, row.shape)._replace(lookup=(row.size, trips))
@@ -232,6 +271,11 @@ class _Fusion:
         inner._store(goes_on(go, _load(counter)), (), whole(flag, ()), overwrites=True)
         self.steps.append(Loop(flag, inner.steps))
         return [place.buffer for place in places if place.buffer]
+
+    def _row(self, node: Node, counter: Access) -> Term:
+        access = self._in_memory(node)
+        row = access._replace(strides=access.strides[1:], lookup=(access.strides[0], node.shape[0]))
+        return _cast(_load(row, _load(counter.stretched((), node.shape[1:]))), node.dtype)
 
 
 def _load(access: Access, *index: Term, source: Source | None = None) -> Term:

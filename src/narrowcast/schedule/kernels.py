@@ -13,6 +13,7 @@ An operand's address is `frame[slot] + offset - begin * rewind` bytes. Slot `LOC
 worker's `scratch`, where a launch keeps the rows that only it reads. Strides count elements.
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
@@ -25,7 +26,7 @@ class Frame(IntEnum):
 
     LOCAL = -1
     STATUS = 0
-    """Zero, or what stopped the run: the `arguments` of a kernel that met a bad index."""
+    """Zero, or what stopped the run: a kernel's `arguments` plus the number of its failed check."""
     DETAIL = 1
     THREADS = 2
     SCRATCH = 3
@@ -61,18 +62,48 @@ class Instruction(NamedTuple):
 Body = tuple[Instruction, ...]
 
 
-class MapKernel(NamedTuple):
+@dataclass(frozen=True)
+class MapKernel:
     """An item is an element. Vectors run along the last axis."""
 
     rank: int
     body: Body
+    scalar: bool = False
+    """Whether it takes one element at a time, because one may read what the last has written."""
+    scratch_bytes = 0
 
-    @property
-    def scratch_bytes(self) -> int:
-        return 0
+
+@dataclass(frozen=True)
+class RunningKernel:
+    """An item is a row, which the body totals from left to right. Vectors run across rows."""
+
+    rank: int
+    body: Body
+    scalar: bool
+    scratch_bytes = 0
 
 
-class ReduceKernel(NamedTuple):
+@dataclass(frozen=True)
+class SortKernel:
+    """An item is a row. The operands are its work space and its destination."""
+
+    rank: int
+    scratch_bytes = 0
+
+
+@dataclass(frozen=True)
+class LoopKernel:
+    """Runs its bodies in order, on one element each, until the last one has stored false."""
+
+    bodies: tuple[Body, ...]
+    registers: tuple[int | None, ...]
+    """For each operand, which of the loop's variables it is, if it is one."""
+    rank = 0
+    scratch_bytes = 0
+
+
+@dataclass(frozen=True)
+class ReduceKernel:
     """An item is a result. The last axis is reduced, and the last operand is the destination."""
 
     rank: int
@@ -87,7 +118,8 @@ class ReduceKernel(NamedTuple):
         return order.PARTIALS * (STRIP + PADDING) * 8 * self.across
 
 
-class DotKernel(NamedTuple):
+@dataclass(frozen=True)
+class DotKernel:
     """An item is a block of results. `a` and `b` are the first operands; `body` is the tail.
 
     Its own numbers are the depth, a block's rows and columns, and the distance from one panel of
@@ -115,4 +147,4 @@ class DotKernel(NamedTuple):
         return elements * storage(self.work).itemsize
 
 
-Kernel = MapKernel | ReduceKernel | DotKernel
+Kernel = MapKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel

@@ -14,7 +14,17 @@ from narrowcast.ir import Shape
 from narrowcast.schedule import kernels
 from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
 from narrowcast.schedule.calls import Call, lower_stage
-from narrowcast.schedule.stages import Branch, DotStage, Loop, MapStage, Stage, StageStep
+from narrowcast.schedule.placement import KERNEL_LIMIT
+from narrowcast.schedule.stages import (
+    Branch,
+    DotStage,
+    Loop,
+    MapStage,
+    ReduceStage,
+    ScalarLoopStage,
+    Stage,
+    StageStep,
+)
 from narrowcast.schedule.tails import fuse_tails
 from narrowcast.targets import Target
 
@@ -51,6 +61,8 @@ class _Group:
         self.stages = [first]
         self.written = {first.destination.buffer}
         self.units = 0 if isinstance(first, DotStage) else first.items
+        if isinstance(first, MapStage) and first.order == "serial":
+            self.units = 1
         self.elements = math.prod(first.shape)  # In its largest stage.
 
     def take(self, stage: Stage) -> bool:
@@ -74,7 +86,9 @@ class _Group:
 
 def _fills_buffer(stage: Stage) -> bool:
     """Whether the stage writes all of a new buffer, in order."""
-    if isinstance(stage, DotStage) or (isinstance(stage, MapStage) and stage.overwrites):
+    if not (
+        isinstance(stage, ReduceStage) or (isinstance(stage, MapStage) and not stage.overwrites)
+    ):
         return False
     shape = stage.shape if isinstance(stage, MapStage) else stage.shape[:-1]
     buffer, _, strides, _ = stage.destination
@@ -92,6 +106,13 @@ def _rows(shape: Shape, read: Access) -> int:
     return rows if covers and lowest >= 0 and highest < row_stride and not read.lookup else 1
 
 
+def _scalar_stages(steps: Sequence[StageStep]) -> list[MapStage] | None:
+    """The steps, if they are few and each computes one element. A launch would cost far more."""
+    stages = [x for x in steps if isinstance(x, MapStage) and (x.items, x.order) == (1, "any")]
+    size = sum(len(stage.term.ordered()) for stage in stages)
+    return stages if len(stages) == len(steps) and size <= 4 * KERNEL_LIMIT else None
+
+
 @dataclass(frozen=True)
 class Launcher:
     target: Target
@@ -101,7 +122,9 @@ class Launcher:
     def plan(self, steps: Sequence[StageStep]) -> list[Step]:
         planned: list[_Group | Step] = []
         for step in fuse_tails(steps, self.uses):
-            if isinstance(step, Loop):
+            if isinstance(step, Loop) and (body := _scalar_stages(step.body)):
+                planned.append(_Group(ScalarLoopStage(body)))
+            elif isinstance(step, Loop):
                 planned.append(Loop(step.flag, self.plan(step.body)))
             elif isinstance(step, Branch):
                 planned.append(Branch(step.flag, self.plan(step.if_true), self.plan(step.if_false)))
@@ -117,6 +140,8 @@ class Launcher:
         for call in calls:
             if isinstance(call.kernel, kernels.ReduceKernel) and call.kernel.across:
                 chunk = max(chunk, kernels.STRIP * units // call.items)
+            elif isinstance(call.kernel, kernels.RunningKernel) and not call.kernel.scalar:
+                chunk = max(chunk, self.target.vector_bytes)
         chunk = min(chunk, units)
 
         scratch_bytes = aligned(max(call.kernel.scratch_bytes for call in calls))

@@ -9,7 +9,7 @@ from narrowcast.ir import BUNDLES, ELEMENTWISE, VIEWS, Graph, Node, is_widening
 KERNEL_LIMIT = 400
 """The most operations in one kernel. LLVM's time grows faster than a kernel's size."""
 
-_OWN_KERNEL = BUNDLES | {"dot", "reduce", "concat", "check_index"}
+_OWN_KERNEL = BUNDLES | {"dot", "reduce", "cumulative", "sort", "scatter", "concat", "check_index"}
 _FOLDABLE = ELEMENTWISE | VIEWS | {"concat", "take", "dot", "reduce"}
 
 
@@ -75,9 +75,9 @@ def _reader_of_operand(node: Node, position: int, reader: _Reader | None) -> _Re
     operand = node.inputs[position]
     needs_memory = node.op in BUNDLES or node.op == "dot" or (node.op, position) == ("take", 0)
     # A scalar is computed once for each row, outside the vector loop, so repeating it is free.
-    repeats = node.op == "broadcast" and 1 < operand.size < node.size
+    repeats = node.op in ("broadcast", "window") and 1 < operand.size < node.size
     if reader is None or needs_memory or repeats:
         return None
-    if operand.size > 1 and (node.op in VIEWS or node.op in ("take", "concat")):
+    if operand.size > 1 and (node.op in VIEWS or node.op in ("take", "concat", "scatter")):
         return _Reader(reader.kernel, (node, position))
     return reader

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from narrowcast.formats import DType
 from narrowcast.ir import Node, Shape, Source
@@ -23,6 +23,8 @@ class MapStage:
     """The `check_index` node whose error this stage may report."""
     overwrites: bool = False
     """Whether it replaces data that earlier stages read, so that none may move past it."""
+    order: Literal["any", "rows", "serial"] = "any"
+    """Whether each row, or the whole stage, must be evaluated in order."""
 
     @property
     def destination(self) -> Access:
@@ -31,7 +33,7 @@ class MapStage:
 
     @property
     def items(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape[:-1] if self.order == "rows" else self.shape)
 
     def accesses(self) -> list[Access]:
         return self.term.accesses()
@@ -77,7 +79,40 @@ class DotStage:
         return [self.a, self.b, *self.term.accesses()]
 
 
-Stage = MapStage | ReduceStage | DotStage
+@dataclass(frozen=True, eq=False)
+class SortStage:
+    """Sorts rows. `work` has four times a row's length for each, with the keys first."""
+
+    shape: Shape
+    work: Access
+    destination: Access
+    source: Source | None
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def accesses(self) -> list[Access]:
+        return [self.work, self.destination]
+
+
+@dataclass(frozen=True, eq=False)
+class ScalarLoopStage:
+    """A whole loop whose body works on single elements. Its last stage writes the loop's flag."""
+
+    body: list[MapStage]
+    shape: Shape = ()
+    items: int = 1
+
+    @property
+    def destination(self) -> Access:
+        return self.body[-1].destination
+
+    def accesses(self) -> list[Access]:
+        return [access for stage in self.body for access in stage.accesses()]
+
+
+Stage = MapStage | ReduceStage | DotStage | SortStage | ScalarLoopStage
 Leaf = TypeVar("Leaf")
 Tree = TypeVar("Tree")
 

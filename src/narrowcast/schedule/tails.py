@@ -32,7 +32,7 @@ def fuse_tails(steps: Sequence[StageStep], uses: Counter[Buffer | None]) -> list
                 dots[buffer] = step
         elif isinstance(step, MapStage) and step.overwrites:
             dots.clear()
-        elif isinstance(step, MapStage) and not step.check:
+        elif isinstance(step, MapStage) and step.order == "any" and not step.check:
             candidates = (dots[x.buffer] for x in reversed(step.accesses()) if x.buffer in dots)
             for dot in candidates:
                 if tail := _as_tail(step, dot):

@@ -21,6 +21,7 @@ class Term:
     - `position`: the number that an access without a buffer describes.
     - `load([index])`, `store(value, [index])`: memory, with `index` along the lookup axis.
     - `product`: in the tail of a dot, its accumulator.
+    - `running(value)`: the total so far of `value` along the last axis.
     """
 
     op: str
