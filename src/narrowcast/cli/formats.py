@@ -146,11 +146,12 @@ def _loss(number: Fraction | float, value: float, fmt: Format) -> str:
     """What befell a number that is outside the format's range."""
     if number < 0 and not fmt.signed:
         return "negative"
-    if abs(number) > FLOAT64.max:
-        return "" if abs(value) == abs(number) or abs(value) == FLOAT64.max else "overflow"
-    if overflows(float(number), fmt):
+    magnitude = -number if number < 0 else number
+    if magnitude > FLOAT64.max:
+        return "" if abs(value) in (magnitude, FLOAT64.max) else "overflow"
+    if overflows(float(magnitude), fmt):
         return "overflow"
-    return "underflow" if 0 < 2 * abs(number) <= fmt.smallest_positive else ""
+    return "underflow" if 0 < 2 * magnitude <= fmt.smallest_positive else ""
 
 
 def _errors(number: Fraction | float, value: float, loss: str = "") -> Row:
