@@ -3,18 +3,38 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, INT64, FormatLike
-from narrowcast.library.core import common_shape, common_type, convert, primitive, reshaped, stretch
+from narrowcast.library.core import (
+    common_shape,
+    common_type,
+    convert,
+    integer,
+    normalize_axes,
+    primitive,
+    reshaped,
+    stretch,
+    widen,
+)
+from narrowcast.library.joining import unstack, with_rank
 from narrowcast.library.reductions import accumulation
-from narrowcast.library.shapes import moveaxis
+from narrowcast.library.shapes import (
+    along,
+    as_arrays,
+    moveaxis,
+    ravel,
+    require_rank,
+    squeeze,
+    stack,
+)
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.matmul)
+@operation(np.matmul, np.linalg.matmul)
 def matmul(
     a: Tracer, b: Tracer, *, dtype: FormatLike | None = None, accumulate: FormatLike | None = None
 ) -> Tracer:
@@ -45,10 +65,91 @@ def matmul(
 
 @operation(np.dot)
 def dot(a: Tracer, b: Tracer) -> Tracer:
-    if not a.ndim or not b.ndim:
-        return a * b
-    if b.ndim <= 2:
-        return matmul(a, b)
-    b = moveaxis(b, -2, 0)
-    product = matmul(a, reshaped(b, (b.shape[0], math.prod(b.shape[1:]))))
-    return reshaped(product, (*a.shape[:-1], *b.shape[1:]))
+    a, b = as_arrays(a, b)
+    return tensordot(a, b, (-1, -min(b.ndim, 2))) if a.ndim and b.ndim else a * b
+
+
+@operation(np.inner)
+def inner(a: Tracer, b: Tracer) -> Tracer:
+    a, b = as_arrays(a, b)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+@operation(np.vdot)
+def vdot(a: Tracer, b: Tracer) -> Tracer:
+    return inner(*map(ravel, as_arrays(a, b)))
+
+
+@operation(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Tracer, b: Tracer, axes: Any = 2) -> Tracer:
+    if not isinstance(axes, tuple):
+        axes = range(-integer(axes, "a number of axes"), 0), range(axes)
+    if len(axes) != 2:
+        raise ShapeError(f"expected a number of axes, or the axes of each operand; got {axes}")
+    a, b = as_arrays(a, b)
+    a_summed, b_summed = normalize_axes(axes[0], a.ndim), normalize_axes(axes[1], b.ndim)
+    sizes = [a.shape[axis] for axis in a_summed]
+    if sizes != [b.shape[axis] for axis in b_summed]:
+        raise ShapeError(
+            f"expected equal sizes along axes {a_summed} of {a.shape} and {b_summed} of {b.shape}"
+        )
+    b = moveaxis(b, b_summed, range(len(sizes)))
+    columns = b.shape[len(sizes) :]
+    a = moveaxis(a, a_summed, range(-len(sizes), 0))
+    rows, depth = a.shape[: a.ndim - len(sizes)], math.prod(sizes)
+    product = matmul(reshaped(a, (*rows, depth)), reshaped(b, (depth, math.prod(columns))))
+    return reshaped(product, (*rows, *columns))
+
+
+@operation(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Tracer, x2: Tracer, *, axis: int = -1) -> Tracer:
+    row, column = moveaxis(x1, axis, -1)[..., None, :], moveaxis(x2, axis, -1)[..., None]
+    return squeeze(matmul(row, column), (-2, -1))
+
+
+@operation(np.matvec)
+def matvec(x1: Tracer, x2: Tracer) -> Tracer:
+    require_rank(x1, 2)
+    require_rank(x2, 1)
+    return squeeze(matmul(x1, x2[..., None]), -1)
+
+
+@operation(np.vecmat)
+def vecmat(x1: Tracer, x2: Tracer) -> Tracer:
+    require_rank(x1, 1)
+    require_rank(x2, 2)
+    return squeeze(matmul(x1[..., None, :], x2), -2)
+
+
+@operation(np.outer)
+def outer(a: Tracer, b: Tracer) -> Tracer:
+    a, b = as_arrays(a, b)
+    return along(a, 0, 2) * along(b, 1, 2)
+
+
+@operation(np.kron)
+def kron(a: Tracer, b: Tracer) -> Tracer:
+    """With their axes interleaved, the product is elementwise."""
+    a, b = (with_rank(x, max(a.ndim, b.ndim)) for x in as_arrays(a, b))
+    coarse = reshaped(a, tuple(each for size in a.shape for each in (size, 1)))
+    fine = reshaped(b, tuple(each for size in b.shape for each in (1, size)))
+    return reshaped(coarse * fine, tuple(m * n for m, n in zip(a.shape, b.shape, strict=True)))
+
+
+@operation(np.cross)
+def cross(
+    a: Tracer,
+    b: Tracer,
+    axisa: int = -1,
+    axisb: int = -1,
+    axisc: int = -1,
+    axis: int | None = None,
+) -> Tracer:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = as_arrays(moveaxis(a, axisa, 0), moveaxis(b, axisb, 0))
+    if (len(a), len(b)) != (3, 3):
+        raise ShapeError(f"expected vectors of 3 elements; got {len(a)} and {len(b)}")
+    u, v = unstack(widen(a)), unstack(widen(b))
+    components = [u[i] * v[j] - u[j] * v[i] for i, j in [(1, 2), (2, 0), (0, 1)]]
+    return convert(stack(components, axisc), a.dtype)

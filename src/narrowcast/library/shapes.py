@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.errors import ShapeError, UnsupportedError
+from narrowcast.formats import kind, promote
 from narrowcast.ir import Shape
 from narrowcast.library.core import (
     Axes,
@@ -23,6 +24,40 @@ from narrowcast.library.core import (
     stretch,
 )
 from narrowcast.trace import Operand, Tracer, implements, operation
+
+
+def cut(a: Tracer, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tracer:
+    """`a`, sliced along one axis."""
+    ranges = [range(size) for size in a.shape]
+    ranges[axis] = ranges[axis][start:stop:step]
+    return primitive("slice", a, ranges=tuple(ranges))
+
+
+def along(vector: Tracer, axis: int, rank: int) -> Tracer:
+    """`vector`, shaped to broadcast along one axis of an array of this rank."""
+    return reshaped(vector, tuple(vector.size if index == axis else 1 for index in range(rank)))
+
+
+def as_arrays(*operands: Tracer) -> list[Tracer]:
+    """The operands in one type, for functions that make arrays of their Python numbers first.
+
+    There, a Python integer counts as int64. A number that meets a float still takes its format.
+    """
+    has_floats = any(kind(x.dtype) == "f" for x in operands)
+    dtype = common_type(*operands) if has_floats else promote(*(x.dtype for x in operands))
+    return [convert(x, dtype) for x in operands]
+
+
+def sizes_of(shape: Any) -> Shape:
+    sizes = integers(shape, "a size")
+    if min(sizes, default=0) < 0:
+        raise ShapeError(f"expected sizes that are not negative; got {sizes}")
+    return sizes
+
+
+def require_rank(a: Tracer, lowest: int) -> None:
+    if a.ndim < lowest:
+        raise ShapeError(f"expected an array of rank {lowest} or more; got shape {a.shape}")
 
 
 @implements(np.shape)
@@ -76,6 +111,12 @@ def swapaxes(a: Tracer, axis1: int, axis2: int) -> Tracer:
     return transpose(a, [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)])
 
 
+@operation(np.matrix_transpose, np.linalg.matrix_transpose, role="move")
+def matrix_transpose(x: Tracer) -> Tracer:
+    require_rank(x, 2)
+    return swapaxes(x, -1, -2)
+
+
 @operation(np.moveaxis, role="move")
 def moveaxis(a: Tracer, source: Axes, destination: Axes) -> Tracer:
     sources, destinations = normalize_axes(source, a.ndim), normalize_axes(destination, a.ndim)
@@ -104,8 +145,8 @@ def squeeze(a: Tracer, axis: Axes = None) -> Tracer:
 
 @operation(np.broadcast_to, role="move")
 def broadcast_to(array: Tracer, shape: Any) -> Tracer:
-    sizes = integers(shape, "a size")
-    if min(sizes, default=0) < 0 or common_shape(array.shape, sizes) != sizes:
+    sizes = sizes_of(shape)
+    if common_shape(array.shape, sizes) != sizes:
         raise ShapeError(f"expected a shape that {array.shape} stretches to; got {sizes}")
     return stretch(array, sizes)
 
@@ -126,5 +167,4 @@ def concatenate(arrays: Sequence[Tracer], axis: int | None = 0) -> Tracer:
 
 @operation(np.stack, role="move")
 def stack(arrays: Sequence[Tracer], axis: int = 0) -> Tracer:
-    dtype = common_type(*arrays)
-    return concatenate([expand_dims(convert(array, dtype), axis) for array in arrays], axis)
+    return concatenate([expand_dims(array, axis) for array in as_arrays(*arrays)], axis)

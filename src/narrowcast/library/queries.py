@@ -1,0 +1,37 @@
+"""NumPy's questions about the types of arrays, answered by narrowcast's rules of promotion."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from narrowcast.formats import DType, as_dtype
+from narrowcast.ir import placeholder
+from narrowcast.library.core import common_type
+from narrowcast.trace import Operand, Tracer, implements, stored
+from narrowcast.trace.values import is_number
+
+
+@implements(np.result_type)
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    return common_type(*map(_stand_in, arrays_and_dtypes))
+
+
+def _stand_in(value: Any) -> Tracer:
+    if isinstance(value, Tracer):
+        return value
+    if isinstance(value, Operand | np.ndarray | np.generic) or is_number(value):
+        _, dtype, weak = stored(value)
+        return Tracer(placeholder(dtype, ()), weak)
+    return Tracer(placeholder(as_dtype(value), ()))
+
+
+@implements(np.isrealobj)
+def isrealobj(x: Operand) -> bool:
+    return True
+
+
+@implements(np.iscomplexobj)
+def iscomplexobj(x: Operand) -> bool:
+    return False
