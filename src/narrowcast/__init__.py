@@ -6,11 +6,40 @@ from typing import TYPE_CHECKING, Any
 from narrowcast.analysis.verify import verify
 from narrowcast.api.array import Array
 from narrowcast.api.blocks import BlockArray, quantize
+from narrowcast.api.control import cond, fori_loop, scan, while_loop
 from narrowcast.api.creation import asarray, from_bits
-from narrowcast.api.functions import cast, erf, fma, matmul, mean, rsqrt, sigmoid, softmax, sum
+from narrowcast.api.custom import custom_vjp
+from narrowcast.api.derivatives import (
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
+from narrowcast.api.functions import (
+    cast,
+    conv,
+    cumsum,
+    erf,
+    fma,
+    gelu,
+    layer_norm,
+    log_softmax,
+    logsumexp,
+    matmul,
+    mean,
+    rms_norm,
+    rsqrt,
+    sigmoid,
+    softmax,
+    sum,
+)
 from narrowcast.api.jit import jit
 from narrowcast.api.narrow import narrow
 from narrowcast.api.ranges import arange, linspace
+from narrowcast.api.vmap import vmap
 from narrowcast.errors import Error
 from narrowcast.formats import Format, finfo
 from narrowcast.ir import math_mode
@@ -27,24 +56,44 @@ __all__ = [
     "arange",
     "asarray",
     "cast",
+    "cond",
+    "conv",
+    "cumsum",
+    "custom_vjp",
     "erf",
     "finfo",
     "fma",
+    "fori_loop",
     "from_bits",
+    "gelu",
+    "grad",
+    "hessian",
+    "jacobian",
     "jit",
+    "jvp",
+    "layer_norm",
     "linspace",
+    "log_softmax",
+    "logsumexp",
     "math_mode",
     "matmul",
     "mean",
     "narrow",
     "onnx",
     "quantize",
+    "rms_norm",
     "rsqrt",
+    "scan",
     "set_num_threads",
     "sigmoid",
     "softmax",
+    "stop_gradient",
     "sum",
+    "value_and_grad",
     "verify",
+    "vjp",
+    "vmap",
+    "while_loop",
 ]
 
 

@@ -4,8 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import narrowcast.api.constructors  # noqa: F401  (registers NumPy's constructors, for `like=`)
 from narrowcast.api.array import Array
-from narrowcast.library import arithmetic, casts, elementary, layers, products, reductions
+from narrowcast.library import (
+    activations,
+    arithmetic,
+    casts,
+    convolution,
+    cumulative,
+    elementary,
+    layers,
+    products,
+    reductions,
+)
 from narrowcast.trace import Operation, Tracer
 
 
@@ -22,11 +33,18 @@ def public(operation: Operation[Any]) -> Callable[..., Any]:
 
 
 cast = public(casts.cast)
+conv = public(convolution.conv)
+cumsum = public(cumulative.cumsum)
 erf = public(elementary.erf)
+fma = public(arithmetic.fma)
+gelu = public(activations.gelu)
+layer_norm = public(layers.layer_norm)
+log_softmax = public(layers.log_softmax)
+logsumexp = public(layers.logsumexp)
+matmul = public(products.matmul)
+mean = public(reductions.mean)
+rms_norm = public(layers.rms_norm)
 rsqrt = public(elementary.rsqrt)
 sigmoid = public(elementary.sigmoid)
 softmax = public(layers.softmax)
-fma = public(arithmetic.fma)
-matmul = public(products.matmul)
-mean = public(reductions.mean)
 sum = public(reductions.sum_)

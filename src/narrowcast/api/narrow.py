@@ -6,11 +6,12 @@ from typing import Any
 
 from narrowcast.api.jit import Jitted
 from narrowcast.api.model import Model
+from narrowcast.api.staging import trace_closure
 from narrowcast.errors import OperandTypeError
 from narrowcast.formats import FormatLike, as_format
 from narrowcast.passes import narrow as narrow_pass
 from narrowcast.passes.assign import Narrowing, assign, outline_of
-from narrowcast.trace import Tracer, lift, splice, trace_nested
+from narrowcast.trace import Tracer, splice
 from narrowcast.trace.tree import flatten, unflatten
 
 
@@ -61,18 +62,15 @@ def _narrowed(function: Callable[..., Any], narrowing: Narrowing) -> Callable[..
     def narrowed(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = flatten((args, kwargs))
         tracers = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
-        output_structure = None
 
-        def flat_function(*stand_ins: Tracer) -> list[Tracer]:
-            nonlocal output_structure
+        def flat(*stand_ins: Tracer) -> Any:
             remaining = iter(stand_ins)
             replaced = (next(remaining) if isinstance(x, Tracer) else x for x in leaves)
             inner_args, inner_kwargs = unflatten(replaced, structure)
-            outputs, output_structure = flatten(function(*inner_args, **inner_kwargs))
-            return [lift(output) for output in outputs]
+            return function(*inner_args, **inner_kwargs)
 
-        graph, captured = trace_nested(flat_function, tracers)
+        graph, captured, outputs, _ = trace_closure(flat, tracers)
         graph = narrow_pass.narrow(graph, assign(outline_of(graph), narrowing), narrowing)
-        return unflatten(splice(graph, [*(x.node for x in tracers), *captured]), output_structure)
+        return unflatten(splice(graph, [x.node for x in (*tracers, *captured)]), outputs)
 
     return narrowed

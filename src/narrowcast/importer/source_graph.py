@@ -107,7 +107,7 @@ class SourceGraph:
 
 
 def _source_node(node: onnx.NodeProto, source: Source, operation: Operation[Any]) -> SourceNode:
-    parameters = [name for name, x in operation.parameters.items() if x.kind != x.KEYWORD_ONLY]
+    parameters = list(operation.positional)
     if parameters and parameters[-1] in operation.sequences:
         parameters += parameters[-1:] * len(node.input)
     if len(node.input) > len(parameters):

@@ -118,6 +118,8 @@ class Composite:
     """Which operands are indices rather than data."""
     retrace: Callable[[tuple[DType, ...]], Composite]
     """The same operation for operands of other element types."""
+    form: Any = None
+    """The library's own description of the call, if the body was traced from one."""
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:

@@ -23,7 +23,9 @@ def replay(graph: Graph, arguments: Sequence[Node], rule: Rule = Node.with_input
         if node.op == "result" and node.inputs[0] in unpacked:
             values[node] = unpacked[node.inputs[0]][node["index"]]
         elif node.op == "result":
-            values[node] = make("result", values[node.inputs[0]], index=node["index"])
+            bundle = values[node.inputs[0]]
+            same = bundle is node.inputs[0]
+            values[node] = node if same else make("result", bundle, index=node["index"])
         elif isinstance(new := rule(node, [values[operand] for operand in node.inputs]), Node):
             values[node] = new
         else:

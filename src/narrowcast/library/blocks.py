@@ -17,6 +17,7 @@ from narrowcast.formats.blocks import BlockFormat
 from narrowcast.library.arithmetic import clip, maximum
 from narrowcast.library.casts import cast
 from narrowcast.library.core import convert, full, normalize_axis, primitive, reshaped, widen
+from narrowcast.library.gradients import stop_gradient, straight_through
 from narrowcast.library.logic import where
 from narrowcast.library.reductions import max_
 from narrowcast.library.shapes import concatenate, expand_dims
@@ -46,15 +47,19 @@ def quantize(
     # Rounding a long integer to odd keeps all that a later rounding reads.
     values = widen(x) if kind(x.dtype) == "f" else cast(x, FLOAT64, rounding="odd")
     blocks = _in_blocks(values, fmt.size, axis)
-    peaks = convert(max_(abs(blocks), axis + 1), FLOAT64)
+    peaks = convert(max_(abs(stop_gradient(blocks)), axis + 1), FLOAT64)
     if fmt.tensor_scale:
         scales = _two_level_scales(peaks, fmt, fmt.tensor_scale, scale_rounding)
         divisors = convert(scales[0], FLOAT64) * scales[1] * fmt.unit
     else:
         scales = (_power_of_two_scales(peaks, fmt, scale_rounding),)
         divisors = convert(scales[0], values.dtype) * fmt.unit
-    scaled = _divided(blocks, expand_dims(divisors, axis + 1))
-    return _elements(_joined(scaled, x.shape[axis], axis), fmt, rounding, seed), *scales
+    divisors = expand_dims(divisors, axis + 1)
+    elements = _elements(
+        _joined(_divided(blocks, divisors), x.shape[axis], axis), fmt, rounding, seed
+    )
+    # Rounding has derivative 1, and the scales count as constants.
+    return straight_through(elements, _joined(blocks / divisors, x.shape[axis], axis)), *scales
 
 
 @operation(role="move")  # It only decodes, so `narrow` must leave its scales as they are.

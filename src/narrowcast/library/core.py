@@ -73,7 +73,11 @@ def common_type(*operands: Tracer) -> DType:
 
 def common_float(*operands: Tracer) -> Format:
     """The format of a function such as `sqrt` or `hypot` of these operands."""
-    return as_float(common_type(*operands))
+    dtype = common_type(*operands)
+    if isinstance(dtype, Format) and any(kind(x.dtype) == "f" for x in operands):
+        return dtype
+    strong = [x for x in operands if not x.weak] or operands
+    return max((as_float(x.dtype) for x in strong), key=lambda fmt: fmt.bits)
 
 
 def common_shape(*shapes: Shape) -> Shape:

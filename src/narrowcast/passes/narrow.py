@@ -133,7 +133,12 @@ def _with_options(composite: Composite, fmt: Format, narrowing: Narrowing) -> Co
     """Apply `accumulate` to the sums in a body, and `saturate` to its roundings to `fmt`."""
 
     def rule(node: Node, inputs: list[Node]) -> Node:
-        is_sum = node.op == "dot" or (node.op == "reduce" and node["combine"] == "add")
+        if node.op == "call":
+            inner = _with_options(node["composite"], fmt, narrowing)
+            return make("call", *inputs, composite=inner)
+        is_sum = node.op == "dot" or (
+            node.op in ("reduce", "cumulative") and node["combine"] == "add"
+        )
         if narrowing.accumulate and is_sum and isinstance(node.dtype, Format):
             changes: dict[str, object] = {"accumulator": narrowing.accumulate}
         elif narrowing.saturate and node.dtype == fmt and node.op in (*ARITHMETIC, "cast"):

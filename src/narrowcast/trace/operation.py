@@ -2,20 +2,21 @@
 
 An operation is a plain function over tracers. Its parameters that are annotated with `Tracer`
 are its operands, and the rest are static. Called from a user's code, it is traced into a body of
-its own and gets a source id. Called from another operation, it adds to that one's body.
+its own and gets a source id. Called from another operation, it adds to that one's body, as a
+call of its own only if it has its own derivative.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from narrowcast.errors import Error, TraceError, UnsupportedError
+from narrowcast.errors import Error, OperandTypeError, TraceError, UnsupportedError
 from narrowcast.formats import DType
 from narrowcast.formats.rounding import decode
 from narrowcast.ir import (
@@ -30,8 +31,9 @@ from narrowcast.ir import (
     placeholder,
     results,
 )
+from narrowcast.trace.context import in_body, user_line
 from narrowcast.trace.operand import Operand, implements
-from narrowcast.trace.tracer import Tracer, active_trace, lift, user_line
+from narrowcast.trace.tracer import Tracer, active_trace, lift
 from narrowcast.trace.values import check_fits
 
 Role = Literal["compute", "move", "cast"]
@@ -40,8 +42,6 @@ Indices = Tracer
 
 R = TypeVar("R")
 
-_in_body = ContextVar("in_body", default=False)
-
 
 class Operation(Generic[R]):
     def __init__(self, function: Callable[..., R], role: Role = "compute", name: str = "") -> None:
@@ -49,7 +49,10 @@ class Operation(Generic[R]):
         self.function = function
         self.role = role
         self.name = name or function.__name__.strip("_")
+        self.derivative: Any = None
+        """Set by `autodiff` where differentiating the body would be wrong."""
         self.parameters = inspect.signature(function).parameters
+        self.positional = [name for name, x in self.parameters.items() if x.kind != x.KEYWORD_ONLY]
         annotations = {name: str(value.annotation) for name, value in self.parameters.items()}
         self.indices = {name for name, text in annotations.items() if "Indices" in text}
         self.operands = self.indices | {n for n, text in annotations.items() if "Tracer" in text}
@@ -57,21 +60,28 @@ class Operation(Generic[R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         form, operands = self.bind(args, kwargs)
-        traced = _in_body.get() or any(isinstance(operand, Tracer) for operand in operands)
-        leader = Tracer if traced else next(x for x in operands if isinstance(x, Operand))
+        traced = in_body.get() or any(isinstance(operand, Tracer) for operand in operands)
+        given = (*operands, *args, *kwargs.values())
+        leader = Tracer if traced else next((x for x in given if isinstance(x, Operand)), Tracer)
         result: R = leader._apply(form, operands)
         return result
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form, list[Any]]:
         """Split a call's arguments into its operands and all the rest."""
-        if len(args) > len(self.parameters):
+        if len(args) > len(self.positional):
             raise UnsupportedError(
-                f"{self.name} takes {', '.join(self.parameters)}; got {len(args)} arguments"
+                f"{self.name} takes {', '.join(self.positional)} by position, and the rest by "
+                f"name; got {len(args)} positional arguments"
             )
         layout: list[tuple[str, int | None]] = []
         statics: list[tuple[str, Any]] = []
         operands: list[Any] = []
-        for name, value in (*zip(self.parameters, args, strict=False), *kwargs.items()):
+        given = dict(zip(self.positional, args, strict=False)) | kwargs
+        if len(given) < len(args) + len(kwargs):
+            raise OperandTypeError(f"{self.name} got an argument by position and again by name")
+        if kwargs:  # Operands are always in the order of the parameters.
+            given = {name: given[name] for name in self.parameters if name in given} | given
+        for name, value in given.items():
             if name not in self.parameters:
                 if not (name == "out" and value is None):
                     raise UnsupportedError(f"{self.name} does not support the argument {name!r}")
@@ -109,25 +119,24 @@ class Form(NamedTuple):
 
     def record(self, operands: Sequence[Tracer], source: Source | None = None) -> Any:
         """Add this call to the graph, and return a tracer for its result or a tuple of them."""
-        all_weak = bool(operands) and all(operand.weak for operand in operands)
-        if _in_body.get():
+        if in_body.get() and self.operation.derivative is None:
             return self.evaluate(operands)
-        source = source or _new_source(self.operation.name)
+        source = None if in_body.get() else source or new_source(self.operation.name)
         types = tuple(operand.node.type for operand in operands)
         weak = tuple(operand.weak for operand in operands)
         try:
             composite, is_tuple = _composite(self, types, weak, current_mode())
         except Error as error:
-            raise type(error)(f"{source}: {error}") from None
+            raise (type(error)(f"{source}: {error}") if source else error) from None
         call = make("call", *(x.node for x in operands), composite=composite, source=source)
-        if any(weak):
+        if source and any(weak):
             _check_numbers(call, source)
-        stays_weak = all_weak and composite.role == "compute"
+        stays_weak = bool(source and weak) and all(weak) and composite.role == "compute"
         outputs = tuple(Tracer(node, stays_weak and not node.shape) for node in results(call))
         return outputs if is_tuple else outputs[0]
 
 
-def _new_source(op: str) -> Source:
+def new_source(op: str) -> Source:
     trace = active_trace()
     if trace is None:
         raise TraceError(
@@ -137,17 +146,22 @@ def _new_source(op: str) -> Source:
     return Source(next(trace.source_ids), op, user_line())
 
 
+@contextmanager
+def inside_body() -> Iterator[None]:
+    token = in_body.set(True)
+    try:
+        yield
+    finally:
+        in_body.reset(token)
+
+
 @functools.lru_cache(maxsize=2048)
 def _composite(
     form: Form, types: tuple[TensorType, ...], weak: tuple[bool, ...], mode: str
 ) -> tuple[Composite, bool]:
     operands = [Tracer(placeholder(*type_), flag) for type_, flag in zip(types, weak, strict=True)]
-    token = _in_body.set(True)
-    try:
-        with math_mode(mode):
-            result = form.evaluate(operands)
-    finally:
-        _in_body.reset(token)
+    with inside_body(), math_mode(mode):
+        result = form.evaluate(operands)
     outputs = result if isinstance(result, tuple) else (result,)
     body = Graph(tuple(x.node for x in operands), tuple(lift(x).node for x in outputs))
 
@@ -159,7 +173,7 @@ def _composite(
     operation = form.operation
     names = [name for name, count in form.layout for _ in range(1 if count is None else count)]
     indices = frozenset(at for at, name in enumerate(names) if name in operation.indices)
-    composite = Composite(operation.name, body, operation.role, weak, indices, retrace)
+    composite = Composite(operation.name, body, operation.role, weak, indices, retrace, form)
     return composite, isinstance(result, tuple)
 
 
@@ -181,4 +195,8 @@ def _frozen(value: Any) -> Any:
     """A static argument as a hashable value."""
     if isinstance(value, np.ndarray | Operand):
         value = np.asarray(value).tolist()
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    if not isinstance(value, Hashable):
+        raise OperandTypeError(f"expected a number, a name or a sequence; got {value!r}")
+    return value

@@ -41,18 +41,18 @@ def power(x: Any, y: Any, **options: Any) -> Tracer:
         _refuse_negative_integers(np.asarray(y))
     is_small = isinstance(y, int | float) and not isinstance(y, bool) and abs(y) <= _SMALL_EXPONENT
     if is_small and (y == int(y) or y == 0.5):
-        return _static_power(x, y, isinstance(y, float), **options)
-    return _traced_power(x, y, **options)
+        return static_power(x, y, isinstance(y, float), **options)
+    return traced_power(x, y, **options)
 
 
 @operation(np.float_power)
 def float_power(x: Tracer, y: Tracer) -> Tracer:
     """`x ** y` in float64, whatever the operands' types."""
-    return _traced_power(convert(x, FLOAT64), y if kind(y.dtype) in "iu" else convert(y, FLOAT64))
+    return traced_power(convert(x, FLOAT64), y if kind(y.dtype) in "iu" else convert(y, FLOAT64))
 
 
 @partial(Operation, name="power")
-def _static_power(x: Tracer, exponent: float, is_float: bool) -> Tracer:
+def static_power(x: Tracer, exponent: float, is_float: bool) -> Tracer:
     """`is_float` tells 2.0 from 2, which are one key to the cache of traced operations."""
     number = lift(float(exponent) if is_float else exponent)
     x = convert(x, common_type(x, number))
@@ -62,22 +62,22 @@ def _static_power(x: Tracer, exponent: float, is_float: bool) -> Tracer:
     if exponent == 0.5:
         # Above float32's precision, a traced 0.5 could give other bits than sqrt does.
         as_root = fmt.precision <= FLOAT32.precision and fmt.smallest_positive <= 0.5 <= fmt.max
-        return _half_power(x) if as_root else _traced_power(x, number)
+        return _half_power(x) if as_root else traced_power(x, number)
     # Each rounding costs at most one ulp of float64, and that of 1 / x counts for each factor.
     roundings = count - 1 if count > 0 else -2 * count - 1
     if roundings > 3 << (FLOAT64.precision - fmt.precision):
-        return _traced_power(x, number)
+        return traced_power(x, number)
     exact_in_float32 = 0 < count * fmt.precision <= FLOAT32.precision
     base = convert(x, fmt.wide if exact_in_float32 else FLOAT64)
     return _rounded(_repeated_product(base if count > 0 else 1 / base, abs(count)), fmt)
 
 
 @partial(Operation, name="power")
-def _traced_power(x: Tracer, y: Tracer) -> Tracer:
+def traced_power(x: Tracer, y: Tracer) -> Tracer:
     dtype = at_least_int8(common_type(x, y))
     if not isinstance(dtype, Format):
         return _integer_power(*unify(x, y, dtype=dtype))
-    x, y = broadcast(convert(x, dtype), _exponent(y, dtype))
+    x, y = broadcast(convert(x, dtype), exponent_value(y, dtype))
     if kind(y.dtype) == "f":
         exponent, whole = (y, like(y, 0)), _is_whole(y)
         odd = whole & ~_is_whole(y * 0.5)
@@ -120,7 +120,7 @@ def _integer_power(x: Tracer, y: Tracer) -> Tracer:
     return where((y < 0) & (abs(x) != 1), 0, product)
 
 
-def _exponent(y: Tracer, fmt: DType) -> Tracer:
+def exponent_value(y: Tracer, fmt: DType) -> Tracer:
     """The exponent as integers or as float64. Only a Python number with a fraction is rounded."""
     if kind(y.dtype) in "iu":
         return Tracer(y.node)

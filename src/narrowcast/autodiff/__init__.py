@@ -1,0 +1,1 @@
+"""Differentiation and batching. Each replays a graph on tracers, so the results nest freely."""

@@ -1,0 +1,47 @@
+"""The `cond` and `loop` primitives, built from Python functions of flat lists of tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from narrowcast.formats import INT64
+from narrowcast.ir import Graph, make, placeholder, results
+from narrowcast.trace import Tracer, trace_nested
+
+Branch = Callable[[], Sequence[Tracer]]
+Body = Callable[[Tracer, Sequence[Tracer], Sequence[Tracer]], Sequence[Tracer]]
+"""From the trip's number, the carried values and the scanned rows, to (go, *carried, *rows)."""
+
+
+def cond(flag: Tracer, if_true: Branch, if_false: Branch) -> list[Tracer]:
+    """Whatever the branches close over becomes an operand of both."""
+    traced = [trace_nested(branch, []) for branch in (if_true, if_false)]
+    operands = list(dict.fromkeys(node for _, captured in traced for node in captured))
+    graphs = []
+    for graph, captured in traced:
+        own = dict(zip(captured, graph.inputs, strict=True))
+        inputs = tuple(own.get(node) or placeholder(*node.type) for node in operands)
+        graphs.append(Graph(inputs, graph.outputs))
+    node = make("cond", flag.node, *operands, if_true=graphs[0], if_false=graphs[1])
+    return [Tracer(result) for result in results(node)]
+
+
+def loop(
+    go: Tracer, body: Body, carried: Sequence[Tracer], scanned: Sequence[Tracer], trips: int | None
+) -> list[Tracer]:
+    """The final carried values, then the stacked rows."""
+    count = len(carried)
+    rows = [Tracer(placeholder(x.dtype, x.shape[1:])) for x in scanned]
+    graph, captured = trace_nested(
+        lambda trip, *values: body(trip, values[:count], values[count:]),
+        [Tracer(placeholder(INT64, ()), weak=True), *carried, *rows],
+    )
+    operands = [*(x.node for x in (go, *carried, *scanned)), *captured]
+    node = make("loop", *operands, body=graph, carries=count, scanned=len(rows), trips=trips)
+    return [Tracer(result) for result in results(node)]
+
+
+def flipped(x: Tracer, axis: int = 0) -> Tracer:
+    ranges = [range(size) for size in x.shape]
+    ranges[axis] = ranges[axis][::-1]
+    return Tracer(make("slice", x.node, ranges=tuple(ranges)))

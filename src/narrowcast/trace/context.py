@@ -1,0 +1,33 @@
+"""Whose code is running: the library's, or the user's and at which line."""
+
+import os
+import sys
+from contextvars import ContextVar
+from types import FrameType
+
+import numpy as np
+
+from narrowcast.errors import Error
+
+in_body = ContextVar("in_body", default=False)
+"""Whether the body of an operation is being traced. There, nothing is a view or is written to."""
+
+_LIBRARY_FOLDERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(np.__file__) + os.sep,
+)
+
+
+def user_line() -> str:
+    """The `file:line` of the innermost caller outside narrowcast and NumPy."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def locate(error: Error, call: str) -> None:
+    """Make `error` name the call and the user's line, unless it has the line already."""
+    message, line = str(error), user_line()
+    if line not in message and not in_body.get():
+        error.args = (f"{call} at {line}: {message.removeprefix(f'{call}: ')}",)
