@@ -1,0 +1,1 @@
+"""narrowcast beside its peers. Run with `./dev benchmark`."""

@@ -1,0 +1,23 @@
+import sys
+
+from benchmarks import elementwise, models, order, products
+from narrowcast.runtime.pool import thread_count
+from narrowcast.targets import host
+
+SECTIONS = {
+    "casts": elementwise.casts,
+    "chains": elementwise.chains,
+    "custom": elementwise.custom_formats,
+    "functions": elementwise.functions,
+    "matmul": products.matmul,
+    "matvec": products.matrix_vector,
+    "minilm": models.minilm,
+}
+ON_REQUEST = {"order": order.written_order}
+
+known = SECTIONS | ON_REQUEST
+if unknown := set(sys.argv[1:]) - set(known):
+    sys.exit(f"expected sections among {', '.join(known)}; got {', '.join(unknown)}")
+print(f"{host().cpu}, {host().vector_bytes * 8}-bit vectors, {thread_count()} threads")
+for name in sys.argv[1:] or SECTIONS:
+    known[name]()
