@@ -32,8 +32,11 @@ def stored(value: Any) -> Stored:
     if isinstance(value, np.ma.MaskedArray):
         raise OperandTypeError("expected a plain array; got a masked one, whose mask would be lost")
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        if value.bit_length() > 1023:
-            raise IntegerRangeError("expected a number that float64 holds; got a larger integer")
+        if value.bit_length() > 1023 or float(value) != value:
+            raise IntegerRangeError(
+                "expected an integer of up to 64 bits, or one that float64 holds; got one of "
+                f"{value.bit_length()} bits. Write it as a float, or round it once with asarray"
+            )
         value = float(value)
     try:
         array = np.asarray(value)
