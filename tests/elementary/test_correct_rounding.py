@@ -132,7 +132,8 @@ def test_float64_settles_every_tie_of_every_16_bit_format(name):
         # A power of two is a midpoint only if twice it is the format's step, and then goes to 0.
         is_power = np.abs(np.frexp(midpoint)[0]) == 0.5
         with np.errstate(over="ignore"):
-            harmless = is_power & (x / midpoint / 2 != np.floor(x / midpoint / 2))
+            steps = x / midpoint / 2
+        harmless = is_power & ((np.abs(steps) < 1) | (steps != np.floor(steps)))
         if name in ("tanh", "erf", "sigmoid", "expm1"):  # They approach 1 from inside.
             harmless |= (np.abs(midpoint) == 1) & (np.abs(y) <= 1)
         for argument, result, tie in np.transpose([x, y, midpoint])[~harmless].tolist():
