@@ -121,8 +121,10 @@ def round_numbers(numbers: Iterable[Fraction | int | float], fmt: Format) -> Dat
             value = float(number)
         except OverflowError:
             value = math.inf if number > 0 else -math.inf
-        if value == 0 and number != 0 and fmt.quantum_exponent > -1074:
-            value = math.copysign(math.ulp(0), value)  # Still zero in `fmt`, and still signed.
+        if value == 0 and number != 0 and not fmt.zero:
+            value = math.copysign(math.ulp(0), value)  # Tiny is the smallest value, but 0 is NaN.
+        elif number < 0 and not fmt.signed:
+            value = math.nan  # However small it is.
         nearest.append(value)
         excess.append((number > value) - (number < value))
     return round_to(np.array(nearest, np.float64), fmt, excess=np.array(excess, np.int8))
