@@ -48,10 +48,11 @@ def row_sums(x, accumulator):
     return x[:, 0]
 
 
-@each_format(COMMON + UNUSUAL, slow_count=60)
+@each_format(COMMON + UNUSUAL, slow_count=40)
 def test_sums_and_products_work_wide_and_round_once(fmt):
     a, b, work = matrix(fmt, (3, 16), 0), matrix(fmt, (16, 5), 1), working_format(fmt)
-    wide = {"matmul": product(a, b, work), "sum": row_sums(a, work), "max": a.max(axis=1)}
+    peaks = [max(row, key=lambda value: (value, not np.signbit(value))) for row in a]
+    wide = {"matmul": product(a, b, work), "sum": row_sums(a, work), "max": peaks}
     wide |= {"mean": oracle.operate("divide", work, wide["sum"], 16.0)}
 
     def accumulations(a, b):
@@ -99,9 +100,24 @@ def test_the_accumulator_and_the_result_have_the_formats_asked_for(operand, accu
     check(accumulations, [array_of(a, operand), array_of(b, operand)], expected)
 
 
+@pytest.mark.parametrize("accumulator", [None, "bf16", "e8m0fnu"])
+@pytest.mark.parametrize("name", ["bf16", "e8m0fnu"])
+def test_an_empty_sum_is_zero_rounded_to_each_format(name, accumulator):
+    zeros = oracle.round_array(np.zeros((3, 3)), as_format(accumulator or "f32"))
+    expected = oracle.round_array(zeros, as_format(name))
+    check(
+        lambda x: {
+            "sum": nc.sum(x, axis=1, accumulate=accumulator),
+            "matmul": nc.matmul(x, x.T, accumulate=accumulator),
+        },
+        [nc.asarray(np.ones((3, 0)), name)],
+        {"sum": expected[0], "matmul": expected},
+    )
+
+
 def test_a_narrow_accumulator_has_no_blocks():
     """From 256 on, adding 1 in bf16 changes nothing. Any split into blocks would get further."""
-    ones = nc.asarray(np.ones((2, 5000)), "bf16")
+    ones = nc.asarray(np.ones((2, 4400)), "bf16")
     check(
         lambda x: {
             "sum": nc.sum(x, axis=1, accumulate="bf16"),

@@ -27,7 +27,11 @@ def test_every_float32_casts_as_in_ml_dtypes_and_numpy(dtype, set_threads):
     cast, offsets = nc.jit(lambda x: x.astype(dtype)), np.arange(CHUNK, dtype=np.uint32)
     for start in range(0, 2**32, CHUNK):
         x = (offsets + start).view(np.float32)
-        assert count_mismatches(cast(x), x.astype(dtype)) == 0, f"from code {start:#x}"
+        # NumPy takes minutes over the overflows and underflows. Rounding is monotonic, so a
+        # chunk whose ends round alike has one answer.
+        first, last = x[[0, -1]].astype(dtype)
+        expected = np.full(CHUNK, first) if first == last else x.astype(dtype)
+        assert count_mismatches(cast(x), expected) == 0, f"from code {start:#x}"
 
 
 @pytest.mark.parametrize("operation", [np.add, np.subtract, np.multiply, np.divide])

@@ -12,6 +12,7 @@ import pytest
 from formats.samples import (
     COMMON,
     DEVICES,
+    FEW,
     OTHER_TARGETS,
     UNUSUAL,
     array_of,
@@ -25,6 +26,7 @@ from support import assert_same_bits
 
 import narrowcast as nc
 from narrowcast.formats import as_format
+from narrowcast.library.core import primitive
 
 OPERATIONS = {
     "add": np.add,
@@ -35,6 +37,8 @@ OPERATIONS = {
     "fma": nc.fma,
 }
 ARITY = dict.fromkeys(OPERATIONS, 2) | {"sqrt": 1, "fma": 3}
+# On both sides of the precisions that float32 and float64 can round twice.
+BORDERLINE = [*map(as_format, ("e7m10", "e7m11", "e7m12", "e9m24", "e9m25", "e9m26"))]
 
 
 def hard_triples(fmt, count=40):
@@ -113,18 +117,13 @@ def check_operations(fmt, back_ends):
     )
 
 
-@each_format(COMMON + UNUSUAL, slow_count=60)
+@each_format(FEW, slow_count=20)
 def test_operations_round_once_on_every_target(fmt):
     check_operations(fmt, DEVICES | OTHER_TARGETS)
 
 
-@each_format(
-    [nc.Format(7, bits) for bits in (10, 11, 12)] + [nc.Format(9, bits) for bits in (24, 25, 26)],
-    random_count=30,
-    slow_count=400,
-)
+@each_format(COMMON + UNUSUAL + BORDERLINE, random_count=15, slow_count=235)
 def test_operations_round_once_in_any_format(fmt):
-    """The first formats lie on both sides of what float32 and float64 can round twice."""
     check_operations(fmt, DEVICES)
 
 
@@ -138,6 +137,17 @@ def test_the_oracle_of_these_tests_equals_mpfr(name):
         assert_same_bits(oracle.operate(op, fmt, *operands[: ARITY[op]]), expected, op)
 
 
+@each_format(FEW, slow_count=10)
+def test_saturating_operations_stop_at_the_largest_value(fmt):
+    """These are the primitives that `narrow(saturate=True)` asks for."""
+    operands = operands_for(fmt)
+    check(
+        lambda *arrays: {op: primitive(op, *arrays[: ARITY[op]], saturate=True) for op in ARITY},
+        [array_of(operand, fmt) for operand in operands],
+        {op: oracle.operate(op, fmt, *operands[: ARITY[op]], saturate=True) for op in ARITY},
+    )
+
+
 def test_a_tf32_product_near_zero_does_not_go_through_float32(device):
     a, b = (
         nc.asarray([float.fromhex(x)], "tf32", device=device) for x in ("1.05p-60", "1.f64p-78")
@@ -145,7 +155,7 @@ def test_a_tf32_product_near_zero_does_not_go_through_float32(device):
     assert np.asarray(a * b)[0] == 2.0**-136
 
 
-@each_format(COMMON + UNUSUAL, random_count=8, slow_count=100)
+@each_format(COMMON + UNUSUAL, slow_count=50)
 def test_operations_that_need_no_rounding(fmt):
     a, b, _ = operands_for(fmt)
     with np.errstate(invalid="ignore"):

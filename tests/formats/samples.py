@@ -49,6 +49,8 @@ UNUSUAL = [
     Format(11, 40),
     Format(11, 51),
 ]
+# Tests that compile the most take only these, and leave the others to the slow suite.
+FEW = [*map(as_format, ("bf16", "f16", "f32", "f64", "e4m3fn", "e8m0fnu", "e11m51"))]
 
 SETTINGS = [(mode, saturate) for mode in oracle.MODES for saturate in (False, True)]
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -81,10 +83,15 @@ def random_format(seed):
 
 
 def each_format(formats, *, random_count=0, slow_count=0):
-    """Parametrize `fmt` over `formats` and seeded random ones, with more in the slow suite."""
+    """Parametrize `fmt` over `formats` and seeded random ones.
+
+    With a `slow_count`, the slow suite adds that many more, and the rest of the listed formats.
+    """
     randoms = [random_format(seed) for seed in range(random_count + slow_count)]
-    slow = [pytest.param(fmt, marks=pytest.mark.slow) for fmt in randoms[random_count:]]
-    return pytest.mark.parametrize("fmt", [*formats, *randoms[:random_count], *slow], ids=str)
+    quick = list(dict.fromkeys([*formats, *randoms[:random_count]]))
+    more = COMMON + UNUSUAL + randoms if slow_count else []
+    slow = [pytest.param(fmt, marks=pytest.mark.slow) for fmt in more if fmt not in quick]
+    return pytest.mark.parametrize("fmt", quick + slow, ids=str)
 
 
 # Inputs.

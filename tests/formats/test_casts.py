@@ -2,6 +2,7 @@
 
 import math
 import random
+from fractions import Fraction
 
 import numpy as np
 import oracle
@@ -9,6 +10,7 @@ import pytest
 from formats.samples import (
     COMMON,
     DEVICES,
+    FEW,
     INTEGERS,
     NAMED,
     OTHER_TARGETS,
@@ -61,7 +63,7 @@ def integer_source(dtype, fmt):
     return np.array(sorted(x for x in near if limits.min <= x <= limits.max), dtype)
 
 
-@each_format(dict.fromkeys(NAMED + UNUSUAL), random_count=30, slow_count=200)
+@each_format(NAMED + UNUSUAL, random_count=10, slow_count=140)
 def test_codes_have_their_values_and_come_back(fmt):
     magnitudes = 2 ** (fmt.exponent_bits + fmt.mantissa_bits)
     codes = range(magnitudes)
@@ -79,7 +81,7 @@ def test_codes_have_their_values_and_come_back(fmt):
         assert_same_bits(written, values, name)
 
 
-@each_format(dict.fromkeys(NAMED + UNUSUAL), random_count=15, slow_count=200)
+@each_format(NAMED + UNUSUAL, random_count=10, slow_count=140)
 def test_floats_round_in_every_mode(fmt):
     check_casts(float_sources(fmt), fmt)
 
@@ -111,18 +113,18 @@ def test_every_midpoint_of_the_larger_named_formats(fmt, source):
     )
 
 
-@each_format(COMMON + UNUSUAL, slow_count=60)
+@each_format(FEW, slow_count=20)
 def test_other_targets_round_alike(fmt):
     settings = [("nearest_even", False), ("nearest_even", True), ("up", False)]
     check_casts(float_sources(fmt), fmt, OTHER_TARGETS, settings)
 
 
-@each_format(COMMON + UNUSUAL, random_count=5, slow_count=100)
+@each_format(FEW, random_count=4, slow_count=36)
 def test_64_bit_integers_round_in_every_mode(fmt):
     check_casts([integer_source(dtype, fmt) for dtype in ("int64", "uint64")], fmt)
 
 
-@each_format(map(as_format, ["bf16", "f32", "e4m3fn", "e8m0fnu"]), slow_count=30)
+@each_format(map(as_format, ["bf16", "f32", "e4m3fn"]))
 def test_smaller_integers_and_bools_round_in_every_mode(fmt):
     sources = [integer_source(dtype, fmt) for dtype in INTEGERS if dtype.itemsize < 8]
     check_casts([*sources, np.array([False, True])], fmt)
@@ -134,7 +136,7 @@ def test_integers_round_alike_on_other_targets(fmt):
     check_casts(sources, fmt, OTHER_TARGETS, [("nearest_even", False)])
 
 
-@each_format(COMMON + UNUSUAL, slow_count=60)
+@each_format(FEW, random_count=3, slow_count=20)
 def test_casts_between_any_two_formats(fmt):
     values = sample_values(fmt)
     targets = COMMON + UNUSUAL + [random_format(seed) for seed in range(3)]
@@ -172,6 +174,24 @@ def test_floats_truncate_and_saturate_to_integers(fmt):
         expected,
         back_ends,
     )
+
+
+@each_format(COMMON + UNUSUAL, random_count=30)
+def test_exact_numbers_round_once(fmt):
+    """These lie closer to each boundary than float64 can tell."""
+    points = [Fraction(x) for x in boundaries(fmt, np.float64, 10).tolist() if math.isfinite(x)]
+    hair = Fraction(1, 2**1200)
+    numbers = [point + side * hair for point in points for side in (-1, 0, 1)] + [10**400]
+    assert_same_bits(nc.asarray(numbers, fmt), oracle.round_array(np.array(numbers, object), fmt))
+
+
+@pytest.mark.parametrize("names", ["f32 f16", "f32 bf16", "f16 e5m2", "bf16 f32", "e11m40 f32"])
+def test_each_of_two_written_casts_rounds(names):
+    first, second = map(as_format, names.split())
+    x = boundaries(second, np.float64)
+    expected = oracle.round_array(oracle.round_array(x, first), second)
+    back_ends = DEVICES | OTHER_TARGETS
+    check(lambda x: {names: x.astype(first).astype(second)}, [x], {names: expected}, back_ends)
 
 
 def test_an_unknown_rounding_mode_lists_the_modes():

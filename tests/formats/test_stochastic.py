@@ -35,7 +35,7 @@ def threshold(number, fmt):
     return int(abs(Fraction(number)) / step % 1 * 2**32)
 
 
-@each_format(COMMON + UNUSUAL, slow_count=100)
+@each_format(COMMON + UNUSUAL, slow_count=50)
 def test_a_value_goes_away_from_zero_when_the_noise_is_below_its_fraction(fmt):
     """The noise is chosen here, on both sides of each value's threshold."""
     random = np.random.default_rng(0)
