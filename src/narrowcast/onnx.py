@@ -4,13 +4,14 @@ import os
 
 import onnx
 
+from narrowcast.api.backend import Backend
 from narrowcast.api.model import Model
 from narrowcast.driver.pipeline import check_device
 from narrowcast.errors import ModelError, OperandTypeError
 from narrowcast.importer.files import read_model
 from narrowcast.importer.source_graph import SourceGraph
 
-__all__ = ["Model", "load"]
+__all__ = ["Backend", "Model", "load"]
 
 
 def load(source: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None = None) -> Model:

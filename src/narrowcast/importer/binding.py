@@ -14,7 +14,7 @@ from narrowcast.importer.source_graph import SourceGraph, SourceNode
 from narrowcast.ir import Graph, Node, TensorType, constant, placeholder
 from narrowcast.passes.inline import inline
 from narrowcast.reference import interpret
-from narrowcast.trace import Tracer
+from narrowcast.trace import Operation, Tracer, lift
 
 _FOLD_LIMIT = 64
 
@@ -58,6 +58,12 @@ def _import_node(node: SourceNode, values: Mapping[str, Node]) -> list[Node]:
             arguments[parameter] = Tracer(value)
     form, operands = operation.bind((), arguments)
     form = form._replace(statics=(*form.statics, *numbers.items()))
+    if operation.sizes:
+        measure = Operation(operation.sizes, name=operation.name)
+        measured = form._replace(operation=measure).record(list(map(lift, operands)), node.source)
+        sizes = tuple(_known_value(measured.node, "sizes", node))
+        form = form._replace(statics=(*form.statics, ("sizes", sizes)))
+    operands = list(map(lift, operands))
     results = form.record(operands, node.source)
     return [x.node for x in (results if isinstance(results, tuple) else [results])]
 

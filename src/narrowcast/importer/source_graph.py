@@ -8,10 +8,10 @@ import onnx
 import narrowcast.importer.operators  # noqa: F401  (fills the table of operators)
 from narrowcast.errors import ModelError, UnsupportedError
 from narrowcast.formats import DType
-from narrowcast.importer.registry import find_operator
+from narrowcast.importer.registry import Operator, find_operator
 from narrowcast.importer.tensors import attribute_value, constant_of, element_type, tensor_constant
 from narrowcast.ir import Node, Outline, Shape, Source, Step
-from narrowcast.trace import Operation
+from narrowcast.trace import Tracer
 
 
 class ValueType(NamedTuple):
@@ -34,7 +34,7 @@ class ValueType(NamedTuple):
 
 class SourceNode(NamedTuple):
     source: Source
-    operation: Operation[Any]
+    operation: Operator
     inputs: list[tuple[str, str]]
     """The parameter that each input goes to, and the input's name."""
     attributes: dict[str, Any]
@@ -66,7 +66,7 @@ class SourceGraph:
             steps.append(Step(node.source, data, positions, node.outputs))
         return Outline(steps, list(self.inputs), self.outputs)
 
-    def _operation(self, node: onnx.NodeProto) -> Operation[Any] | None:
+    def _operation(self, node: onnx.NodeProto) -> Operator | None:
         domain = _domain(node.domain)
         return find_operator(domain, node.op_type, self._opsets.get(domain, 0))
 
@@ -106,7 +106,7 @@ class SourceGraph:
             raise ModelError(f"the model's output {undefined[0]!r} is defined by no node")
 
 
-def _source_node(node: onnx.NodeProto, source: Source, operation: Operation[Any]) -> SourceNode:
+def _source_node(node: onnx.NodeProto, source: Source, operation: Operator) -> SourceNode:
     parameters = list(operation.positional)
     if parameters and parameters[-1] in operation.sequences:
         parameters += parameters[-1:] * len(node.input)
@@ -114,6 +114,11 @@ def _source_node(node: onnx.NodeProto, source: Source, operation: Operation[Any]
         raise UnsupportedError(f"{source}: expected {parameters}; got {len(node.input)} inputs")
     inputs = [(key, name) for key, name in zip(parameters, node.input, strict=False) if name]
     attributes = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
+    for name in operation.operands.intersection(attributes):
+        if isinstance(attributes[name], onnx.TensorProto):
+            attributes[name] = Tracer(tensor_constant(attributes[name]))
+    if "output_count" in operation.parameters:
+        attributes["output_count"] = len(node.output)
     return SourceNode(source, operation, inputs, attributes, tuple(node.output))
 
 

@@ -39,6 +39,8 @@ def tensor_constant(tensor: TensorProto) -> Node:
 
 def attribute_value(attribute: AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

@@ -1,5 +1,7 @@
-"""The ONNX operators, by family. Importing a module adds its operators to the table."""
+"""The ONNX operators, by family. Every module here is imported, which registers its operators."""
 
-from narrowcast.importer.operators import elementwise, layers, reductions, shapes
+import importlib
+import pkgutil
 
-__all__ = ["elementwise", "layers", "reductions", "shapes"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
