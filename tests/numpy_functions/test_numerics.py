@@ -127,3 +127,9 @@ def test_empty_arrays_are_zeros():
     x = nc.asarray([1, 2], "bf16")
     for empty in (np.empty_like(x), np.empty(2, x.dtype, like=x)):
         assert (empty.dtype, empty.tolist()) == (x.dtype, [0, 0])
+
+
+def test_vector_products_take_a_result_type():
+    v, m = nc.asarray([256, 1], "bf16"), nc.asarray([[1, 1], [1, 1]], "bf16")
+    for product, operands in [(np.vecdot, (m, v)), (np.matvec, (m, v)), (np.vecmat, (v, m))]:
+        assert_same_bits(product(*operands, dtype=np.float32), [257, 257])

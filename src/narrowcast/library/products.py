@@ -102,23 +102,23 @@ def tensordot(a: Tracer, b: Tracer, axes: Any = 2) -> Tracer:
 
 
 @operation(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Tracer, x2: Tracer, *, axis: int = -1) -> Tracer:
+def vecdot(x1: Tracer, x2: Tracer, *, axis: int = -1, dtype: FormatLike | None = None) -> Tracer:
     row, column = moveaxis(x1, axis, -1)[..., None, :], moveaxis(x2, axis, -1)[..., None]
-    return squeeze(matmul(row, column), (-2, -1))
+    return squeeze(matmul(row, column, dtype=dtype), (-2, -1))
 
 
 @operation(np.matvec)
-def matvec(x1: Tracer, x2: Tracer) -> Tracer:
+def matvec(x1: Tracer, x2: Tracer, *, dtype: FormatLike | None = None) -> Tracer:
     require_rank(x1, 2)
     require_rank(x2, 1)
-    return squeeze(matmul(x1, x2[..., None]), -1)
+    return squeeze(matmul(x1, x2[..., None], dtype=dtype), -1)
 
 
 @operation(np.vecmat)
-def vecmat(x1: Tracer, x2: Tracer) -> Tracer:
+def vecmat(x1: Tracer, x2: Tracer, *, dtype: FormatLike | None = None) -> Tracer:
     require_rank(x1, 1)
     require_rank(x2, 2)
-    return squeeze(matmul(x1[..., None, :], x2), -2)
+    return squeeze(matmul(x1[..., None, :], x2, dtype=dtype), -2)
 
 
 @operation(np.outer)
