@@ -13,7 +13,7 @@ from narrowcast.formats.rounding import decode
 from narrowcast.ir import Graph, Source, current_mode, placeholder
 from narrowcast.schedule.access import Strides
 from narrowcast.trace import Stored, Tracer, lift, tracing
-from narrowcast.trace.tracer import user_line
+from narrowcast.trace.context import user_line
 from narrowcast.trace.tree import Structure, flatten
 from narrowcast.trace.values import check_fits
 

@@ -76,7 +76,9 @@ def common_float(*operands: Tracer) -> Format:
     dtype = common_type(*operands)
     if isinstance(dtype, Format) and any(kind(x.dtype) == "f" for x in operands):
         return dtype
-    strong = [x for x in operands if not x.weak] or operands
+    strong = [x for x in operands if not x.weak]
+    if all(kind(x.dtype) == "b" for x in strong):
+        return as_float(dtype)
     return max((as_float(x.dtype) for x in strong), key=lambda fmt: fmt.bits)
 
 

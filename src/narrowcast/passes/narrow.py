@@ -38,7 +38,7 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
     def rule(node: Node, inputs: list[Node]) -> Rewritten:
         if node.op == "call" and node.source:
             fmt = assignment.formats.get(node.source.id)
-            if node["composite"].role == "move" and not any(node["composite"].weak):
+            if only_moves(node["composite"]):
                 return _call(node, _retraced(node, inputs), inputs)
             if fmt and not (inputs and all(node["composite"].weak)):
                 return narrowed_call(node, inputs, fmt)
@@ -58,8 +58,12 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
             return (rounded(inputs[0], call.inputs[0] in constants),)
         gives_floats = any(isinstance(output.dtype, Format) for output in outputs)
         operands = []
-        for old, new, weak in zip(call.inputs, inputs, original.weak, strict=True):
-            if weak:  # The operation itself rounds a Python number, or uses its exact value.
+        for at, (old, new) in enumerate(zip(call.inputs, inputs, strict=True)):
+            if at in original.indices:
+                new = _cast(new, old.dtype, call.source)
+            elif original.weak[
+                at
+            ]:  # The operation itself rounds a Python number, or uses its exact value.
                 new = _clamped_number(new, fmt) if gives_floats else new
             elif isinstance(new.dtype, Format):
                 new = rounded(new, old in constants)
@@ -72,6 +76,12 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
 
     outputs = replay(graph, graph.inputs, rule)
     return Graph(graph.inputs, tuple(_in_types_of(graph.outputs, outputs)))
+
+
+def only_moves(composite: Composite) -> bool:
+    """A Python number among the data has to be rounded, so that is not only moving."""
+    numbers = (weak for at, weak in enumerate(composite.weak) if at not in composite.indices)
+    return composite.role == "move" and not any(numbers)
 
 
 def constant_values(graph: Graph, assignment: Assignment) -> set[Node]:
