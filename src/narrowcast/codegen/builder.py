@@ -223,6 +223,10 @@ class Pointer:
                 f"llvm.masked.store.{value.suffix}.p0", value, f"ptr {self.name}", mask
             )
 
+    def prefetch(self) -> None:
+        """Ask for this cache line. It need not exist."""
+        self.builder.perform("llvm.prefetch.p0", f"ptr {self.name}", "i32 0", "i32 2", "i32 1")
+
     def gather(self, offsets: Value) -> Value:
         """The elements at `offsets`, every one of which must be in bounds."""
         lanes = offsets.lanes

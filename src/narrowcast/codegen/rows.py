@@ -19,6 +19,8 @@ from narrowcast.codegen.legalize import (
 from narrowcast.codegen.values import Value
 from narrowcast.schedule.kernels import Body, Instruction
 
+_ROWS_AHEAD = 4
+
 
 class Row:
     def __init__(
@@ -115,7 +117,10 @@ class Row:
     ) -> Value:
         lookup = _lookup(operand, index)
         if instruction.step == "next" and lookup.lanes == 1:
-            return (operand.pointer + lookup + start).load(self.lanes, count)
+            pointer = operand.pointer + lookup + start
+            if self.axis == -2:  # A strip is too short for the hardware to see the next one coming.
+                (pointer + operand.strides[-1] * _ROWS_AHEAD).prefetch()
+            return pointer.load(self.lanes, count)
         offsets = self._offsets(instruction, operand, start, count) + lookup
         return operand.base[offsets] if offsets.lanes == 1 else operand.base.gather(offsets)
 

@@ -61,9 +61,7 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
         for at, (old, new) in enumerate(zip(call.inputs, inputs, strict=True)):
             if at in original.indices:
                 new = _cast(new, old.dtype, call.source)
-            elif original.weak[
-                at
-            ]:  # The operation itself rounds a Python number, or uses its exact value.
+            elif original.weak[at]:  # The operation rounds it, or uses its exact value.
                 new = _clamped_number(new, fmt) if gives_floats else new
             elif isinstance(new.dtype, Format):
                 new = rounded(new, old in constants)
