@@ -31,8 +31,8 @@ class Array(Operand):
 
     __slots__ = ("_data", "_device", "_dtype")
 
-    def __init__(self, data: Data, dtype: DType, device: str = "cpu") -> None:
-        self._data, self._dtype, self._device = data, dtype, device
+    def __init__(self, data: Data, dtype: DType, device: str = "cpu", scalar: bool = False) -> None:
+        self._data, self._dtype, self._device, self._scalar = data, dtype, device, scalar
 
     @property
     def shape(self) -> Shape:
@@ -46,16 +46,8 @@ class Array(Operand):
     def device(self) -> str:
         return self._device
 
-    @property
-    def itemsize(self) -> int:
-        return self._data.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self._data.nbytes
-
     def to_device(self, device: str) -> Array:
-        return Array(self._data, self._dtype, check_device(device))
+        return Array(self._data, self._dtype, check_device(device), self._scalar)
 
     def to_bits(self) -> Data:
         """The codes, as a view in the smallest NumPy unsigned type that holds them."""
@@ -63,6 +55,9 @@ class Array(Operand):
 
     def _stored(self) -> tuple[Data, DType]:
         return self._data, self._dtype
+
+    def _holding(self, data: Data, dtype: DType) -> Array:
+        return Array(data, dtype, self._device)
 
     @staticmethod
     def _apply(form: Form, operands: list[Any]) -> Any:
@@ -92,7 +87,10 @@ class Array(Operand):
     def tolist(self) -> Any:
         return decode(self._data, self._dtype).tolist()
 
-    def item(self) -> Any:
+    def item(self, *index: Any) -> Any:
+        if index:
+            key = index[0] if len(index) == 1 else index
+            return (self if isinstance(key, tuple) else self.ravel())[key].item()
         if self.size != 1:
             raise ShapeError(f"expected an array of one element; got shape {self.shape}")
         return decode(self._data, self._dtype).item()
@@ -134,7 +132,7 @@ class Array(Operand):
 
 
 def as_arrays(values: Sequence[Stored], device: str) -> list[Array]:
-    return [Array(value.data, value.dtype, device) for value in values]
+    return [Array(value.data, value.dtype, device, not value.data.ndim) for value in values]
 
 
 def device_of(values: Iterable[Any]) -> str:

@@ -28,7 +28,7 @@ def asarray(x: Any, dtype: FormatLike | None = None, *, device: str | None = Non
     if isinstance(x, list | tuple) and _holds_arrays(x):
         x = np.stack([asarray(item, dtype) for item in x])
     if isinstance(x, Tracer):
-        return x if wanted is None else x.astype(wanted)
+        return x if wanted is None else x.astype(wanted, copy=False)
     device = check_device(device or device_of([x]))
     x = (x if isinstance(x, Array) else _read(x, wanted)).to_device(device)
     return x if wanted is None or wanted == x.dtype else x.astype(wanted)

@@ -65,6 +65,11 @@ def positive(x: Tracer) -> Tracer:
     return x
 
 
+@operation(np.conjugate, role="move")
+def conjugate(x: Tracer) -> Tracer:
+    return unify(x, dtype=at_least_int8(x.dtype))[0]
+
+
 @operation(np.absolute)
 def absolute(x: Tracer) -> Tracer:
     return x if x.dtype == BOOL else primitive("absolute", x)

@@ -1,100 +1,261 @@
-"""Indexing and `take`. An index out of range is an error, also one known only at run time."""
+"""Reading and replacing elements by their indices. None of these functions rounds.
+
+An index out of range is an error, also one known only at run time.
+"""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from narrowcast.errors import ArgumentError, IndexRangeError, UnsupportedError
+from narrowcast.errors import ArgumentError, IndexRangeError, ShapeError, TraceError
 from narrowcast.formats import INT64, UINT64
-from narrowcast.library.arithmetic import minimum
-from narrowcast.library.core import convert, normalize_axis, primitive, require_kind, reshaped
-from narrowcast.library.shapes import moveaxis, ravel
-from narrowcast.trace import Indices, Operand, Tracer, implements, operation
+from narrowcast.ir import Shape
+from narrowcast.library.arithmetic import maximum, minimum
+from narrowcast.library.core import (
+    broadcast,
+    common_shape,
+    common_type,
+    convert,
+    normalize_axis,
+    positions,
+    primitive,
+    require_kind,
+    reshaped,
+    size_value,
+    stretch,
+)
+from narrowcast.library.keys import Key, Selection, read_key
+from narrowcast.library.logic import where
+from narrowcast.library.shapes import moveaxis, ravel, transpose
+from narrowcast.trace import Indices, Operand, Operation, Tracer, implements, lift, operation
 
 
-@operation(np.take, role="move")
-def take(a: Tracer, indices: Indices, axis: int | None = None, *, mode: str = "raise") -> Tracer:
-    if mode not in ("raise", "clip"):
-        raise ArgumentError(f"mode must be 'raise' or 'clip'; got {mode!r}")
-    if axis is None:
-        a, axis = ravel(a), 0
-    axis = normalize_axis(axis, a.ndim)
+def checked(indices: Tracer, size: int, mode: str = "raise") -> Tracer:
+    """`indices` as int64 in [0, size), by one of NumPy's modes."""
+    if mode not in ("raise", "wrap", "clip"):
+        raise ArgumentError(f"mode must be 'raise', 'wrap' or 'clip'; got {mode!r}")
     if indices.size:
-        require_kind(indices.dtype, "iu")
+        require_kind(indices.dtype, "iub")
     if indices.dtype == UINT64:
-        indices = minimum(indices, 2**63 - 1)
+        indices = indices % size if mode == "wrap" and size else minimum(indices, 2**63 - 1)
     indices = convert(indices, INT64)
-    if mode == "raise" or a.shape[axis] == 0:
-        indices = primitive("check_index", indices, size=a.shape[axis])
-    return primitive("take", a, indices, axis=axis)
+    if mode == "raise" or not size:
+        return primitive("check_index", indices, size=size)
+    limit = size_value(size)
+    return indices % limit if mode == "wrap" else minimum(maximum(indices, 0), limit - 1)
+
+
+def flat_index(indices: Sequence[Tracer], sizes: Shape) -> Tracer:
+    """The row-major position that arrays of indices, one for each size, point to together."""
+    index_shape(indices)
+    flat = checked(indices[0], sizes[0])
+    for index, size in zip(indices[1:], sizes[1:], strict=True):
+        flat = flat * size_value(size) + checked(index, size)
+    return flat
+
+
+def gather(x: Tracer, indices: Sequence[Tracer], axis: int = 0) -> Tracer:
+    """`x[i, j, ...]` for arrays of indices that broadcast, on the axes from `axis` on."""
+    end = axis + len(indices)
+    merged = reshaped(x, (*x.shape[:axis], math.prod(x.shape[axis:end]), *x.shape[end:]))
+    return primitive("take", merged, flat_index(indices, x.shape[axis:end]), axis=axis)
+
+
+def scatter(x: Tracer, indices: Sequence[Tracer], updates: Tracer, combine: str = "set") -> Tracer:
+    """`x` with `x[i, j, ...]` replaced by `updates`, or combined with them, in row-major order.
+
+    `combine` is `"set"`, `"add"`, `"multiply"`, `"minimum"` or `"maximum"`. Every step rounds to
+    the type of `x` and `updates`, so widen them first to round once.
+    """
+    sizes, rest = x.shape[: len(indices)], x.shape[len(indices) :]
+    flat = flat_index(indices, sizes)
+    rows = reshaped(stretch(updates, (*flat.shape, *rest)), (flat.size, *rest))
+    merged = reshaped(x, (math.prod(sizes), *rest))
+    return reshaped(primitive("scatter", merged, ravel(flat), rows, combine=combine), x.shape)
+
+
+def along_axis(indices: Tracer, axis: int, shape: Shape) -> list[Tracer]:
+    """An index array for each axis of `shape`: `indices` for `axis`, and counting for the rest."""
+    if indices.ndim != len(shape):
+        raise ShapeError(f"expected indices of rank {len(shape)}; got shape {indices.shape}")
+    require_kind(indices.dtype, "iu")
+    return [indices if other == axis else counting(shape, other) for other in range(len(shape))]
+
+
+def counting(shape: Shape, axis: int) -> Tracer:
+    """The indices along one axis, shaped to broadcast against `shape`."""
+    return reshaped(positions(shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1)))
 
 
 def sliced(a: Tracer, axis: int, picked: slice) -> Tracer:
     """`a` cut along one axis."""
-    ranges = [range(size) for size in a.shape]
-    ranges[axis] = ranges[axis][picked]
-    return primitive("slice", a, ranges=tuple(ranges))
+    return _cut(a, axis, range(a.shape[axis])[picked])
+
+
+def with_slice(x: Tracer, ranges: Sequence[range], values: Tracer) -> Tracer:
+    """`x` with the slice at `ranges` replaced by `values`."""
+    axis = next((at for at, size in enumerate(x.shape) if ranges[at] != range(size)), None)
+    if axis is None or not values.size:
+        return values if axis is None else x
+    picked = ranges[axis]
+    others = [*ranges[:axis], range(len(picked)), *ranges[axis + 1 :]]
+    slab = with_slice(_cut(x, axis, picked), others, values)
+    if picked.step < 0:
+        picked, slab = picked[::-1], sliced(slab, axis, slice(None, None, -1))
+    if picked.step == 1 or len(picked) == 1:
+        before, after = range(picked[0]), range(picked[-1] + 1, x.shape[axis])
+        parts = (_cut(x, axis, before), slab, _cut(x, axis, after))
+        return primitive("concat", *(part for part in parts if part.size), axis=axis)
+    rows = positions(len(picked)) * picked.step + picked.start
+    return moveaxis(scatter(moveaxis(x, axis, 0), [rows], moveaxis(slab, axis, 0)), 0, axis)
+
+
+def fitted(values: Tracer, shape: Shape) -> Tracer:
+    """`values` stretched to `shape`. As in NumPy's assignment, it may lose leading axes of 1."""
+    return stretch(reshaped(values, fitting_shape(values.shape, shape)), shape)
+
+
+def fitting_shape(given: Shape, shape: Shape) -> Shape:
+    extra = max(len(given) - len(shape), 0)
+    pairs = zip(reversed(given), reversed((1,) * extra + shape), strict=False)
+    if any(size not in (1, wanted) for size, wanted in pairs):
+        raise ShapeError(f"expected values that broadcast to {shape}; got shape {given}")
+    return given[extra:]
+
+
+def selected_shape(selection: Selection, arrays: Sequence[Any]) -> Shape:
+    rest = [size for axis, size in enumerate(selection.shape) if axis not in selection.axes]
+    return (*rest[: selection.place], *index_shape(arrays), *rest[selection.place :])
+
+
+def read(a: Operand, key: Key) -> Any:
+    if key.has_traced_mask:
+        raise TraceError(
+            "the size of x[mask] depends on a traced mask. Write np.where(mask, x, 0), or "
+            "x[...] = np.where(mask, x + y, x) for x[mask] += y"
+        )
+    return getitem(a, key.arrays, key.selection)
 
 
 @implements(operator.getitem)
-def subscript(a: Operand, key: Any) -> Tracer:
-    """Separates the arrays in a key from the rest of it, which is static."""
-    pattern: list[Any] = []
-    arrays: list[Any] = []
-    for item in key if isinstance(key, tuple) else (key,):
-        if item is None or item is Ellipsis:
-            pattern.append(item)
-        elif isinstance(item, slice):
-            bounds = (item.start, item.stop, item.step)
-            pattern.append(tuple(None if at is None else operator.index(at) for at in bounds))
-        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
-            pattern.append(int(item))
-        else:
-            pattern.append("array")
-            arrays.append(item)
-    return getitem(a, arrays, pattern)
+def subscript(a: Operand, key: Any) -> Any:
+    return read(a, read_key(key, a.shape))
 
 
 @operation(role="move")
-def getitem(a: Tracer, arrays: Sequence[Indices], pattern: tuple[Any, ...]) -> Tracer:
-    """`pattern` has a tuple for each slice, and `"array"` for each of `arrays`."""
-    used = sum(item is not None and item is not Ellipsis for item in pattern)
-    if used > a.ndim or pattern.count(Ellipsis) > 1:
-        raise IndexRangeError(f"expected at most {a.ndim} indices and one ellipsis; got {used}")
-    if sum(array.ndim > 0 for array in arrays) > 1:
-        raise UnsupportedError("expected at most one array in an index; use np.take for each axis")
-    # NumPy puts the indexed axes first if anything stands between an array and an integer.
-    advanced = [at for at, item in enumerate(pattern) if isinstance(item, int | str)]
-    separated = bool(advanced) and advanced[-1] - advanced[0] >= len(advanced)
-
-    axis, remaining, indexed_axes = 0, iter(arrays), range(0)
-    skipped = a.ndim - used
-    for item in pattern:
-        if item is Ellipsis:
-            axis += skipped
-        elif item is None:
-            a, axis = reshaped(a, (*a.shape[:axis], 1, *a.shape[axis:])), axis + 1
-        elif isinstance(item, tuple):
-            if item[2] == 0:
-                raise ArgumentError("expected a slice with a nonzero step; got 0")
-            a, axis = sliced(a, axis, slice(*item)), axis + 1
-        elif isinstance(item, int):
-            a = _pick(a, axis, item)
-        else:
-            indices = next(remaining)
-            a = take(a, indices, axis)
-            indexed_axes = range(axis, axis + indices.ndim) or indexed_axes
-            axis += indices.ndim
-    return moveaxis(a, indexed_axes, range(len(indexed_axes))) if separated else a
+def getitem(a: Tracer, arrays: Sequence[Indices], selection: Selection) -> Tracer:
+    part = _part(a, selection)
+    if not arrays:
+        return part
+    axes, place = selection.axes, selection.place
+    return gather(moveaxis(part, axes, range(place, place + len(axes))), arrays, place)
 
 
-def _pick(a: Tracer, axis: int, index: int) -> Tracer:
-    size = a.shape[axis]
-    if not -size <= index < size:
-        raise IndexRangeError(f"index {index} is out of range for an axis of size {size}")
-    one = sliced(a, axis, slice(index, index + 1 or None))
-    return reshaped(one, (*a.shape[:axis], *a.shape[axis + 1 :]))
+@operation(role="move")
+def setitem(
+    a: Tracer, arrays: Sequence[Indices], values: Tracer, selection: Selection, combine: str = "set"
+) -> Tracer:
+    """`a` after `a[key] = values`. Their types differ only under `narrow`, and neither rounds."""
+    dtype = common_type(a, values)
+    a, values = convert(a, dtype), fitted(convert(values, dtype), selected_shape(selection, arrays))
+    if arrays:
+        axes, place, rank = selection.axes, selection.place, len(index_shape(arrays))
+        rows = moveaxis(_part(a, selection), axes, range(len(axes)))
+        updates = moveaxis(values, range(place, place + rank), range(rank))
+        values = moveaxis(scatter(rows, arrays, updates, combine), range(len(axes)), axes)
+    elif combine != "set":
+        values = primitive(combine, _part(a, selection), values)
+    return _with_part(a, selection, values)
+
+
+def _set_where(a: Tracer, mask: Indices, values: Tracer, selection: Selection) -> Tracer:
+    """`a` after `a[..., mask] = values`, where every element chosen gets the same values."""
+    axes, place = selection.axes, selection.place
+    rest = [axis for axis in range(len(selection.shape)) if axis not in axes]
+    sizes = [selection.shape[axis] for axis in rest]
+    before, after = sizes[:place], sizes[place:]
+    if values.ndim > len(after) and values.shape[-len(after) - 1] != 1:
+        raise TraceError(
+            f"a traced mask chooses an unknown number of elements; got values of shape "
+            f"{values.shape}. Write x[...] = np.where(mask, values, x)"
+        )
+    values = reshaped(fitted(values, (*before, 1, *after)), (*before, *[1] * len(axes), *after))
+    order = [*rest[:place], *axes, *rest[place:]]
+    values = transpose(values, [order.index(axis) for axis in range(len(order))])
+    mask = reshaped(mask, (*mask.shape, *[1] * (len(order) - 1 - axes[-1])))
+    chosen = where(mask, values, _part(a, selection))
+    return _with_part(convert(a, chosen.dtype), selection, chosen)
+
+
+set_where = Operation(_set_where, "move", "setitem")
+
+
+@operation(np.take, role="move")
+def take(a: Tracer, indices: Indices, axis: int | None = None, *, mode: str = "raise") -> Tracer:
+    if axis is None or not a.ndim:
+        a, axis = ravel(a), axis or 0
+    axis = normalize_axis(axis, a.ndim)
+    return primitive("take", a, checked(indices, a.shape[axis], mode), axis=axis)
+
+
+@operation(np.take_along_axis, role="move")
+def take_along_axis(arr: Tracer, indices: Indices, axis: int | None = -1) -> Tracer:
+    if axis is None:
+        arr, axis = ravel(arr), 0
+    return gather(arr, along_axis(indices, normalize_axis(axis, arr.ndim), arr.shape))
+
+
+@operation(np.choose, role="move")
+def choose(a: Indices, choices: Sequence[Tracer], *, mode: str = "raise") -> Tracer:
+    if not choices:
+        raise ShapeError("expected at least one choice; got none")
+    if mode == "raise":  # Unlike an index, a choice does not count from the end.
+        require_kind(a.dtype, "iub")
+        a = where(a < 0, convert(a, INT64) - len(choices), a) if a.dtype != UINT64 else a
+    picks = checked(a, len(choices), mode)
+    return select([picks == index for index in range(len(choices))], choices, choices[-1])
+
+
+@operation(np.select, role="move")
+def select(
+    condlist: Sequence[Indices], choicelist: Sequence[Tracer], default: Tracer | None = None
+) -> Tracer:
+    if not condlist or len(condlist) != len(choicelist):
+        counts = f"{len(condlist)} and {len(choicelist)}"
+        raise ShapeError(f"expected a choice for each of one or more conditions; got {counts}")
+    default = lift(0) if default is None else default
+    dtype = common_type(default, *choicelist)
+    result = convert(default, dtype)
+    for condition, choice in zip(reversed(condlist), reversed(choicelist), strict=True):
+        require_kind(condition.dtype, "b")
+        result = primitive("select", *broadcast(condition, convert(choice, dtype), result))
+    return result
+
+
+def index_shape(arrays: Sequence[Any]) -> Shape:
+    try:
+        return common_shape(*(array.shape for array in arrays))
+    except ShapeError:
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise IndexRangeError(f"expected indices that broadcast; got shapes {shapes}") from None
+
+
+def _cut(a: Tracer, axis: int, picked: range) -> Tracer:
+    ranges = [picked if at == axis else range(size) for at, size in enumerate(a.shape)]
+    return primitive("slice", a, ranges=tuple(ranges))
+
+
+def _part(a: Tracer, selection: Selection) -> Tracer:
+    is_whole = selection.ranges == tuple(map(range, a.shape))
+    return reshaped(
+        a if is_whole else primitive("slice", a, ranges=selection.ranges), selection.shape
+    )
+
+
+def _with_part(a: Tracer, selection: Selection, part: Tracer) -> Tracer:
+    return with_slice(a, selection.ranges, reshaped(part, tuple(map(len, selection.ranges))))

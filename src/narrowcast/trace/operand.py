@@ -1,7 +1,8 @@
 """What `Array` and `Tracer` share: NumPy's operators, methods and dispatch protocols.
 
 Each of them only looks up the library function that stands for a NumPy function, so a new
-function in `library/` works everywhere at once, eagerly and under `jit`.
+function in `library/` works everywhere at once, eagerly and under `jit`. Those functions are pure.
+What a call does to memory, such as making a view or filling `out=`, is wrapped around them.
 """
 
 from __future__ import annotations
@@ -9,13 +10,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from narrowcast.errors import OperandTypeError, UnsupportedError
-from narrowcast.formats import DType
+from narrowcast.errors import Error, OperandTypeError, UnsupportedError
+from narrowcast.formats import Data, DType, storage
 from narrowcast.ir import Shape
+from narrowcast.trace.context import in_body, locate, user_line
 
 if TYPE_CHECKING:
     from narrowcast.trace.operation import Form
@@ -23,22 +25,51 @@ if TYPE_CHECKING:
 IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}
 """The library's function for each NumPy function, and for each method that has none."""
 
+WRAPPERS: dict[object, Callable[..., Any]] = {}
+"""What a user's call goes through first, as `wrapper(function, *args, **kwargs)`."""
+
 T = TypeVar("T", bound="Operand")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def implements(*numpy_functions: object) -> Callable[[F], F]:
+def _registrar(
+    table: dict[object, Callable[..., Any]], keys: tuple[object, ...]
+) -> Callable[[F], F]:
     def register(function: F) -> F:
-        IMPLEMENTATIONS.update(dict.fromkeys(numpy_functions, function))
+        table.update(dict.fromkeys(keys, function))
         return function
 
     return register
 
 
-def dispatch(function: Any, *args: Any, **kwargs: Any) -> Any:
+def implements(*numpy_functions: object) -> Callable[[F], F]:
+    return _registrar(IMPLEMENTATIONS, numpy_functions)
+
+
+def wraps_calls_of(*numpy_functions: object) -> Callable[[F], F]:
+    return _registrar(WRAPPERS, numpy_functions)
+
+
+def implementation(function: Any) -> Callable[..., Any]:
     if function not in IMPLEMENTATIONS:
-        raise UnsupportedError(f"np.{function.__name__} is not supported on narrowcast arrays")
-    return IMPLEMENTATIONS[function](*args, **kwargs)
+        module = getattr(function, "__module__", "numpy").replace("numpy", "np", 1)
+        raise UnsupportedError(
+            f"{user_line()}: {module}.{function.__name__} is not supported on narrowcast arrays. "
+            "Outside jit, call it on np.asarray(x) to compute in NumPy's own arithmetic"
+        )
+    return IMPLEMENTATIONS[function]
+
+
+def dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        if kwargs.get("out") is not None:
+            return WRAPPERS["out"](function, *args, **kwargs)
+        if function in WRAPPERS and not in_body.get():
+            return WRAPPERS[function](function, *args, **kwargs)
+        return implementation(function)(*args, **kwargs)
+    except Error as error:
+        locate(error, getattr(function, "__name__", function))
+        raise
 
 
 def _unary(function: object) -> Callable[[T], T]:
@@ -49,16 +80,37 @@ def _binary(function: object) -> Callable[[T, Any], T]:
     return lambda self, other: dispatch(function, self, other)
 
 
-def _reflected(function: object) -> Callable[[T, Any], T]:
-    return lambda self, other: dispatch(function, other, self)
+def _operators(ufunc: np.ufunc) -> tuple[Callable[[T, Any], T], ...]:
+    """An operator, its reflection, and its in-place form."""
+
+    def in_place(self: T, other: Any) -> Any:
+        if self._scalar or in_body.get():
+            return dispatch(ufunc, self, other)
+        return ufunc(self, other, out=self)
+
+    return _binary(ufunc), lambda self, other: dispatch(ufunc, other, self), in_place
 
 
 def _method(function: object) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: dispatch(function, self, *args, **kwargs)
 
 
+class MissingAttributeError(UnsupportedError, AttributeError):
+    """An attribute of NumPy's arrays that narrowcast's arrays lack."""
+
+
+def _missing(name: str, remedy: str) -> Any:
+    def refuse(self: Operand) -> NoReturn:
+        raise MissingAttributeError(f"{user_line()}: .{name} is not supported. {remedy}")
+
+    return property(refuse)
+
+
 class Operand:
-    __slots__ = ()
+    __slots__ = ("_scalar",)
+
+    _scalar: bool
+    """Whether NumPy would have a scalar here. A scalar has no views, and `+=` rebinds it."""
 
     @property
     def shape(self) -> Shape:
@@ -74,6 +126,10 @@ class Operand:
         """Perform a library operation: an `Array` runs it, and a `Tracer` records it."""
         raise NotImplementedError
 
+    def _holding(self, data: Data, dtype: DType) -> Operand:
+        """A concrete array of other data, on the same device."""
+        raise NotImplementedError
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -81,6 +137,14 @@ class Operand:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return storage(self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
 
     def __len__(self) -> int:
         if not self.shape:
@@ -90,33 +154,40 @@ class Operand:
     def __iter__(self: T) -> Iterator[T]:
         return (self[index] for index in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if method != "__call__":
-            raise UnsupportedError(f"np.{ufunc.__name__}.{method} is not supported")
-        return dispatch(ufunc, *args, **kwargs)
+        if method == "__call__" and not kwargs:
+            return dispatch(ufunc, *args)
+        try:
+            return WRAPPERS[getattr(np.ufunc, method)](ufunc, *args, **kwargs)
+        except Error as error:
+            locate(error, f"{ufunc.__name__}.{method}".removesuffix(".__call__"))
+            raise
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatch(function, *args, **kwargs)
 
-    __add__, __radd__ = _binary(np.add), _reflected(np.add)
-    __sub__, __rsub__ = _binary(np.subtract), _reflected(np.subtract)
-    __mul__, __rmul__ = _binary(np.multiply), _reflected(np.multiply)
-    __truediv__, __rtruediv__ = _binary(np.divide), _reflected(np.divide)
-    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
-    __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
-    __divmod__, __rdivmod__ = _binary(np.divmod), _reflected(np.divmod)
-    __pow__, __rpow__ = _binary(np.power), _reflected(np.power)
-    __matmul__, __rmatmul__ = _binary(np.matmul), _reflected(np.matmul)
-    __and__, __rand__ = _binary(np.bitwise_and), _reflected(np.bitwise_and)
-    __or__, __ror__ = _binary(np.bitwise_or), _reflected(np.bitwise_or)
-    __xor__, __rxor__ = _binary(np.bitwise_xor), _reflected(np.bitwise_xor)
-    __lshift__, __rlshift__ = _binary(np.left_shift), _reflected(np.left_shift)
-    __rshift__, __rrshift__ = _binary(np.right_shift), _reflected(np.right_shift)
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
     __lt__, __gt__ = _binary(np.less), _binary(np.greater)
     __le__, __ge__ = _binary(np.less_equal), _binary(np.greater_equal)
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    __getitem__ = _binary(operator.getitem)
+    __getitem__, __setitem__ = _binary(operator.getitem), _method(operator.setitem)
 
     def __eq__(self, other: object) -> Any:
         return NotImplemented if other is None else dispatch(np.equal, self, other)
@@ -126,13 +197,56 @@ class Operand:
 
     astype, to_bits = _method(np.astype), _method("to_bits")
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
+    var, std, trace = _method(np.var), _method(np.std), _method(np.trace)
     max, min, all, any = _method(np.max), _method(np.min), _method(np.all), _method(np.any)
-    ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
-    swapaxes, take, clip = _method(np.swapaxes), _method(np.take), _method(np.clip)
-    dot, copy, round = _method(np.dot), _method(np.copy), _method(np.round)
+    argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
+    cumsum, cumprod, nonzero = _method(np.cumsum), _method(np.cumprod), _method(np.nonzero)
+    ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
+    take, put, repeat = _method(np.take), _method(np.put), _method(np.repeat)
+    choose, diagonal, clip = _method(np.choose), _method(np.diagonal), _method(np.clip)
+    searchsorted, argpartition = _method(np.searchsorted), _method(np.argpartition)
+    dot, round = _method(np.dot), _method(np.round)
+    conj = conjugate = _method(np.conjugate)
+    real, imag = property(_unary(np.real)), property(_unary(np.imag))
+
+    flat = _missing("flat", "Write x.ravel()")
+    view = _missing("view", "Write x[...], or x.to_bits() and nc.from_bits")
+    resize = _missing("resize", "Write x = x.reshape(...), or np.concatenate")
+    base, flags, strides, data, ctypes, tobytes, tofile, dump, dumps, byteswap = (
+        _missing(name, f"Outside jit, write np.asarray(x).{name}")
+        for name in "base flags strides data ctypes tobytes tofile dump dumps byteswap".split()  # noqa: SIM905
+    )
 
     def __round__(self, ndigits: int = 0) -> Any:
         return dispatch(np.round, self, ndigits)
+
+    def copy(self, *args: Any, **kwargs: Any) -> Any:
+        copied = dispatch(np.copy, self, *args, **kwargs)
+        copied._scalar = self._scalar
+        return copied
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy()
+
+    def flatten(self, *args: Any, **kwargs: Any) -> Any:
+        return self.ravel(*args, **kwargs).copy()
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(np.compress, condition, self, *args, **kwargs)
+
+    def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise OperandTypeError(f"fill at {user_line()}: expected a scalar. Write x[...] = y")
+        self[...] = value
+
+    def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        self[...] = dispatch(np.sort, self, operator.index(axis), *args, **kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = dispatch(np.partition, self, *args, **kwargs)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return dispatch(np.reshape, self, shape[0] if len(shape) == 1 else shape, **kwargs)

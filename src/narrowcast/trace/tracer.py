@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from narrowcast.errors import TraceError
+from narrowcast.errors import ArgumentError, CompilerError, TraceError
 from narrowcast.formats import DType
 from narrowcast.ir import (
     Graph,
@@ -28,55 +25,137 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
-from narrowcast.trace.operand import Operand
+from narrowcast.trace.context import in_body, user_line
+from narrowcast.trace.operand import Operand, implementation
+from narrowcast.trace.regions import Region
 from narrowcast.trace.values import stored
 
 if TYPE_CHECKING:
     from narrowcast.trace.operation import Form
 
+_scope: ContextVar[object] = ContextVar("scope", default=None)
+"""Stands for the innermost function that `trace_nested` is tracing, if there is one."""
+
+
+class View(NamedTuple):
+    """The part of another tracer whose memory a tracer shares."""
+
+    owner: Tracer
+    region: Region
+    indices: tuple[Node, ...]
+    """The traced index on each of the region's `traced_axes`."""
+
 
 class Tracer(Operand):
-    """Stands for an array while a function is traced."""
+    """Stands for an array while a function is traced.
 
-    __slots__ = ("node", "weak")
+    Nodes never change, so a write gives the tracer a new node. A view writes through to its owner,
+    and reads from it again once the owner's node is no longer the one that it last saw.
+    """
+
+    __slots__ = ("_node", "_scope", "_seen", "_view", "weak")
 
     def __init__(self, node: Node, weak: bool = False) -> None:
-        self.node = node
+        self._node = self._seen = node
         self.weak = weak
+        self._scalar = not node.shape
+        self._scope = _scope.get()
+        self._view: View | None = None
+
+    @property
+    def node(self) -> Node:
+        """The present value."""
+        if self._view is None or self._view.owner._node is self._seen:
+            return self._node
+        owner, region, indices = self._view
+        node: Node = implementation("read_view")(owner, list(map(Tracer, indices)), region).node
+        if self._scope is _scope.get():  # A node of an inner graph must not outlive that graph.
+            self._node, self._seen = node, owner._node
+        return node
 
     @property
     def shape(self) -> Shape:
-        return self.node.shape
+        return self._node.shape
 
     @property
     def dtype(self) -> DType:
-        return self.node.dtype
+        return self._node.dtype
 
     @staticmethod
     def _apply(form: Form, operands: list[Any]) -> Any:
         return form.record([lift(operand) for operand in operands])
 
+    def _memory(self) -> View:
+        return self._view or View(self, Region.whole(self.shape), ())
+
+    def _share(self, view: View) -> None:
+        """Become a view. The present value must be that of its elements."""
+        self._view, self._seen, self._scalar = view, view.owner._node, False
+
+    def _write(self, value: Tracer) -> None:
+        """Replace every element, by a value of the same type and shape."""
+        owner, region, indices = self._memory()
+        if in_body.get():
+            raise CompilerError("an operation wrote to an array; its body must be pure")
+        if not region.writable:
+            raise ArgumentError(
+                "expected an array to write to; got a read-only view. Copy it first"
+            )
+        if owner._scope is not _scope.get():
+            raise TraceError(
+                "cannot write to an array from outside the function being traced. "
+                "Write to a copy and return it, or pass the array as an argument"
+            )
+        node = value.node
+        if owner is not self:
+            write = implementation("write_view")
+            owner._node = self._seen = write(owner, list(map(Tracer, indices)), value, region).node
+        self._node = node
+
     def __repr__(self) -> str:
-        return f"Tracer({self.node.type})"
+        return f"Tracer({self._node.type})"
 
     def _refuse(self, use: str, remedy: str) -> NoReturn:
-        if self.weak:
-            remedy = "Python numbers are traced; name this argument in static_argnames"
+        if _trace.get() is None and not in_body.get():
+            remedy = "Its function has returned; return the value from it instead of storing it"
+        elif self.weak:
+            remedy += ". Python numbers are traced, unless named in static_argnames"
         raise TraceError(
-            f"{user_line()}: {use} needs a concrete value; got a traced {self.node.type}. {remedy}"
+            f"{user_line()}: {use} needs a concrete value; got a traced {self._node.type}. {remedy}"
         )
 
     def __bool__(self) -> bool:
-        self._refuse("a branch", "Use np.where to choose between values")
+        self._refuse("a branch", "Use np.where or nc.cond for `if`, and nc.while_loop for `while`")
 
     def __index__(self) -> int:
-        self._refuse("a size, axis or Python integer", "Pass it as a static argument")
+        remedy = "Write x[i + np.arange(n)] for x[i : i + n], and nc.fori_loop for range(n)"
+        self._refuse("a size, axis, slice bound or list index", remedy)
+
+    def __int__(self) -> int:
+        self._refuse("a Python integer", "Write x.astype(np.int64)")
 
     def __float__(self) -> float:
-        self._refuse("a Python float", "Use NumPy's functions, not the math module's")
+        remedy = "Use NumPy's functions, not the math module's, and assign to np.zeros_like(x)"
+        self._refuse("a Python float", remedy)
+
+    def __trunc__(self) -> int:
+        self._refuse("a Python integer", "Write np.trunc(x)")
+
+    def __format__(self, spec: str) -> str:
+        return self._refuse("formatting", "Return it, and print it then") if spec else repr(self)
+
+    def item(self, *index: Any) -> NoReturn:
+        self._refuse("item()", "Compute with the array of rank 0 itself")
+
+    def tolist(self) -> NoReturn:
+        self._refuse("tolist()", "Write list(x) for a list of traced rows")
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        remedy = "Write np.stack([a, b]) for np.array([a, b]), and np.take(t, i, 0) for t[i]"
+        remedy = (
+            "Write np.stack([a, b]) for np.array([a, b]), nc.asarray(a) for np.asarray(a), and "
+            "nc.asarray(table)[i] for table[i]. Make an array to assign to with np.zeros_like(a) "
+            "or np.zeros(shape, like=a)"
+        )
         self._refuse("a NumPy array", remedy)
 
 
@@ -108,10 +187,19 @@ def tracing() -> Iterator[Trace]:
         _trace.reset(token)
 
 
+@contextmanager
+def _new_scope() -> Iterator[None]:
+    token = _scope.set(object())
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
 def lift(value: Any) -> Tracer:
-    """`value` as a tracer. A concrete value becomes a constant, by copy."""
+    """A tracer of what `value` holds now, which shares no memory. Data becomes a constant."""
     if isinstance(value, Tracer):
-        return value
+        return Tracer(value.node, value.weak)
     data, dtype, weak = stored(value)
     trace = _trace.get()
     copies = trace.copies if trace and data.size > 1 else {}
@@ -126,11 +214,14 @@ def trace_nested(
 ) -> tuple[Graph, list[Node]]:
     """Trace `function` into a graph of its own, on arguments of the same types as `like`.
 
-    Also returns the outer nodes that it closed over. They are further inputs of the graph.
+    Also returns the outer nodes that it closed over. They are further inputs of the graph. It
+    may write to its arguments, which are copies, but not to the tracers that it closes over.
     """
     boundary = placeholder(np.dtype(bool), ()).serial
-    arguments = [Tracer(placeholder(value.dtype, value.shape), value.weak) for value in like]
-    outputs = [output.node for output in function(*arguments)]
+    parameters = [placeholder(value.dtype, value.shape) for value in like]
+    with _new_scope():
+        arguments = [Tracer(node, x.weak) for node, x in zip(parameters, like, strict=True)]
+        outputs = [output.node for output in function(*arguments)]
 
     def is_outer(node: Node) -> bool:
         return node.serial < boundary and node.op != "const"
@@ -141,7 +232,7 @@ def trace_nested(
     for node in nodes:
         if node not in captured:
             inner[node] = node.with_inputs([inner[operand] for operand in node.inputs])
-    inputs = (*(argument.node for argument in arguments), *captured.values())
+    inputs = (*parameters, *captured.values())
     return Graph(inputs, tuple(inner[output] for output in outputs)), list(captured)
 
 
@@ -155,17 +246,3 @@ def splice(graph: Graph, arguments: Sequence[Node]) -> list[Tracer]:
         return with_subgraphs(node, inputs, lambda inner: rewrite(inner, renumbered))
 
     return [Tracer(output) for output in replay(graph, arguments, renumbered)]
-
-
-_LIBRARY_FOLDERS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(np.__file__) + os.sep,
-)
-
-
-def user_line() -> str:
-    """The `file:line` of the innermost caller outside narrowcast and NumPy."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

@@ -1,0 +1,301 @@
+"""Writing to arrays: item assignment, `out=`, and NumPy's functions that work in place.
+
+A write rounds its values once, to the array's type, and then only moves them. A concrete array's
+codes are stored by NumPy. A tracer gets the result of a pure operation as its new value.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from narrowcast.errors import (
+    ArgumentError,
+    IndexRangeError,
+    OperandTypeError,
+    ShapeError,
+    TraceError,
+    UnsupportedError,
+)
+from narrowcast.formats import Data, DType, Format, kind
+from narrowcast.ir import Shape
+from narrowcast.library.casts import astype
+from narrowcast.library.core import (
+    common_type,
+    convert,
+    normalize_axis,
+    positions,
+    require_kind,
+    reshaped,
+)
+from narrowcast.library.indexing import (
+    along_axis,
+    checked,
+    fitted,
+    fitting_shape,
+    index_shape,
+    scatter,
+    selected_shape,
+    set_where,
+    setitem,
+    take,
+)
+from narrowcast.library.keys import Key, read_key
+from narrowcast.library.logic import where
+from narrowcast.library.shapes import ravel
+from narrowcast.library.views import basic_part, view_at
+from narrowcast.trace import (
+    Indices,
+    Operand,
+    Operation,
+    Tracer,
+    implements,
+    lift,
+    operation,
+    stored,
+)
+from narrowcast.trace.operand import dispatch, implementation, wraps_calls_of
+from narrowcast.trace.regions import Region
+from narrowcast.trace.values import check_fits
+
+_ACCUMULATING = (
+    np.sum,
+    np.prod,
+    np.mean,
+    np.var,
+    np.std,
+    np.cumsum,
+    np.cumprod,
+    np.trace,
+    np.einsum,
+)
+"""These round straight to `dtype=`, which NumPy takes from `out=`."""
+
+
+def type_of(value: Any) -> tuple[DType, bool]:
+    """The element type of any array or number, and whether it is weak."""
+    return (value.dtype, value.weak) if isinstance(value, Tracer) else stored(value)[1:]
+
+
+def leader_of(*values: Any) -> Operand:
+    """The value that decides whether a call is recorded or run."""
+    operands = [value for value in values if isinstance(value, Operand)]
+    return next((value for value in operands if isinstance(value, Tracer)), operands[0])
+
+
+def perform(leader: Any, function: Operation[Any], *args: Any, **kwargs: Any) -> Any:
+    """Call an operation whose operands may all be NumPy's arrays and Python's numbers."""
+    form, operands = function.bind(args, kwargs)
+    return leader_of(leader, *operands)._apply(form, operands)
+
+
+def as_type(leader: Operand, value: Any, dtype: DType) -> Any:
+    """`value` in `dtype`, rounded once. Python's integers must fit, as in NumPy."""
+    own, weak = type_of(value)
+    if weak:
+        return perform(leader, _number, value, dtype)
+    if isinstance(value, list | tuple | range) and kind(own) in "iu" and np.size(value):
+        for extreme in (np.min(value), np.max(value)):
+            check_fits(int(extreme), dtype, "a list")
+    return value if own == dtype else perform(leader, astype, value, dtype)
+
+
+@operation(role="move")
+def _number(value: Tracer, dtype: DType) -> Tracer:
+    # Not `convert`, which folds a literal and so would hide it from the check for overflow.
+    return convert(Tracer(value.node), dtype)
+
+
+def require_cast(source: DType, target: DType, casting: str) -> None:
+    if casting not in ("same_kind", "unsafe"):
+        raise UnsupportedError(f"expected casting='same_kind' or 'unsafe'; got {casting!r}")
+    if casting == "same_kind" and "buif".index(kind(source)) > "buif".index(kind(target)):
+        raise OperandTypeError(
+            f"cannot cast {source} to {target} with casting='same_kind'. "
+            "Write astype, or x = x + y for x += y"
+        )
+
+
+def require_target(target: Any, *sources: Any) -> None:
+    if isinstance(target, Tracer) and not target.weak:
+        return
+    if isinstance(target, Tracer) or not isinstance(target, Operand | np.ndarray):
+        raise OperandTypeError(f"expected an array to write to; got {target!r}")
+    if any(isinstance(source, Tracer) for source in sources):
+        raise TraceError(
+            "cannot write traced values to a concrete array. Write a = a + x for a += x, or make "
+            "the array with np.zeros_like(x) or np.zeros(shape, like=x)"
+        )
+    if not (target if isinstance(target, np.ndarray) else stored(target).data).flags.writeable:
+        raise ArgumentError("expected an array to write to; got a read-only one. Copy it first")
+
+
+def store(target: Any, values: Any, mask: Any = True) -> None:
+    """Replace the elements of `target`, or those where `mask` is true."""
+    require_target(target, values, mask)
+    leader, dtype = leader_of(target, values, mask), type_of(target)[0]
+    values = as_type(leader, values, dtype)
+    if mask is not True:
+        require_kind(type_of(mask)[0], "b")
+        require_stretches(np.shape(mask), target.shape)
+    if not isinstance(target, Tracer):
+        codes = stored(values).data
+        codes = codes.reshape(fitting_shape(codes.shape, target.shape))
+        if isinstance(target, np.ndarray):  # Its codes might be a copy, if it is byte-swapped.
+            np.copyto(target, codes.view(target.dtype.newbyteorder("=")), where=np.asarray(mask))
+        else:
+            np.copyto(stored(target).data, codes, where=np.asarray(mask))
+    elif mask is True and np.shape(values) == target.shape:
+        target._write(lift(values))
+    else:
+        target._write(_copyto(target, values, None if mask is True else mask))
+
+
+def require_stretches(given: Shape, shape: Shape) -> None:
+    if fitting_shape(given, shape) != given:
+        raise ShapeError(f"expected values that broadcast to {shape}; got shape {given}")
+
+
+@operation(role="move")
+def _copyto(target: Tracer, values: Tracer, mask: Indices | None) -> Tracer:
+    values = fitted(values, target.shape)
+    return values if mask is None else where(mask, values, target)
+
+
+@implements(operator.setitem)
+def assign(a: Operand, raw_key: Any, values: Any) -> None:
+    key = read_key(raw_key, a.shape)
+    require_target(a, values, *key.arrays)
+    if isinstance(values, Tracer) and key.gives_view and values._view:
+        mine, theirs = view_at(a, key), values._view
+        if mine.owner is theirs.owner and mine[1:] == theirs[1:] and mine.region.writable:
+            return  # The last step of `x[1:] += y`, which has written through the view already.
+    values = as_type(a, values, a.dtype)
+    if not isinstance(a, Tracer):
+        _assign_codes(stored(a).data, key, stored(values).data)
+    elif not key.has_traced_mask:
+        a._write(setitem(a, key.arrays, values, key.selection))
+    elif len(key.arrays) == 1:
+        a._write(set_where(a, key.arrays[0], values, key.selection))
+    else:
+        raise TraceError("a traced mask must be the only array in an index. Write np.where")
+
+
+def _assign_codes(data: Data, key: Key, codes: Data) -> None:
+    selection, shape = key.selection, selected_shape(key.selection, key.arrays)
+    axes, place = selection.axes, selection.place
+    for indices, size in zip(key.arrays, (selection.shape[axis] for axis in axes), strict=True):
+        if (wrong := indices[(indices < -size) | (indices >= size)]).size:
+            raise IndexRangeError(f"index {wrong[0]} is out of range for an axis of size {size}")
+    part = np.moveaxis(basic_part(data, key), axes, range(place, place + len(axes)))
+    part[(*[slice(None)] * place, *key.arrays, ...)] = codes.reshape(
+        fitting_shape(codes.shape, shape)
+    )
+
+
+@wraps_calls_of("out")
+def into(function: Any, *args: Any, out: Any, **kwargs: Any) -> Any:
+    """`out=` for the functions that are not ufuncs."""
+    if isinstance(function, np.ufunc):
+        return function(*args, out=out, **kwargs)
+    require_target(out)
+    dtype = type_of(out)[0]
+    gives_type = "dtype" in kwargs or (len(args) > 2 and function is not np.einsum)
+    if function in _ACCUMULATING and isinstance(dtype, Format) and not gives_type:
+        kwargs["dtype"] = dtype
+    casting = kwargs.pop("casting", "unsafe" if function in _ACCUMULATING else "same_kind")
+    pure = implementation(function)
+    if isinstance(pure, Operation):  # `out` may be the only array of ours.
+        return store_result(out, perform(out, pure, *args, **kwargs), casting)
+    return store_result(out, pure(*args, **kwargs), casting)
+
+
+def store_result(out: Any, result: Any, casting: str) -> Any:
+    require_target(out, result)
+    require_cast(type_of(result)[0], type_of(out)[0], casting)
+    if result.shape != out.shape:
+        raise ShapeError(f"expected out= of shape {result.shape}; got {out.shape}")
+    store(out, result)
+    return out
+
+
+@implements(np.copyto)
+def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    require_target(dst)
+    (source, weak), target = type_of(src), type_of(dst)[0]
+    require_cast(
+        target if weak and kind(source) + kind(target) == "iu" else source, target, casting
+    )
+    store(dst, src, where)
+
+
+def _in_place(*numpy_functions: object) -> Callable[[Callable[..., Tracer]], None]:
+    """Implement `f(a, places, values, ...)`, which writes to `a`, by a pure function."""
+
+    def register(function: Callable[..., Tracer]) -> None:
+        pure = Operation(function, "move")
+        names = list(pure.parameters)
+
+        @implements(*numpy_functions)
+        def write(*args: Any, **kwargs: Any) -> None:
+            arguments = dict(zip(names, args, strict=False)) | kwargs
+            target, places, values = (arguments[name] for name in names[:3])
+            require_target(target, places, values)
+            leader = leader_of(target, places, values)
+            arguments[names[2]] = as_type(leader, values, type_of(target)[0])
+            store(target, perform(leader, pure, **arguments))
+
+    return register
+
+
+@_in_place(np.put)
+def _put(a: Tracer, ind: Indices, v: Tracer, mode: str = "raise") -> Tracer:
+    if not v.size:
+        return a
+    a, v = _in_one_type(a, v)
+    flat = scatter(ravel(a), [checked(ravel(ind), a.size, mode)], _cycled(v, ind.size))
+    return reshaped(flat, a.shape)
+
+
+@_in_place(np.put_along_axis)
+def _put_along_axis(arr: Tracer, indices: Indices, values: Tracer, axis: int | None) -> Tracer:
+    x, values = _in_one_type(ravel(arr) if axis is None else arr, values)
+    arrays = along_axis(indices, normalize_axis(axis or 0, x.ndim), x.shape)
+    return reshaped(scatter(x, arrays, fitted(values, index_shape(arrays))), arr.shape)
+
+
+@_in_place(np.putmask)
+def _putmask(a: Tracer, mask: Indices, values: Tracer) -> Tracer:
+    if mask.size != a.size:
+        raise ShapeError(f"expected a mask of {a.size} elements; got shape {mask.shape}")
+    if not values.size:
+        return a
+    return reshaped(where(ravel(mask), _cycled(values, a.size), ravel(a)), a.shape)
+
+
+@implements(np.fill_diagonal)
+def fill_diagonal(a: Operand, val: Any, wrap: bool = False) -> None:
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ShapeError(f"expected a matrix, or axes of one size; got shape {a.shape}")
+    step = sum(Region.whole(a.shape).strides)
+    end = a.size if wrap or a.ndim > 2 else min(a.size, a.shape[1] ** 2)
+    dispatch(np.put, a, np.arange(0, end, step or 1), val)
+
+
+@wraps_calls_of(np.nan_to_num)
+def replaced_specials(function: Any, x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
+    result = implementation(function)(x, True, *args, **kwargs)
+    return result if copy or x._scalar else store_result(x, result, "same_kind")
+
+
+def _in_one_type(a: Tracer, values: Tracer) -> tuple[Tracer, Tracer]:
+    """Their types differ only under `narrow`, where neither may round."""
+    dtype = common_type(a, values)
+    return convert(a, dtype), convert(values, dtype)
+
+
+def _cycled(values: Tracer, length: int) -> Tracer:
+    return take(values, positions(length), mode="wrap")
