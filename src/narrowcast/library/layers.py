@@ -6,6 +6,7 @@ from narrowcast.errors import ShapeError
 from narrowcast.formats import Format
 from narrowcast.library.core import Axes, common_float, common_shape, convert, normalize_axes
 from narrowcast.library.elementary import exp, log, rsqrt
+from narrowcast.library.gradients import stop_gradient
 from narrowcast.library.joining import with_rank
 from narrowcast.library.logic import where
 from narrowcast.library.reductions import max_, mean, sum_
@@ -44,7 +45,8 @@ def logsumexp(x: Tracer, axis: Axes = -1, *, keepdims: bool = False) -> Tracer:
 
 
 def _peak(x: Tracer, axis: Axes) -> Tracer:
-    return max_(x, axis, keepdims=True, initial=None if x.size else 0)
+    """A shift that keeps `exp` in range. It cancels, so its derivative would only add noise."""
+    return max_(stop_gradient(x), axis, keepdims=True, initial=None if x.size else 0)
 
 
 @operation()

@@ -56,7 +56,7 @@ def _slice(node: Node, x: Data) -> Data:
 def _window(node: Node, x: Data) -> Data:
     axis, starts = node["axis"], np.arange(node.shape[node["axis"]]) * node["step"]
     picked = x.take(np.add.outer(starts, np.arange(node["size"]) * node["dilation"]), axis)
-    return np.moveaxis(picked, axis + 1, -1)
+    return np.asarray(np.moveaxis(picked, axis + 1, -1))
 
 
 def _check_index(node: Node, indices: Data) -> Data:
