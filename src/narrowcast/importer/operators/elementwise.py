@@ -1,53 +1,95 @@
-"""Elementwise operators."""
+"""Elementwise arithmetic, comparisons, logic and elementary functions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from narrowcast.formats import Format
+from narrowcast.formats import FLOAT64, INT64, Format, kind
+from narrowcast.importer.operators.arguments import require_choice
 from narrowcast.importer.registry import operator
 from narrowcast.importer.tensors import element_type
-from narrowcast.library import elementary
-from narrowcast.library.arithmetic import maximum
+from narrowcast.library import (
+    arithmetic,
+    division,
+    elementary,
+    logic,
+    signs,
+    specials,
+    whole_numbers,
+)
 from narrowcast.library.casts import cast
-from narrowcast.library.core import convert, primitive, unify
-from narrowcast.library.logic import where
-from narrowcast.trace import Tracer
-from narrowcast.trace.operand import dispatch
+from narrowcast.library.core import common_type, convert, primitive, unify, widen
+from narrowcast.library.shapes import reshape
+from narrowcast.trace import Tracer, lift
+
+_UNARY: dict[str, Callable[[Tracer], Tracer]] = {
+    "Abs": arithmetic.absolute,
+    "Acos": elementary.arccos,
+    "Acosh": elementary.arccosh,
+    "Asin": elementary.arcsin,
+    "Asinh": elementary.arcsinh,
+    "Atan": elementary.arctan,
+    "Atanh": elementary.arctanh,
+    "BitwiseNot": logic.invert,
+    "Ceil": whole_numbers.ceil,
+    "Cos": elementary.cos,
+    "Cosh": elementary.cosh,
+    "Erf": lambda x: convert(elementary.erf(x), x.dtype),  # Opset 9 allows integers.
+    "Exp": elementary.exp,
+    "Expm1": elementary.expm1,
+    "Floor": whole_numbers.floor,
+    "IsNaN": specials.isnan,
+    "Log": elementary.log,
+    "Log1p": elementary.log1p,
+    "Neg": arithmetic.negative,
+    "Not": logic.logical_not,
+    "Reciprocal": arithmetic.reciprocal,
+    "Round": whole_numbers.rint,
+    "Sigmoid": elementary.sigmoid,
+    "Sign": signs.sign,
+    "Sin": elementary.sin,
+    "Sinh": elementary.sinh,
+    "Sqrt": arithmetic.sqrt,
+    "Tan": elementary.tan,
+    "Tanh": elementary.tanh,
+}
+_BINARY: dict[str, Callable[[Tracer, Tracer], Tracer]] = {
+    "Add": arithmetic.add,
+    "And": logic.logical_and,
+    "BitwiseAnd": logic.bitwise_and,
+    "BitwiseOr": logic.bitwise_or,
+    "BitwiseXor": logic.bitwise_xor,
+    "Equal": logic.equal,
+    "Greater": logic.greater,
+    "GreaterOrEqual": logic.greater_equal,
+    "Less": logic.less,
+    "LessOrEqual": logic.less_equal,
+    "Mul": arithmetic.multiply,
+    "Or": logic.logical_or,
+    "Sub": arithmetic.subtract,
+    "Xor": logic.logical_xor,
+}
 
 
-def _unary(name: str, function: Callable[[Tracer], Tracer]) -> None:
+def _unary(function: Callable[[Tracer], Tracer]) -> Callable[..., Tracer]:
     def apply(x: Tracer) -> Tracer:
         return function(x)
 
-    operator(name)(apply)
+    return apply
 
 
-def _binary(name: str, function: np.ufunc) -> None:
+def _binary(function: Callable[[Tracer, Tracer], Tracer]) -> Callable[..., Tracer]:
     def apply(a: Tracer, b: Tracer) -> Tracer:
-        result: Tracer = dispatch(function, a, b)
-        return result
+        return function(a, b)
 
-    operator(name)(apply)
+    return apply
 
 
-_unary("Abs", abs)
-_unary("Erf", lambda x: convert(elementary.erf(x), x.dtype))
-_unary("Exp", elementary.exp)
-_unary("Log", elementary.log)
-_unary("Neg", lambda x: -x)
-_unary("Relu", lambda x: maximum(x, 0))
-_unary("Sigmoid", elementary.sigmoid)
-_unary("Sqrt", lambda x: dispatch(np.sqrt, x))
-_unary("Tanh", elementary.tanh)
-_binary("Add", np.add)
-_binary("Equal", np.equal)
-_binary("Greater", np.greater)
-_binary("Less", np.less)
-_binary("Mul", np.multiply)
-_binary("Sub", np.subtract)
+for _name, _of_one in _UNARY.items():
+    operator(_name)(_unary(_of_one))
+for _name, _of_two in _BINARY.items():
+    operator(_name)(_binary(_of_two))
 
 
 @operator("Div")
@@ -56,14 +98,75 @@ def divide(a: Tracer, b: Tracer) -> Tracer:
     return primitive("divide", *unify(a, b))
 
 
+@operator("Mod")
+def modulo(a: Tracer, b: Tracer, *, fmod: int = 0) -> Tracer:
+    return division.fmod(a, b) if fmod else division.remainder(a, b)
+
+
 @operator("Pow")
 def power(x: Tracer, y: Tracer | float) -> Tracer:
-    return convert(x**y, x.dtype)
+    """The result has the type of the base."""
+    if kind(x.dtype) == "f":
+        return convert(x**y, x.dtype)
+    exponent = lift(y)
+    whole = convert(exponent, INT64)
+    exact = convert(x**whole, x.dtype)
+    if kind(exponent.dtype) != "f":
+        return exact
+    # A float power that is an ulp short of an integer would be truncated to the one below.
+    estimate = convert(x, FLOAT64) ** convert(exponent, FLOAT64)
+    return logic.where(whole == exponent, exact, convert(estimate, x.dtype))
+
+
+@operator("BitShift")
+def bit_shift(x: Tracer, y: Tracer, *, direction: str) -> Tracer:
+    require_choice("direction", direction, ("LEFT", "RIGHT"))
+    return x << y if direction == "LEFT" else x >> y
+
+
+@operator("IsInf")
+def is_infinite(x: Tracer, *, detect_negative: int = 1, detect_positive: int = 1) -> Tracer:
+    return specials.isinf(x) & logic.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
 @operator("Where")
 def select(condition: Tracer, x: Tracer, y: Tracer) -> Tracer:
-    return where(condition, x, y)
+    return logic.where(condition, x, y)
+
+
+@operator("Clip", since=11)
+def clip(x: Tracer, min: Tracer | None = None, max: Tracer | None = None) -> Tracer:
+    return arithmetic.clip(x, *(None if at is None else reshape(at, ()) for at in (min, max)))
+
+
+@operator("Clip")
+def clip_to_attributes(x: Tracer, *, min: float | None = None, max: float | None = None) -> Tracer:
+    """The limits stay wide, since a format without Inf would turn a distant one into NaN."""
+    return convert(arithmetic.clip(widen(x), min, max), x.dtype)
+
+
+@operator("Max")
+def largest(operands: Sequence[Tracer]) -> Tracer:
+    return functools.reduce(arithmetic.maximum, operands)
+
+
+@operator("Min")
+def smallest(operands: Sequence[Tracer]) -> Tracer:
+    return functools.reduce(arithmetic.minimum, operands)
+
+
+@operator("Sum")
+def total(operands: Sequence[Tracer]) -> Tracer:
+    return convert(_wide_total(operands), common_type(*operands))
+
+
+@operator("Mean")
+def mean(operands: Sequence[Tracer]) -> Tracer:
+    return convert(_wide_total(operands) / len(operands), common_type(*operands))
+
+
+def _wide_total(operands: Sequence[Tracer]) -> Tracer:
+    return functools.reduce(arithmetic.add, map(widen, operands))
 
 
 @operator("Cast", role="cast")

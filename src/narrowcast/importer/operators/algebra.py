@@ -1,0 +1,53 @@
+"""Tensor contractions and determinants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from narrowcast.errors import ShapeError
+from narrowcast.formats import BOOL
+from narrowcast.importer.registry import operator
+from narrowcast.library.control import loop
+from narrowcast.library.core import convert, full, positions, widen
+from narrowcast.library.einsum import einsum
+from narrowcast.library.indexing import take
+from narrowcast.library.logic import where
+from narrowcast.library.reductions import sum_
+from narrowcast.library.shapes import along
+from narrowcast.library.sorting import argmax
+from narrowcast.trace import Tracer
+
+
+@operator("Einsum")
+def contraction(operands: Sequence[Tracer], *, equation: str) -> Tracer:
+    return einsum(equation, *operands)
+
+
+@operator("Det")
+def determinant(x: Tracer) -> Tracer:
+    """The product of the pivots of Gaussian elimination, with partial pivoting."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ShapeError(f"expected square matrices; got shape {x.shape}")
+    matrices = widen(x)
+    product = full(x.shape[:-2], 1, matrices.dtype)
+    if x.size:
+        _, product = loop(full((), True, BOOL), _eliminate, [matrices, product], [], x.shape[-1])
+    return convert(product, x.dtype)
+
+
+def _eliminate(step: Tracer, carried: Sequence[Tracer], _: Sequence[Tracer]) -> list[Tracer]:
+    """Clear one column below the diagonal."""
+    matrices, product = carried
+    rows = along(positions(matrices.shape[-1]), 0, 2)
+
+    def column(of: Tracer) -> Tracer:
+        return take(of, step, -1, mode="clip")[..., None]
+
+    best = argmax(where(rows >= step, abs(column(matrices)), -1), -2, keepdims=True)
+    pivot_row = sum_(where(rows == best, matrices, 0), -2, keepdims=True)
+    displaced = take(matrices, step, -2, mode="clip")[..., None, :]
+    swapped, pivot = where(rows == best, displaced, matrices), column(pivot_row)
+    factors = column(swapped) / where(rows > step, pivot, 1)
+    cleared = swapped - where(pivot == 0, 0, factors) * pivot_row
+    signed = where(best == step, pivot, -pivot)[..., 0, 0]
+    return [full((), True, BOOL), where(rows > step, cleared, 0), product * signed]

@@ -1,0 +1,23 @@
+"""Checks on the static arguments of operators."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from narrowcast.errors import ShapeError, UnsupportedError
+
+Integers = tuple[int, ...]
+
+
+def single(value: Any, what: str) -> Any:
+    """One number. Exporters write it as a tensor of any rank, whatever the schema says."""
+    if np.size(value) != 1:
+        raise ShapeError(f"expected one number as {what}; got shape {np.shape(value)}")
+    return np.asarray(value).item()
+
+
+def require_choice(attribute: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        expected = ", ".join(map(repr, choices))
+        raise UnsupportedError(f"expected {attribute} to be one of {expected}; got {value!r}")

@@ -1,0 +1,150 @@
+"""Random operators. A draw depends only on the seed and the element's position.
+
+So a model gives the same result on every call, device and format. A node without a seed takes its
+id as one, which keeps its stream apart from those of the other nodes.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from narrowcast.errors import ArgumentError, ShapeError
+from narrowcast.formats import BOOL, FLOAT64, INT32, DType, wide
+from narrowcast.importer.operators.arguments import Integers, single
+from narrowcast.importer.registry import operator
+from narrowcast.importer.tensors import element_type
+from narrowcast.library.arithmetic import sqrt
+from narrowcast.library.casts import cast, noise
+from narrowcast.library.core import convert, full, require_kind, widen
+from narrowcast.library.cumulative import cumsum
+from narrowcast.library.elementary import cos, log
+from narrowcast.library.layers import softmax
+from narrowcast.library.logic import where
+from narrowcast.library.reductions import count_nonzero
+from narrowcast.library.shapes import sizes_of
+from narrowcast.trace import Indices, Tracer, lift
+
+
+@operator("RandomUniform")
+def uniform(
+    *,
+    shape: Integers,
+    dtype: int = 1,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+    source_id: int,
+) -> Tracer:
+    return _between(_draws(sizes_of(shape), seed, source_id), low, high, element_type(dtype))
+
+
+@operator("RandomUniformLike")
+def uniform_like(
+    x: Indices,
+    *,
+    dtype: int | None = None,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+    source_id: int,
+) -> Tracer:
+    return _between(_draws(x.shape, seed, source_id), low, high, _type_like(x, dtype))
+
+
+@operator("RandomNormal")
+def normal(
+    *,
+    shape: Integers,
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    source_id: int,
+) -> Tracer:
+    return _bell(_draws((2, *sizes_of(shape)), seed, source_id), mean, scale, element_type(dtype))
+
+
+@operator("RandomNormalLike")
+def normal_like(
+    x: Indices,
+    *,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    source_id: int,
+) -> Tracer:
+    return _bell(_draws((2, *x.shape), seed, source_id), mean, scale, _type_like(x, dtype))
+
+
+@operator("Bernoulli")
+def bernoulli(
+    x: Tracer, *, dtype: int | None = None, seed: float | None = None, source_id: int
+) -> Tracer:
+    return convert(_draws(x.shape, seed, source_id) < x, _type_like(x, dtype))
+
+
+@operator("Multinomial")
+def multinomial(
+    logits: Tracer,
+    *,
+    dtype: int | None = None,
+    sample_size: int = 1,
+    seed: float | None = None,
+    source_id: int,
+) -> Tracer:
+    if logits.ndim != 2 or not logits.shape[1]:
+        raise ShapeError(f"expected logits (batch, classes); got shape {logits.shape}")
+    bounds = cumsum(softmax(convert(logits, FLOAT64)), 1)[:, None]
+    draws = _draws(sizes_of((len(logits), sample_size, 1)), seed, source_id)
+    classes = count_nonzero(bounds <= draws * bounds[..., -1:], -1)
+    return convert(classes, element_type(dtype) if dtype else INT32)
+
+
+@operator("Dropout", since=10, role="move")
+def dropout(
+    x: Tracer,
+    ratio: float = 0.5,
+    training_mode: bool = False,
+    *,
+    seed: int | None = None,
+    source_id: int,
+) -> tuple[Tracer, Tracer]:
+    if not single(training_mode, "the training mode"):
+        return x, full(x.shape, True, BOOL)
+    ratio = single(ratio, "the ratio")
+    if not 0 <= ratio < 1:
+        raise ArgumentError(f"expected a ratio from 0 to below 1; got {ratio}")
+    kept = _draws(x.shape, seed, source_id) > ratio
+    return convert(where(kept, widen(x) / (1 - ratio), 0), x.dtype), kept
+
+
+@operator("Dropout", role="move")
+def dropout_with_float_mask(x: Tracer, *, ratio: float = 0.5) -> tuple[Tracer, Tracer]:
+    return x, full(x.shape, 1, x.dtype)
+
+
+def _draws(shape: Integers, seed: float | None, source_id: int) -> Tracer:
+    """Uniform float64 values strictly between 0 and 1."""
+    # The bits of a seed are a small integer only if it is 0, and that is no node's key.
+    key = np.int64(source_id + 1) if seed is None else np.float64(seed).view(np.int64)
+    return (convert(noise(lift(key), shape), FLOAT64) + 0.5) * 2.0**-32
+
+
+def _type_like(x: Tracer, code: int | None) -> DType:
+    return element_type(code) if code else x.dtype
+
+
+def _between(draws: Tracer, low: float, high: float, dtype: DType) -> Tracer:
+    """Rounding down keeps `high` itself out."""
+    require_kind(dtype, "f")
+    return cast(low + (high - low) * draws, dtype, rounding="down")
+
+
+def _bell(draws: Tracer, mean: float, scale: float, dtype: DType) -> Tracer:
+    """The Box-Muller transform of two stacked draws."""
+    require_kind(dtype, "f")
+    radius, angle = convert(draws, wide(dtype))
+    return convert(mean + scale * sqrt(-2 * log(radius)) * cos(2 * math.pi * angle), dtype)
