@@ -50,8 +50,10 @@ def test_run(command, inputs):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_as_windows_saves_it(command, encoding):
-    Path("IN.JSON").write_text(json.dumps(SAMPLE, indent=1), encoding, newline="\r\n")
+def test_json_as_other_programs_save_it(command, encoding):
+    Path("IN.JSON").write_text(
+        json.dumps(SAMPLE | {"ids": [1.0, 9.0, 3.0]}, indent=1), encoding, newline="\r\n"
+    )
     errors = [
         json.loads(command(f"verify model.onnx --format f16 --json --inputs {name}")[1])["error"]
         for name in ("in.json", "IN.JSON")

@@ -132,11 +132,16 @@ def test_verify_counts_changed_elements_of_other_types():
 
 
 def test_verify_names_where_values_stop_being_finite():
-    report = nc.verify(lambda x: np.log(x * 0) * 0 + np.square(x)[0], np.float32([888]), "f16")
-    assert report.error == 0  # The wide result is NaN too.
     report = nc.verify(lambda x: (np.log(x * 0), np.square(x) + 1), np.float32([888]), "f16")
     assert (report.error, report.passed, report.tolerance) == (None, False, 0.01)
     assert report.notes[0].startswith("square at test_narrow.py:")
+
+
+def test_verify_does_not_pass_what_it_cannot_compare():
+    report = nc.verify(np.sqrt, np.float32([4, -1]), "f16")
+    assert (report.error, report.notes[0].split(" in ")[0]) == (0, "output 0 has Inf or NaN")
+    with pytest.raises(ValueError, match="for sample 2, even the wide run"):
+        nc.verify(np.sqrt, [np.float32([4]), np.float32([-1])], "f16")
 
 
 def test_verify_says_that_a_constant_was_clamped():

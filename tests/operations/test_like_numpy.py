@@ -135,8 +135,8 @@ def test_nan_to_num_takes_replacements():
     x = nc.asarray([math.nan, math.inf, -math.inf, 1], "e5m2")
     assert np.nan_to_num(x).tolist() == [0, 57344, -57344, 1]
     assert np.nan_to_num(x, nan=2, posinf=3, neginf=-4.1).tolist() == [2, 3, -4, 1]
-    with pytest.raises(nc.Error, match="never modified"):
-        np.nan_to_num(x, copy=False)
+    assert np.nan_to_num(x, copy=False) is x
+    assert np.isfinite(x).all()
 
 
 def test_narrow_gives_the_neighbour_in_the_narrow_format():

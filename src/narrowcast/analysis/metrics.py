@@ -30,6 +30,11 @@ def output_error(narrow: Array, wide: Array) -> float | None:
     return float(min(error, np.finfo(np.float64).max))
 
 
+def unmeasured(wide: Array) -> int:
+    """How many elements `output_error` leaves out."""
+    return int(np.count_nonzero(~np.isfinite(decode(*wide._stored()))))
+
+
 def default_tolerance(formats: list[Format]) -> float:
     mantissa_bits = min(fmt.mantissa_bits for fmt in formats)
     return 0.01 if mantissa_bits >= 10 else 0.05 if mantissa_bits >= 7 else 0.1

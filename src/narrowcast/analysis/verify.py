@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
 
-from narrowcast.analysis.metrics import default_tolerance, output_error, worst
+from narrowcast.analysis.metrics import default_tolerance, output_error, unmeasured, worst
 from narrowcast.analysis.notes import clamped_constants, first_not_finite
 from narrowcast.analysis.report import Report
 from narrowcast.analysis.subject import Subject
 from narrowcast.analysis.timing import best_seconds
+from narrowcast.api.array import Array
 from narrowcast.api.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FormatLike
@@ -50,16 +51,22 @@ def verify(
 
     outputs: dict[str, float | None] = {}
     error: float | None = 0.0
+    spoiled: set[str] = set()
     notes, count = [], 0
     for sample in itertools.chain([first], samples):
         expected, actual = wide(sample), narrow(sample)
         pairs = zip(wide.named(expected).items(), narrow.named(actual).values(), strict=True)
         errors = {name: output_error(value, reference) for (name, reference), value in pairs}
+        spoiled |= _spoiled_outputs(wide.named(expected), count + 1)
         if None in errors.values() and None not in outputs.values():
             notes += first_not_finite(wide, narrow, sample)
         outputs |= {name: worst([outputs.get(name, 0.0), new]) for name, new in errors.items()}
         measured = [_finite(metric(actual, expected))] if metric else errors.values()
         error, count = worst([error, *measured]), count + 1
+    notes += [
+        f"{name} has Inf or NaN in the wide run too, and those elements were not compared"
+        for name in sorted(spoiled)
+    ]
     return Report(
         fmt=narrowing.fmt,
         error=error,
@@ -70,6 +77,17 @@ def verify(
         narrow_seconds=best_seconds(lambda: narrow(first)),
         notes=notes + clamped_constants(wide, first, narrowing),
     )
+
+
+def _spoiled_outputs(expected: dict[str, Array], number: int) -> set[str]:
+    """The outputs that have Inf or NaN when wide. With nothing else, any format would pass."""
+    counts = {name: unmeasured(value) for name, value in expected.items()}
+    if 0 < sum(counts.values()) == sum(value.size for value in expected.values()):
+        raise ArgumentError(
+            f"expected finite outputs to compare with; for sample {number}, even the wide run "
+            "gives only Inf or NaN. Check the inputs"
+        )
+    return {name for name, count in counts.items() if count}
 
 
 def _finite(value: float) -> float | None:

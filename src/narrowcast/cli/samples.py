@@ -12,7 +12,7 @@ import numpy as np
 from narrowcast.api.feeds import conform_feeds
 from narrowcast.api.model import Model
 from narrowcast.errors import ArgumentError, Error, FileError, MissingFileError
-from narrowcast.formats import Format
+from narrowcast.formats import DType, Format
 
 Sample = dict[str, Any]
 
@@ -21,7 +21,7 @@ def read_samples(path: Path, model: Model) -> Iterator[Sample]:
     """The samples in a file, checked against the model."""
     if path.suffix.lower() not in _READERS:
         raise ArgumentError(f"expected inputs as a {' or '.join(_READERS)} file; got {path}")
-    wanted = {*model.inputs, *model.source.optional_inputs}
+    wanted = {name: x.dtype for name, x in (model.inputs | model.source.optional_inputs).items()}
     try:
         samples = _READERS[path.suffix.lower()](path, wanted)
     except FileNotFoundError:
@@ -43,17 +43,33 @@ def one_sample(path: Path, model: Model) -> Sample:
     return first
 
 
-def _read_npz(path: Path, wanted: set[str]) -> list[Sample]:
+def _read_npz(path: Path, wanted: dict[str, DType]) -> list[Sample]:
     """Arrays that the model does not read are not opened: they may be pickles or text."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         return [{name: archive[name] if name in wanted else None for name in archive.files}]
 
 
-def _read_json(path: Path, wanted: set[str]) -> list[Sample]:
+def _read_json(path: Path, wanted: dict[str, DType]) -> list[Sample]:
     content = json.loads(path.read_bytes())
     if content == []:
         raise ValueError("expected at least one sample; got an empty list")
-    return content if isinstance(content, list) else [content]
+    samples = content if isinstance(content, list) else [content]
+    integers = {name for name, dtype in wanted.items() if not isinstance(dtype, Format)}
+    for sample in samples:
+        if isinstance(sample, dict):
+            sample |= {name: _without_points(sample[name]) for name in integers & sample.keys()}
+    return samples
+
+
+def _without_points(value: Any) -> Any:
+    """JSON has one kind of number, and some writers spell every one with a point."""
+    if isinstance(value, list):
+        return list(map(_without_points, value))
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        else value
+    )
 
 
 _READERS = {".npz": _read_npz, ".json": _read_json}

@@ -49,7 +49,7 @@ def nan_to_num(
 ) -> Tracer:
     """By default NaN becomes the value nearest to zero, and Inf the largest of its sign."""
     if not copy:
-        raise UnsupportedError("arrays are never modified; write x = np.nan_to_num(x)")
+        raise UnsupportedError("an operation cannot write in place; write x = np.nan_to_num(x)")
     fmt = x.dtype
     if not isinstance(fmt, Format):
         return x
