@@ -6,7 +6,8 @@ import math
 
 from narrowcast.errors import ShapeError
 from narrowcast.formats import DType, wide
-from narrowcast.importer.operators.sliding import Integers, Slide, overlap_add, slides_of
+from narrowcast.importer.operators.arguments import Integers
+from narrowcast.importer.operators.sliding import Slide, overlap_add, slides_of
 from narrowcast.importer.registry import operator
 from narrowcast.library import convolution
 from narrowcast.library.core import convert, reshaped, widen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -9,11 +10,13 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import INT64, Format
-from narrowcast.importer.operators.sliding import Integers, Slide, slides_of
+from narrowcast.importer.operators.arguments import Integers
+from narrowcast.importer.operators.sliding import Slide, slides_of
 from narrowcast.importer.registry import operator
-from narrowcast.library.arithmetic import sqrt
+from narrowcast.library.arithmetic import maximum, sqrt
 from narrowcast.library.core import convert, full, positions, primitive, reshaped, widen
 from narrowcast.library.indexing import take
+from narrowcast.library.joining import unstack
 from narrowcast.library.logic import where
 from narrowcast.library.norms import vector_norm
 from narrowcast.library.padding import padded, windows
@@ -23,6 +26,7 @@ from narrowcast.library.specials import isnan
 from narrowcast.trace import Indices, Tracer, lift
 
 _NOWHERE = 2**63 - 1
+_SHORT_WINDOW = 8
 
 
 @operator("MaxPool")
@@ -44,7 +48,7 @@ def max_pool(
         values, lowest = x if x.dtype.has_inf and x.dtype.signed else widen(x), -math.inf
     else:
         values, lowest = x, np.iinfo(x.dtype).min
-    peaks = _pooled(values, slides, max_, lowest)
+    peaks = _pooled(values, slides, _peak, lowest)
     if output_count == 1:
         return (convert(peaks, x.dtype),)
 
@@ -125,6 +129,13 @@ def _pooled(
     for axis, slide in enumerate(slides, start=2):
         x = combine(windows(x, [slide.kernel], [slide.stride], [slide.dilation], [axis]), -1)
     return x
+
+
+def _peak(rows: Tracer, axis: int) -> Tracer:
+    """A short window is written out, so that vectors run across the windows."""
+    if rows.shape[axis] > _SHORT_WINDOW:
+        return max_(rows, axis)
+    return functools.reduce(maximum, unstack(rows, axis=axis))
 
 
 def _patches(x: Tracer, slides: list[Slide], filler: float) -> Tracer:

@@ -12,12 +12,21 @@ from typing import NamedTuple
 
 from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import BOOL, wide
+from narrowcast.importer.operators.activations import (
+    elu,
+    hard_sigmoid,
+    leaky_relu,
+    relu,
+    softplus,
+    softsign,
+    thresholded_relu,
+)
 from narrowcast.importer.operators.arguments import require_choice
 from narrowcast.importer.registry import operator
 from narrowcast.library import arithmetic
 from narrowcast.library.control import flipped, loop
 from narrowcast.library.core import convert, full, positions, widen
-from narrowcast.library.elementary import expm1, logaddexp, sigmoid, tanh
+from narrowcast.library.elementary import sigmoid, tanh
 from narrowcast.library.logic import where
 from narrowcast.library.products import matmul
 from narrowcast.library.shapes import along, moveaxis, stack, swapaxes
@@ -26,26 +35,20 @@ from narrowcast.trace import Indices, Tracer
 Activation = Callable[[Tracer], Tracer]
 Reals = tuple[float, ...]
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tracer], dict[str, float]]] = {
-    "relu": (lambda x: arithmetic.maximum(x, 0), {}),
-    "tanh": (tanh, {}),
-    "sigmoid": (sigmoid, {}),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
-    "leakyrelu": (lambda x, alpha: where(x < 0, x * alpha, x), {"alpha": 0.01}),
-    "thresholdedrelu": (lambda x, alpha: where(x < alpha, 0, x), {"alpha": 1}),
-    "scaledtanh": (lambda x, alpha, beta: tanh(x * beta) * alpha, {"alpha": 1, "beta": 1}),
-    "hardsigmoid": (
-        lambda x, alpha, beta: arithmetic.clip(x * alpha + beta, 0, 1),
-        {"alpha": 0.2, "beta": 0.5},
-    ),
-    "elu": (
-        lambda x, alpha: where(x < 0, expm1(arithmetic.minimum(x, 0)) * alpha, x),
-        {"alpha": 1},
-    ),
-    "softsign": (lambda x: x / (abs(x) + 1), {}),
-    "softplus": (lambda x: logaddexp(x, 0), {}),
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tracer], tuple[str, ...]]] = {
+    "relu": (relu, ()),
+    "tanh": (tanh, ()),
+    "sigmoid": (sigmoid, ()),
+    "affine": (lambda x, alpha=1, beta=0: x * alpha + beta, ("alpha", "beta")),
+    "leakyrelu": (leaky_relu, ("alpha",)),
+    "thresholdedrelu": (thresholded_relu, ("alpha",)),
+    "scaledtanh": (lambda x, alpha=1, beta=1: tanh(x * beta) * alpha, ("alpha", "beta")),
+    "hardsigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "elu": (elu, ("alpha",)),
+    "softsign": (softsign, ()),
+    "softplus": (softplus, ()),
 }
-"""Each function, and the defaults of the parameters that it takes."""
+"""Each function, and the parameters that it takes."""
 
 
 class _Direction(NamedTuple):
@@ -238,12 +241,13 @@ def _activations(
     names, count = names or defaults * directions, len(defaults)
     if len(names) < count * directions:
         raise ArgumentError(f"expected {count * directions} activations; got {names}")
-    given = {"alpha": iter(alphas), "beta": iter(betas)}
+    given = {"alpha": list(alphas), "beta": list(betas)}
     functions: list[Activation] = []
     for name in names:
-        require_choice("an activation", name.lower(), tuple(_ACTIVATIONS))
-        function, usual = _ACTIVATIONS[name.lower()]
-        functions.append(partial(function, **{key: next(given[key], usual[key]) for key in usual}))
+        require_choice("an activation", name.lower(), _ACTIVATIONS)
+        function, parameters = _ACTIVATIONS[name.lower()]
+        taken = {key: given[key].pop(0) for key in parameters if given[key]}
+        functions.append(partial(function, **taken))
     return [functions[index * count : (index + 1) * count] for index in range(directions)]
 
 

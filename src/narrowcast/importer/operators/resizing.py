@@ -7,7 +7,8 @@ which weights. The program only gathers and adds, one axis at a time, and rounds
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from narrowcast.importer.operators.interpolation import (
     CUBIC_SLOPE,
     cubic_beyond_one,
     cubic_within_one,
+    total_of,
 )
 from narrowcast.importer.registry import operator
 from narrowcast.library.core import convert, full, normalize_axes, primitive, widen
@@ -30,7 +32,7 @@ from narrowcast.trace import Tracer, lift
 
 Reals = NDArray[np.float64]
 
-_NEAREST = {
+_NEAREST: dict[str, Callable[[NDArray[np.float32]], Any]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,
@@ -67,7 +69,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tracer:
     require_choice("mode", mode, ("nearest", "linear", "cubic"))
-    require_choice("nearest_mode", nearest_mode, tuple(_NEAREST))
+    require_choice("nearest_mode", nearest_mode, _NEAREST)
     axes = normalize_axes(axes, x.ndim)
     changes = _changes([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -160,7 +162,7 @@ def _places(change: _Change, transformation: str) -> Reals:
         "tf_half_pixel_for_nn": (outputs + 0.5) / scale,
         "tf_crop_and_resize": cropped + start * (old - 1),
     }
-    require_choice("coordinate_transformation_mode", transformation, tuple(formulas))
+    require_choice("coordinate_transformation_mode", transformation, formulas)
     return formulas[transformation]
 
 
@@ -168,7 +170,7 @@ def _taps(places: Reals, mode: str, scale: float, slope: float) -> tuple[Reals, 
     """Indices and weights, with a row for each tap. A `scale` under 1 widens the kernel."""
     scale = min(scale, 1) if places.size else 1
     radius = math.ceil((1 if mode == "linear" else 2) / scale)
-    indices = np.floor(places) + np.arange(1 - radius, radius + 1)[:, None]
+    indices = np.floor(places) + np.arange(1 - radius, radius + 1, dtype=np.float64)[:, None]
     distances = abs(indices - places) * scale
     if mode == "linear":
         return indices, np.maximum(1 - distances, 0)
@@ -183,7 +185,7 @@ def _blended(x: Tracer, axis: int, indices: Reals, weights: Reals) -> Tracer:
         _at(x, axis, row) * along(convert(lift(factors), x.dtype), axis, x.ndim)
         for row, factors in zip(indices, weights, strict=True)
     ]
-    return sum(terms[1:], terms[0])
+    return total_of(terms)
 
 
 def _at(x: Tracer, axis: int, indices: Reals) -> Tracer:

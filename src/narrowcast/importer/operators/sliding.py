@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from narrowcast.errors import ArgumentError, ShapeError
+from narrowcast.importer.operators.arguments import Integers
 from narrowcast.library.core import reshaped
 from narrowcast.library.padding import padded
 from narrowcast.library.reductions import sum_
 from narrowcast.library.shapes import moveaxis, swapaxes
 from narrowcast.trace import Tracer
-
-Integers = tuple[int, ...]
 
 
 class Slide(NamedTuple):
