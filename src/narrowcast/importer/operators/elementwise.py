@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from narrowcast.formats import FLOAT64, INT64, Format, kind
+import numpy as np
+
+from narrowcast.formats import FLOAT64, INT64, kind
 from narrowcast.importer.operators.arguments import require_choice
 from narrowcast.importer.registry import operator
-from narrowcast.importer.tensors import element_type
 from narrowcast.library import (
     arithmetic,
     division,
@@ -18,7 +19,6 @@ from narrowcast.library import (
     specials,
     whole_numbers,
 )
-from narrowcast.library.casts import cast
 from narrowcast.library.core import common_type, convert, primitive, unify, widen
 from narrowcast.library.shapes import reshape
 from narrowcast.trace import Tracer, lift
@@ -109,13 +109,13 @@ def power(x: Tracer, y: Tracer | float) -> Tracer:
     if kind(x.dtype) == "f":
         return convert(x**y, x.dtype)
     exponent = lift(y)
-    whole = convert(exponent, INT64)
-    exact = convert(x**whole, x.dtype)
     if kind(exponent.dtype) != "f":
-        return exact
+        is_count = isinstance(y, int) and y >= 0
+        return convert(x ** (y if is_count else convert(exponent, INT64)), x.dtype)
     # A float power that is an ulp short of an integer would be truncated to the one below.
+    small = convert(exponent, np.dtype(np.int8))
     estimate = convert(x, FLOAT64) ** convert(exponent, FLOAT64)
-    return logic.where(whole == exponent, exact, convert(estimate, x.dtype))
+    return logic.where(small == exponent, x**small, convert(estimate, x.dtype))
 
 
 @operator("BitShift")
@@ -167,10 +167,3 @@ def mean(operands: Sequence[Tracer]) -> Tracer:
 
 def _wide_total(operands: Sequence[Tracer]) -> Tracer:
     return functools.reduce(arithmetic.add, map(widen, operands))
-
-
-@operator("Cast", role="cast")
-def cast_to(x: Tracer, *, to: int, saturate: int = 1) -> Tracer:
-    """`saturate` speaks only of the 8-bit floats."""
-    dtype = element_type(to)
-    return cast(x, dtype, saturate=bool(saturate) and isinstance(dtype, Format) and dtype.bits == 8)
