@@ -127,9 +127,12 @@ def _transposed(
     transposed = []
     for axis, slide in enumerate(slides, start=-rank):
         whole = slide.reach(slide.length) + (output_padding[axis] if output_padding else 0)
-        if output_shape or auto_pad.startswith("SAME"):
-            length = output_shape[axis] if output_shape else slide.length * slide.stride
+        if output_shape:  # As in onnxruntime, room to spare goes at the end.
+            length = output_shape[axis]
             slide = slide.sharing(max(whole - length, 0), auto_pad)
+        elif auto_pad.startswith("SAME"):
+            length = slide.length * slide.stride
+            slide = slide.sharing(whole - length, auto_pad)
         else:
             length = whole - slide.before - slide.after
         if length < 0:

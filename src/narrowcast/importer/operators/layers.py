@@ -11,6 +11,7 @@ from narrowcast.importer.registry import operator
 from narrowcast.library import layers, products
 from narrowcast.library.core import convert, normalize_axis, positions, reshaped, widen
 from narrowcast.library.elementary import exp, log1p
+from narrowcast.library.gradients import stop_gradient
 from narrowcast.library.reductions import max_, sum_
 from narrowcast.library.shapes import along, broadcast_to, swapaxes
 from narrowcast.library.sorting import argmax
@@ -61,7 +62,8 @@ def _along_rows(name: str, function: Callable[[Tracer, int], Tracer]) -> None:
 
 def _log_softmax(x: Tracer, axis: int) -> Tracer:
     """The peak's own 1 stays out of the sum, where it would swallow a log-probability near 0."""
-    shifted = widen(x) - max_(widen(x), axis, keepdims=True, initial=-math.inf)
+    values = widen(x)
+    shifted = values - max_(stop_gradient(values), axis, keepdims=True, initial=-math.inf)
     peaks = convert(shifted == 0, shifted.dtype)
     rest = sum_(exp(shifted) - peaks, axis, keepdims=True) + (sum_(peaks, axis, keepdims=True) - 1)
     return convert(shifted - log1p(rest), x.dtype)

@@ -197,9 +197,12 @@ def _layer(
         _require_shape("a state", start, zeros.shape)
     biases = full((directions, 2 * width), 0, zeros.dtype) if bias is None else widen(bias)
 
+    # Stacking stores the matrices transposed, so that no step has to transpose them as it reads.
+    recurrences = widen(stack([matrix.T for matrix in r]))
+
     passes = []
     for index in range(directions):
-        own = _Direction(index, widen(r[index].T), biases[index, width:], activations[index])
+        own = _Direction(index, recurrences[index], biases[index, width:], activations[index])
         projected = matmul(x, w[index].T, dtype=zeros.dtype) + biases[index, :width]
         states = [start[index] for start in starts]
         backward = direction == "reverse" or index == 1
@@ -231,6 +234,8 @@ def _sweep(
         scanned.append(along(positions(len(projected)), 0, 3) < along(lengths, 1, 3))
     scanned = list(map(flipped, scanned)) if backward else scanned
     *finals, outputs = loop(full((), True, BOOL), body, states, scanned, len(projected))
+    if lengths is not None:  # In onnxruntime, an empty sequence ends in zeros.
+        finals = [where(along(lengths, 0, 2) > 0, final, 0) for final in finals]
     return [flipped(outputs) if backward else outputs, *finals]
 
 

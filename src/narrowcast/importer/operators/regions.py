@@ -82,7 +82,7 @@ operator("RoiAlign", since=10)(
 def _pooled(x: Tracer, images: Tracer, bins: list[_Bins], mode: str, trips: int | None) -> Tracer:
     """Each trip reads one more place in every bin that has one left."""
     rows, columns = bins
-    samples = rows.samples * columns.samples
+    samples, always = rows.samples * columns.samples, full((), True, BOOL)
 
     def add_sample(trip: Tracer, carried: Sequence[Tracer], _: object) -> list[Tracer]:
         taps, inside = [], trip < samples
@@ -98,11 +98,12 @@ def _pooled(x: Tracer, images: Tracer, bins: list[_Bins], mode: str, trips: int 
         else:  # ONNX compares the four weighted pixels, not their sum.
             peak = functools.reduce(maximum, terms)
             pooled = where(trip < samples, maximum(carried[0], peak), carried[0])
-        return [trip + 1 < max_(samples, initial=0), pooled]
+        # Only a loop that never stops early has a gradient.
+        return [always if trips else trip + 1 < max_(samples, initial=0), pooled]
 
     shape = (x.shape[1], len(images), rows.starts.shape[1], columns.starts.shape[2])
     start = full(shape, 0 if mode == "avg" else -math.inf, wide(x.dtype))
-    (pooled,) = loop(full((), True, BOOL), add_sample, [start], [], trips)
+    (pooled,) = loop(always, add_sample, [start], [], trips)
     pooled = pooled / maximum(samples, 1) if mode == "avg" else where(samples > 0, pooled, 0)
     return swapaxes(pooled, 0, 1)
 
