@@ -8,13 +8,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from narrowcast.codegen import codes
 from narrowcast.codegen.arithmetic import Float, float_arithmetic
 from narrowcast.codegen.rounding import Rounding, round_float, round_integer
 from narrowcast.codegen.values import BIT, BYTE, Scalar, Value, width
 from narrowcast.formats import DType, Format, storage, widens
+from narrowcast.formats.dtypes import SUB_BYTE, bit_width, integer_limits
 from narrowcast.ir import ARITHMETIC
 
 
@@ -30,19 +29,28 @@ def memory_type(dtype: DType) -> Scalar:
 
 
 def register_type(dtype: DType) -> Scalar:
-    return codes.scalar_of(dtype.wide) if isinstance(dtype, Format) else dtype
+    return codes.scalar_of(dtype.wide) if isinstance(dtype, Format) else SUB_BYTE.get(dtype, dtype)
 
 
 def from_memory(stored: Value, dtype: DType) -> Value:
     if isinstance(dtype, Format):
         return codes.decode(stored, dtype)
-    return stored.differs(0) if dtype == BIT else stored
+    return stored.differs(0) if dtype == BIT else _wrapped(stored, dtype)
 
 
 def to_memory(value: Value, dtype: DType) -> Value:
     if isinstance(dtype, Format):
         return codes.encode(value, dtype)
-    return value.convert(memory_type(dtype))
+    stored = value.convert(memory_type(dtype))
+    return stored & (2 ** bit_width(dtype) - 1) if dtype in SUB_BYTE else stored
+
+
+def _wrapped(x: Value, dtype: DType) -> Value:
+    """A sub-byte integer fills a byte in a register: its low bits, extended by its sign."""
+    if dtype not in SUB_BYTE:
+        return x
+    spare = 8 - bit_width(dtype)
+    return (x.convert(register_type(dtype)) << spare) >> spare
 
 
 def legalize(op: str, operands: list[Element], result: DType, **attributes: Any) -> Value:
@@ -58,7 +66,7 @@ def legalize(op: str, operands: list[Element], result: DType, **attributes: Any)
     values = [operand.value for operand in operands]
     if op in ARITHMETIC:  # An integer enters a wider accumulator here.
         values = [value.convert(register_type(result)) for value in values]
-    return _DIRECT[op](*values)
+    return _wrapped(_DIRECT[op](*values), result)
 
 
 def _cast(
@@ -72,7 +80,9 @@ def _cast(
     if not isinstance(dtype, Format):
         if dtype == BIT:
             return x.value.differs(0)
-        return _truncate(x.value, dtype) if isinstance(x.dtype, Format) else x.value.convert(dtype)
+        if isinstance(x.dtype, Format):
+            return _truncate(x.value, dtype)
+        return _wrapped(x.value.convert(register_type(dtype)), dtype)
     if widens(x.dtype, dtype) and not saturate:
         return x.value.convert(register_type(dtype))
     how = Rounding(dtype, rounding, saturate, noise.value if noise else None)
@@ -81,10 +91,10 @@ def _cast(
 
 def _truncate(x: Value, dtype: Scalar) -> Value:
     """Toward zero, saturating, with NaN as 0."""
-    limits = np.iinfo(dtype)
-    too_high = x >= float(limits.max + 1)
-    inside = (x < float(limits.min)).select(float(limits.min), x)
-    return too_high.select(limits.max, (too_high | x.is_nan()).select(0, inside).convert(dtype))
+    lowest, highest = integer_limits(dtype)
+    too_high = x >= float(highest + 1)
+    inside = (too_high | x.is_nan()).select(0, (x < float(lowest)).select(float(lowest), x))
+    return too_high.select(highest, inside.convert(register_type(dtype)))
 
 
 def _divide(a: Value, b: Value) -> Value:

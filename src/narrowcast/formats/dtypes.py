@@ -2,10 +2,14 @@
 
 An element type is a `Format` for floats, and a NumPy dtype for integers and bools. In memory, a
 float is its code in an unsigned integer.
+
+A 2- or 4-bit integer is a code too, in the low bits of its own byte, as in ml_dtypes. It is
+computed with in int8 or uint8 and then wrapped, and it meets any other type as one of those.
 """
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,12 +21,22 @@ DType = Format | np.dtype[Any]
 Data = NDArray[Any]
 
 BOOL = np.dtype(np.bool_)
+INT8 = np.dtype(np.int8)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
+UINT8 = np.dtype(np.uint8)
 UINT32 = np.dtype(np.uint32)
 UINT64 = np.dtype(np.uint64)
 
-_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)} | {"bool"}
+SUB_BYTE: dict[DType, np.dtype[Any]] = {
+    np.dtype(ml_dtypes.int2): INT8,
+    np.dtype(ml_dtypes.int4): INT8,
+    np.dtype(ml_dtypes.uint2): UINT8,
+    np.dtype(ml_dtypes.uint4): UINT8,
+}
+"""The integers narrower than a byte, and the type that holds the values of each."""
+
+_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (2, 4, 8, 16, 32, 64)} | {"bool"}
 _COMPLEX = {"complex", "complex64", "complex128"}
 _OF_NUMPY: dict[np.dtype[Any], DType] = {np.dtype(name): np.dtype(name) for name in _INTEGERS}
 _OF_NUMPY.update(FORMAT_OF_DTYPE)
@@ -37,23 +51,38 @@ def as_dtype(like: object) -> DType:
     dtype = numpy_dtype(like)
     found = _OF_NUMPY.get(dtype)
     if found is None:
-        raise OperandTypeError(f"expected real floats, 8- to 64-bit integers or bools; got {dtype}")
+        raise OperandTypeError(f"expected real floats, 2- to 64-bit integers or bools; got {dtype}")
     return found
 
 
 def kind(dtype: DType) -> str:
     """NumPy's letter for the type: `f`, `i`, `u` or `b`."""
-    return "f" if isinstance(dtype, Format) else dtype.kind
+    return "f" if isinstance(dtype, Format) else SUB_BYTE.get(dtype, dtype).kind
+
+
+def bit_width(dtype: DType) -> int:
+    """How many bits of a stored element count. For a bool, that is the whole byte."""
+    if isinstance(dtype, Format):
+        return dtype.bits
+    return int(dtype.name[-1]) if dtype in SUB_BYTE else 8 * dtype.itemsize
+
+
+def integer_limits(dtype: np.dtype[Any]) -> tuple[int, int]:
+    """The lowest and the highest value of an integer type. `np.iinfo` lacks the sub-byte ones."""
+    count = 1 << bit_width(dtype)
+    return (-count // 2, count // 2 - 1) if kind(dtype) == "i" else (0, count - 1)
 
 
 def storage(dtype: DType) -> np.dtype[Any]:
     """The NumPy type of an element in memory."""
-    return dtype.storage if isinstance(dtype, Format) else dtype
+    if isinstance(dtype, Format):
+        return dtype.storage
+    return UINT8 if dtype in SUB_BYTE else dtype
 
 
 def wide(dtype: DType) -> DType:
     """The type in which reductions, products and layers work on `dtype`."""
-    return dtype.wide if isinstance(dtype, Format) else dtype
+    return dtype.wide if isinstance(dtype, Format) else SUB_BYTE.get(dtype, dtype)
 
 
 def widens(source: DType, result: DType) -> bool:
@@ -65,7 +94,9 @@ def promote(*dtypes: DType) -> DType:
     """The type in which operands of these types meet."""
     formats = list(dict.fromkeys(dtype for dtype in dtypes if isinstance(dtype, Format)))
     if not formats:
-        return as_dtype(np.result_type(*(storage(dtype) for dtype in dtypes)))
+        if dtypes[0] in SUB_BYTE and len(set(dtypes)) == 1:
+            return dtypes[0]
+        return as_dtype(np.result_type(*(storage(wide(dtype)) for dtype in dtypes)))
     if len(formats) == 1:
         return formats[0]
     # Two formats can hold each other, and the order of the operands must not choose between them.

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from narrowcast.formats.dtypes import Data, DType
+from narrowcast.formats.dtypes import SUB_BYTE, UINT8, Data, DType
 from narrowcast.formats.format import FLOAT32, FLOAT64, Format
 
 ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic")
@@ -132,9 +132,9 @@ def round_numbers(numbers: Iterable[Fraction | int | float], fmt: Format) -> Dat
 
 @np.errstate(all="ignore")
 def decode(codes: Data, dtype: DType) -> Data:
-    """The float64 values of stored floats. Integers and bools are stored as themselves."""
+    """The float64 values of stored floats. A sub-byte integer comes to fill its byte."""
     if not isinstance(dtype, Format):
-        return codes
+        return codes.view(dtype).astype(SUB_BYTE[dtype]) if dtype in SUB_BYTE else codes
     if dtype in (FLOAT32, FLOAT64):
         return codes.view(dtype.name).astype(np.float64, copy=False)
     codes = codes.astype(np.uint64) & np.uint64(2**dtype.bits - 1)
@@ -156,7 +156,8 @@ def decode(codes: Data, dtype: DType) -> Data:
 def encode(values: Data, dtype: DType) -> Data:
     """The stored form of values that `dtype` holds exactly."""
     if not isinstance(dtype, Format):
-        return np.asarray(values, dtype)
+        values = np.asarray(values, dtype)
+        return values.view(UINT8) if dtype in SUB_BYTE else values
     if dtype in (FLOAT32, FLOAT64):
         return np.asarray(values, dtype.dtype).view(dtype.storage)
     steps, _, exponent = _measure(values, dtype)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.formats import BOOL, Data, DType, Format, storage
+from narrowcast.formats.dtypes import SUB_BYTE, integer_limits
 from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import ARITHMETIC, Node
 from narrowcast.reference.arithmetic import rounded
@@ -24,7 +25,7 @@ def operate(op: str, operands: list[Data], dtype: DType, saturate: bool = False)
     """An arithmetic, bitwise or comparing primitive whose result has type `dtype`."""
     if op in ARITHMETIC and isinstance(dtype, Format):
         return rounded(op, operands, dtype, saturate)
-    return np.asarray(_WITHOUT_ROUNDING[op](*operands))
+    return _wrapped(np.asarray(_WITHOUT_ROUNDING[op](*operands)), dtype)
 
 
 def _cast(
@@ -39,14 +40,19 @@ def _cast(
         return round_to(x, dtype, rounding, saturate=saturate, noise=noise)
     if x.dtype.kind == "f" and dtype != BOOL:
         return _truncate(x, dtype)
-    return x.astype(dtype)
+    return _wrapped(x.astype(SUB_BYTE.get(dtype, dtype)), dtype)
+
+
+def _wrapped(x: Data, dtype: DType) -> Data:
+    """A sub-byte integer is held in a byte, where it must wrap as its own type would."""
+    return decode(encode(x, dtype), dtype) if dtype in SUB_BYTE else x
 
 
 def _truncate(x: Data, dtype: np.dtype[Any]) -> Data:
-    limits = np.iinfo(dtype)
-    too_high = x >= float(limits.max + 1)
-    inside = np.where(np.isnan(x) | too_high, 0.0, np.maximum(x, float(limits.min)))
-    return np.where(too_high, dtype.type(limits.max), np.trunc(inside).astype(dtype))
+    (lowest, highest), held = integer_limits(dtype), SUB_BYTE.get(dtype, dtype)
+    too_high = x >= float(highest + 1)
+    inside = np.where(np.isnan(x) | too_high, 0.0, np.maximum(x, float(lowest)))
+    return np.where(too_high, held.type(highest), np.trunc(inside).astype(held))
 
 
 _WITHOUT_ROUNDING: dict[str, Callable[..., Any]] = {

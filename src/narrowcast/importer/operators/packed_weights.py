@@ -1,0 +1,60 @@
+"""Weights that are stored several to a byte."""
+
+from __future__ import annotations
+
+from narrowcast.errors import ArgumentError, ShapeError, UnsupportedError
+from narrowcast.formats.dtypes import UINT8
+from narrowcast.importer.operators.arguments import require_choice
+from narrowcast.importer.operators.fused_layers import MICROSOFT, biased
+from narrowcast.importer.operators.quantization import dequantize
+from narrowcast.importer.registry import operator
+from narrowcast.library.core import convert, full, reshaped, widen
+from narrowcast.library.products import matmul
+from narrowcast.library.shapes import stack, swapaxes
+from narrowcast.trace import Indices, Tracer
+
+
+@operator("MatMulNBits", domain=MICROSOFT, since=1)
+def matmul_with_packed_weights(
+    a: Tracer,
+    packed: Tracer,
+    scales: Tracer,
+    zero_points: Tracer | None = None,
+    g_idx: Indices | None = None,
+    bias: Tracer | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Tracer:
+    """`accuracy_level` only permits a cheaper product; this one meets every level."""
+    require_choice("bits", bits, (2, 4, 8))
+    require_choice("weight_prepacked", weight_prepacked, (0,))
+    if g_idx is not None:
+        raise UnsupportedError("the input g_idx, which reorders the blocks, is not supported")
+    if min(K, N, block_size) < 1:
+        raise ArgumentError(f"K, N and block_size must be positive; got {K}, {N} and {block_size}")
+    blocks = -(-K // block_size)
+    if zero_points is None:
+        zero_points = full((N, blocks), 2 ** (bits - 1), UINT8)
+    elif zero_points.dtype == UINT8:
+        zero_points = unpacked(zero_points, bits, N, blocks)
+    weights = dequantize(
+        unpacked(packed, bits, N, blocks * block_size)[:, :K],
+        widen(scales).reshape(N, blocks),
+        zero_points.reshape(N, blocks),
+        block_size=block_size,
+    )
+    return convert(biased(matmul(a, swapaxes(weights, 0, 1)), bias), a.dtype)
+
+
+def unpacked(packed: Tracer, bits: int, rows: int, length: int) -> Tracer:
+    """Rows of codes, each of which starts on a byte and fills its bytes from the low bits up."""
+    width = -(-length * bits // 8)
+    if packed.size != rows * width:
+        raise ShapeError(f"expected {rows} rows of {width} bytes; got shape {packed.shape}")
+    fields = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return reshaped(stack(fields, -1), (rows, width * len(fields)))[:, :length]
