@@ -17,7 +17,8 @@ __all__ = ["Backend", "Model", "load"]
 def load(source: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None = None) -> Model:
     """Load a model from a path, a `ModelProto`, or `hf://owner/repository/path`.
 
-    It is compiled when it is called, once for each set of input shapes.
+    It is compiled when it is called, once for each set of input shapes. External data is mapped
+    into memory, so its files must not be overwritten in place while the model is in use.
     """
     device = device and check_device(device)
     if isinstance(source, onnx.ModelProto):
@@ -26,8 +27,8 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None
         return Model(SourceGraph(proto), device)
     if not isinstance(source, str | os.PathLike):
         raise OperandTypeError(f"expected a path or a ModelProto; got {type(source).__name__}")
-    proto = read_model(source)
+    proto, external = read_model(source)
     try:
-        return Model(SourceGraph(proto), device)
+        return Model(SourceGraph(proto, external), device)
     except ModelError as error:
         raise ModelError(f"{source} is damaged: {error}") from None

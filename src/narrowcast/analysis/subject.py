@@ -1,6 +1,6 @@
 """A model or a function, seen in the same way: samples go in, and named outputs come out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from narrowcast.api.feeds import conform_feeds
@@ -9,7 +9,7 @@ from narrowcast.api.narrow import as_jitted, narrowed_by
 from narrowcast.api.programs import Programs, Traced
 from narrowcast.ir import Graph
 from narrowcast.passes.assign import Assignment, Narrowing, assign, outline_of
-from narrowcast.trace import Stored, stored
+from narrowcast.trace import Stored
 from narrowcast.trace.tree import flatten
 
 
@@ -38,19 +38,23 @@ class Subject:
             return dict(zip(map(str, outputs), leaves, strict=True))
         return {f"output {position}": leaf for position, leaf in enumerate(leaves)}
 
-    def graph(self, sample: Any) -> tuple[Graph, list[Stored]]:
-        """The graph of source operations for a sample, and its arguments."""
+    def graphs(self, sample: Any) -> Iterator[tuple[Graph, list[Stored]]]:
+        """The graphs of source operations that a sample goes through, and their arguments.
+
+        There are several if a model is split where its shapes depend on data.
+        """
         if isinstance(self.program, Model):
             given = conform_feeds(self.program.source, sample)
-            return self.program.graph(given, self.program.outputs), list(
-                map(stored, given.values())
-            )
-        traced, arguments = self.program.trace(*_arguments(sample))
-        return traced.graph, arguments
+            for stage in self.program.stages(given, tuple(self.program.outputs)):
+                yield stage.graph(), stage.arguments
+        else:
+            traced, arguments = self.program.trace(*_arguments(sample))
+            yield traced.graph, arguments
 
-    def assignment(self, graph: Graph, narrowing: Narrowing) -> Assignment:
+    def assignment(self, graph: Graph, sample: Any, narrowing: Narrowing) -> Assignment:
         if isinstance(self.program, Model):
-            return assign(self.program.source.outline, narrowing)
+            source = self.program.source
+            return assign(source.outline_given(sample.keys() & source.optional_inputs), narrowing)
         return assign(outline_of(graph), narrowing)
 
 

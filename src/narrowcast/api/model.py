@@ -1,24 +1,39 @@
-"""`Model`: an ONNX model, imported and compiled for each set of input shapes that it gets."""
+"""`Model`: an ONNX model, imported and compiled for each set of input shapes that it gets.
+
+Where a shape depends on the values of the inputs, the model is several programs, run in turn.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from narrowcast.api.array import as_arrays, device_of
 from narrowcast.api.feeds import conform_feeds
-from narrowcast.api.files import replacing
 from narrowcast.api.programs import Compiled, Programs, Traced
 from narrowcast.driver.weights import WeightStore
-from narrowcast.errors import UnsupportedError
-from narrowcast.ir import Graph, TensorType
-from narrowcast.passes.assign import Narrowing, assign
+from narrowcast.errors import TraceError, UnsupportedError
+from narrowcast.formats import kind
+from narrowcast.importer.nodes import Known, ValueType
+from narrowcast.ir import Graph, Node, TensorType
+from narrowcast.passes.assign import Assignment, Narrowing, assign
 from narrowcast.passes.narrow import narrow
-from narrowcast.trace import Stored, Tracer, lift, splice
+from narrowcast.trace import Stored, Tracer, lift, splice, stored
 
-if TYPE_CHECKING:
-    from narrowcast.importer.source_graph import SourceGraph, ValueType
+if TYPE_CHECKING:  # Only a loaded model needs onnx, which is slow to import.
+    from narrowcast.importer.segments import Segment, Split
+    from narrowcast.importer.source_graph import SourceGraph
+
+
+class Stage(NamedTuple):
+    """One segment of a model, as one call of the model reaches it."""
+
+    graph: Callable[[], Graph]
+    """Makes the segment's source operations, in the model's formats."""
+    compiled: Callable[[], Compiled]
+    arguments: list[Stored]
 
 
 class Model:
@@ -32,8 +47,14 @@ class Model:
         weights: WeightStore | None = None,
     ) -> None:
         self.source, self.device, self.narrowings = source, device, narrowings
-        self._assignments = [assign(source.outline, narrowing) for narrowing in narrowings]
         self._programs = Programs(weights)
+
+        @lru_cache(maxsize=8)
+        def assignments(fed: tuple[str, ...]) -> list[Assignment]:
+            return [assign(source.outline_given(fed), narrowing) for narrowing in narrowings]
+
+        self._assignments = assignments
+        assignments(tuple(source.inputs))  # A pattern that matches nothing is an error now.
 
     @property
     def inputs(self) -> dict[str, ValueType]:
@@ -56,30 +77,73 @@ class Model:
         names = (outputs,) if isinstance(outputs, str) else tuple(outputs or self.outputs)
         given = conform_feeds(self.source, feeds)
         if any(isinstance(value, Tracer) for value in given.values()):
-            graph = self.graph(given, names)
-            results: Sequence[Any] = splice(graph, [lift(x).node for x in given.values()])
-        else:
-            compiled, arguments, device = self.compile(given, names)
-            results = as_arrays(compiled(arguments), device)
+            return dict(zip(names, self._spliced(given, names), strict=True))
+        for stage in self.stages(given, names):  # noqa: B007  (each is dropped once it has run)
+            pass
+        results = as_arrays(stage.compiled()(stage.arguments), self._device(given))
         return dict(zip(names, results, strict=True))
 
-    def compile(
-        self, given: Mapping[str, Any], names: tuple[str, ...]
-    ) -> tuple[Compiled, list[Stored], str]:
-        """The program for conformed feeds, with its arguments and its device."""
-        arguments = [Stored(*value._stored()) for value in given.values()]
-        device = self.device or device_of(given.values())
-        compiled = self._programs.get(
-            (tuple(given), names), arguments, device, lambda: Traced(self.graph(given, names), None)
-        )
-        return compiled, arguments, device
+    def stages(self, given: Mapping[str, Any], names: tuple[str, ...]) -> Iterator[Stage]:
+        """The segments that conformed feeds go through. Each is run to reach the one after it."""
+        fed, device = tuple(given), self._device(given)
 
-    def graph(self, given: Mapping[str, Any], names: Sequence[str]) -> Graph:
-        from narrowcast.importer.binding import bind  # Only a loaded model needs onnx.
+        def stage_of(segment: Segment, arguments: list[Stored]) -> Stage:
+            def graph() -> Graph:
+                return self._narrowed(segment.graph, fed)
 
-        types = {name: TensorType(value.dtype, value.shape) for name, value in given.items()}
-        graph = bind(self.source, types, names)
-        for assignment, narrowing in zip(self._assignments, self.narrowings, strict=True):
+            def compiled() -> Compiled:
+                return self._programs.get(segment, arguments, device, lambda: Traced(graph(), None))
+
+            return Stage(graph, compiled, arguments)
+
+        types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
+        segment = self.source.segments.first(types, names)
+        stage = stage_of(segment, list(map(stored, given.values())))
+        yield stage
+        while split := segment.split:
+            graph = segment.graph
+            results = stage.compiled()(stage.arguments) if graph.outputs else []
+            nodes = (*graph.inputs, *graph.outputs)
+            values = dict(zip(nodes, (*stage.arguments, *results), strict=True))
+            answers = [Known.of(*values[node][:2]) for node in split.asked]
+            segment = self.source.segments.following(split, answers)
+            stage = stage_of(segment, [values[node] for node in split.carried])
+            yield stage
+
+    def _spliced(self, given: Mapping[str, Any], names: tuple[str, ...]) -> list[Tracer]:
+        """Add the model to the program that is being traced."""
+        types = {name: _as_traced(value) for name, value in given.items()}
+        segment = self.source.segments.first(types, names)
+        arguments = [lift(value).node for value in given.values()]
+        while True:
+            graph = segment.graph
+            results = splice(self._narrowed(graph, tuple(given)), arguments)
+            if not (split := segment.split):
+                return results
+            nodes = (*graph.inputs, *graph.outputs)
+            values = dict(zip(nodes, (*arguments, *(x.node for x in results)), strict=True))
+            answers = self._computed(split, [values[node] for node in split.asked])
+            segment = self.source.segments.following(split, answers)
+            arguments = [values[node] for node in split.carried]
+
+    def _computed(self, split: Split, nodes: Sequence[Node]) -> list[Known]:
+        """Inside a traced function, only what follows from the concrete feeds can be known."""
+        graph = Graph((), tuple(nodes))
+        if any(node.op == "input" for node in graph.nodes):
+            raise TraceError(
+                f"{split.reader} needs a concrete value for a shape or a branch; got one that "
+                "depends on a traced input. Call the model outside jit and grad, or close over "
+                "that input instead of passing it as an argument"
+            )
+        programs = Programs(self._programs.weights)
+        compiled = programs.get(None, [], self.device or "cpu", lambda: Traced(graph, None))
+        return [Known.of(data, dtype) for data, dtype, _ in compiled([])]
+
+    def _device(self, given: Mapping[str, Any]) -> str:
+        return self.device or device_of(given.values())
+
+    def _narrowed(self, graph: Graph, fed: tuple[str, ...]) -> Graph:
+        for assignment, narrowing in zip(self._assignments(fed), self.narrowings, strict=True):
             graph = narrow(graph, assignment, narrowing)
         return graph
 
@@ -89,8 +153,20 @@ class Model:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as an ONNX file, atomically."""
+        """Write the model as an ONNX file, atomically.
+
+        If it came with external data, or is too large for one file, its large tensors go to a
+        second file, whose name has `.data` added.
+        """
+        from narrowcast.api.saving import save_model
+
         if self.narrowings:
             raise UnsupportedError("a narrowed model is a simulation, and has no ONNX file to save")
-        with replacing(path) as file:
-            file.write(self.source.proto.SerializeToString())
+        save_model(self.source.proto, self.source.external, path)
+
+
+def _as_traced(value: Any) -> TensorType | Known:
+    """A concrete count or flag is a constant, so that a loop over it has a reverse derivative."""
+    if isinstance(value, Tracer) or value.size != 1 or kind(value.dtype) == "f":
+        return TensorType(value.dtype, value.shape)
+    return Known.of(*value._stored())

@@ -45,16 +45,21 @@ def perf(
     sample = one_sample(inputs, model) if inputs else random_sample(model)
     with nc.math_mode(math_mode):
         start = time.perf_counter()
-        compiled, arguments, _ = model.compile(sample, tuple(model.outputs))
+        stages = model.stages(sample, tuple(model.outputs))
+        programs = [(stage.compiled().runnable, stage.arguments) for stage in stages]
         seconds = time.perf_counter() - start
         variants = {fmt or "as it is": model, "as it is": wide}
         times = {label: _time(variant, sample) for label, variant in variants.items()}
     print(printable(", ".join(f"{name}{list(value.shape)}" for name, value in sample.items())))
-    print(f"compiled in {seconds:.2f} s; {thread_count()} threads")
+    split = f", as {len(programs)} programs" if len(programs) > 1 else ""
+    print(f"compiled in {seconds:.2f} s{split}; {thread_count()} threads")
     for label, seconds in times.items():
         print(f"{label}: {seconds * 1e3:.3g} ms")
-    if isinstance(compiled.runnable, Executable):
-        Console().print(_profile(compiled.runnable, [argument.data for argument in arguments]))
+    native = [
+        (x, [each.data for each in given]) for x, given in programs if isinstance(x, Executable)
+    ]
+    if native:
+        Console().print(_profile(native))
 
 
 def _time(model: Model, sample: Sample) -> float:
@@ -62,9 +67,12 @@ def _time(model: Model, sample: Sample) -> float:
     return best_seconds(lambda: model(sample), budget=1)
 
 
-def _profile(executable: Executable, arguments: Sequence[Data]) -> Table:
+def _profile(programs: Sequence[tuple[Executable, Sequence[Data]]]) -> Table:
     """Steps that run the same operator types share a row, so repeated layers add up."""
-    runs = [executable.profile(arguments) for _ in range(_PROFILED_RUNS)]
+    runs = [
+        [timing for executable, arguments in programs for timing in executable.profile(arguments)]
+        for _ in range(_PROFILED_RUNS)
+    ]
     rows: dict[str, list[tuple[float, str]]] = defaultdict(list)
     for timings in zip(*runs, strict=True):
         launches = [step for step in walk([timings[0][0]]) if isinstance(step, Launch)]

@@ -1,93 +1,177 @@
-"""Import a model for given input shapes.
+"""Import nodes one at a time, for inputs of given types.
 
-Each node becomes one `call` with the node as its source. Integer arithmetic on shapes is folded
-on the way, and float arithmetic never is, so that `narrow` still finds all of it.
+A `Binder` is a stack of nodes to import and the values so far. Inlining a branch or unrolling a
+loop pushes more nodes, so the whole state of an import is plain data. When a node needs a value
+that depends on the inputs, `Needed` stops the import. Whoever started it finds the value, puts it
+in, and runs the same node again.
 """
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from narrowcast.errors import ArgumentError, UnsupportedError
-from narrowcast.formats import Format
-from narrowcast.formats.rounding import decode
-from narrowcast.importer.source_graph import SourceGraph, SourceNode
-from narrowcast.ir import Graph, Node, TensorType, constant, placeholder
+from narrowcast.errors import AllocationError, Error, ModelError, UnsupportedError
+from narrowcast.formats import DType, Format
+from narrowcast.formats.rounding import decode, encode
+from narrowcast.importer.nodes import ABSENT, Body, Name, SourceNode, Value, live
+from narrowcast.ir import Graph, Node, Source, ancestors, constant, make
 from narrowcast.passes.inline import inline
 from narrowcast.reference import interpret
-from narrowcast.trace import Operation, Tracer, lift
+from narrowcast.trace import Operation
 
-_FOLD_LIMIT = 64
+QUESTIONS: Name = (-1, "questions")
+"""The values that the current node has asked for, which outlast an interruption."""
 
-
-def bind(model: SourceGraph, types: Mapping[str, TensorType], outputs: Sequence[str]) -> Graph:
-    """The graph from the inputs in `types`, in that order, to the values named in `outputs`."""
-    inputs = {name: placeholder(*declared) for name, declared in types.items()}
-    values = model.constants | inputs
-    for node in _needed(model.nodes, outputs):
-        results = _import_node(node, values)
-        if any(node.outputs[len(results) :]):
-            raise UnsupportedError(f"{node.source}: only {len(results)} outputs are supported")
-        values.update(zip(node.outputs, map(_folded, results), strict=False))
-    if unknown := [name for name in outputs if name not in values]:
-        raise ArgumentError(f"expected names of values, such as {model.outputs}; got {unknown}")
-    return Graph(tuple(inputs.values()), tuple(values[name] for name in outputs))
+_MISUSE = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+"""What an operator's function may raise when it is given what ONNX does not allow."""
 
 
-def _needed(nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[SourceNode]:
-    wanted, needed = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(name for _, name in node.inputs)
-            needed.append(node)
-    return needed[::-1]
+class Needed(Exception):
+    """The import cannot go on without the values of these nodes, which depend on the inputs."""
+
+    def __init__(self, nodes: Sequence[Node], reader: Source, *, of_data: bool = False) -> None:
+        self.nodes, self.reader = tuple(dict.fromkeys(nodes)), reader
+        self.of_data = of_data
+        """Whether they describe data, as a count or a condition does, and so follow its format."""
 
 
-def _import_node(node: SourceNode, values: Mapping[str, Node]) -> list[Node]:
-    operation, arguments = node.operation, dict(node.attributes)
-    numbers = {}
-    for parameter, name in node.inputs:
-        value = values[name]
-        takes_number = "float" in str(operation.parameters[parameter].annotation)
-        if parameter in operation.sequences:
-            arguments.setdefault(parameter, []).append(Tracer(value))
-        elif parameter not in operation.operands:
-            arguments[parameter] = _known_value(value, name, node)
-        elif takes_number and value.op == "const" and not value.shape:
-            numbers[parameter] = _known_value(value, name, node)
-        else:
-            arguments[parameter] = Tracer(value)
-    form, operands = operation.bind((), arguments)
-    form = form._replace(statics=(*form.statics, *numbers.items()))
-    if operation.sizes:
-        measure = Operation(operation.sizes, name=operation.name)
-        measured = form._replace(operation=measure).record(list(map(lift, operands)), node.source)
-        sizes = tuple(_known_value(measured.node, "sizes", node))
-        form = form._replace(statics=(*form.statics, ("sizes", sizes)))
-    operands = list(map(lift, operands))
-    results = form.record(operands, node.source)
-    return [x.node for x in (results if isinstance(results, tuple) else [results])]
+class Binder:
+    def __init__(
+        self, values: Mapping[Name, Value], nodes: Sequence[SourceNode] = (), *, wide: bool = False
+    ) -> None:
+        """If `wide`, every 16-bit float is widened as soon as it is defined."""
+        self.values: dict[Name, Value] = {ABSENT: None, QUESTIONS: (), **values}
+        self.pending = list(reversed(nodes))
+        self.wide = wide
+        self.node: SourceNode
+        self._asked = 0
+
+    def run(self) -> None:
+        """Import the pending nodes. After `Needed`, this goes on from the node that raised it."""
+        while self.pending:
+            self.node = node = self.pending.pop()
+            self._asked = 0
+            try:
+                with _blaming(node.source):
+                    results = node.run(self, node)
+                    if results is not None and any(node.outputs[len(results) :]):
+                        raise UnsupportedError(f"only {len(results)} outputs are supported")
+            except Needed:
+                self.pending.append(node)
+                raise
+            self.values[QUESTIONS] = ()
+            self.define(node.outputs, results or ())
+
+    def read(self, names: Iterable[Name]) -> list[Value]:
+        return [self.values[name] for name in names]
+
+    def define(self, names: Iterable[Name], values: Iterable[Value]) -> None:
+        for name, value in zip(names, values, strict=False):
+            if name != ABSENT:
+                self.values[name] = _mapped(_widened, value) if self.wide else value
+
+    def enter(self, body: Body, arguments: Sequence[Value], *afterward: SourceNode) -> None:
+        """Schedule `body` to be imported next, in line, and then the nodes `afterward`."""
+        self.define(body.constants, body.constants.values())
+        self.define(body.inputs, arguments)
+        self.pending += [*reversed(afterward), *reversed(body.nodes)]
+
+    def nested(self, body: Body, arguments: Sequence[Value]) -> list[Value]:
+        """The outputs of `body`, which is imported now. It leaves this import as it was."""
+        inner = Binder({name: self.values[name] for name in body.free}, wide=self.wide)
+        inner.enter(body, arguments)
+        inner.run()
+        return inner.read(body.outputs)
+
+    def apply(self, operation: Operation[Any], *arguments: Any) -> Any:
+        """Call a function of the library on behalf of the current node."""
+        form, operands = operation.bind(arguments, {})
+        return form.record(operands, self.node.source)
+
+    def known(self, *nodes: Node, of_data: bool = False) -> list[Node]:
+        """These values as constants, found by running the graph so far. May raise `Needed`."""
+        if unknown := [node for node in nodes if varies(node)]:
+            raise Needed(unknown, self.node.source, of_data=of_data)
+        return list(map(evaluated, nodes))
+
+    def ask(self, question: Callable[[], Node], *, of_data: bool = True) -> Node:
+        """Like `known`, for a value that the current node itself builds, and only once."""
+        if self._asked == len(self.questions):
+            self.values[QUESTIONS] = (*self.questions, question())
+        self._asked += 1
+        return self.known(self.questions[self._asked - 1], of_data=of_data)[0]
+
+    @property
+    def questions(self) -> tuple[Node, ...]:
+        questions = self.values[QUESTIONS]
+        assert isinstance(questions, tuple)
+        return questions
+
+    def live_values(self, outputs: Iterable[Name]) -> dict[Name, Value]:
+        """What the rest of the import will read. The order is the same in every process."""
+        names = live(self.pending[::-1], outputs) | {QUESTIONS}
+        return {name: value for name, value in self.values.items() if name in names}
 
 
-def _known_value(value: Node, name: str, reader: SourceNode) -> Any:
-    """A value that an operator needs now, found by running the graph so far."""
-    graph = Graph((), (value,))
-    if value.op != "const" and any(node.op == "input" for node in graph.nodes):
-        raise UnsupportedError(
-            f"{reader.source}: expected {name!r} to follow from constants and shapes; "
-            "it depends on the values of the inputs"
-        )
-    data = value["value"].data if value.op == "const" else interpret(inline(graph), [])[0]
-    return decode(data, value.dtype).tolist()
+def substituted(values: Mapping[Name, Value], new: Mapping[Node, Node]) -> dict[Name, Value]:
+    return {name: _mapped(lambda x: new.get(x, x), value) for name, value in values.items()}
 
 
-def _folded(result: Node) -> Node:
-    """A small integer result as a constant, if it depends on no input's values."""
-    if isinstance(result.dtype, Format) or result.size > _FOLD_LIMIT:
-        return result
-    call = result.inputs[0]
-    inner: Node = call["composite"].body.outputs[result["index"]]
-    if inner.op == "const":
-        return inner
-    if all(operand.op == "const" for operand in call.inputs):
-        return constant(interpret(inline(Graph((), (result,))), [])[0], result.dtype)
-    return result
+def tensors_in(values: Iterable[Value]) -> list[Node]:
+    groups = ((value,) if isinstance(value, Node) else value or () for value in values)
+    return list(dict.fromkeys(node for group in groups for node in group))
+
+
+def tensor(value: Value) -> Node:
+    if not isinstance(value, Node):
+        raise ModelError(f"expected a tensor; got {'nothing' if value is None else 'a sequence'}")
+    return value
+
+
+def varies(node: Node) -> bool:
+    """Whether a value depends on those of the inputs."""
+    return node.op != "const" and any(each.op == "input" for each in ancestors([node]))
+
+
+def evaluated(node: Node) -> Node:
+    """A value that does not vary, as a constant."""
+    if node.op == "const":
+        return node
+    return constant(interpret(inline(Graph((), (node,))), [])[0], node.dtype)
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether ONNX computes in this type, and it is narrow. Floats of 8 bits are only storage."""
+    return isinstance(dtype, Format) and dtype.bits == 16
+
+
+def _widened(node: Node) -> Node:
+    if not (isinstance(node.dtype, Format) and is_half(node.dtype)):
+        return node
+    wide = node.dtype.wide
+    if node.op == "const" and node.size == 1:  # Operators treat a scalar constant specially.
+        return constant(encode(decode(node["value"].data, node.dtype), wide), wide)
+    return make("cast", node, dtype=wide)
+
+
+def _mapped(function: Callable[[Node], Node], value: Value) -> Value:
+    if isinstance(value, tuple):
+        return tuple(map(function, value))
+    return None if value is None else function(value)
+
+
+@contextmanager
+def _blaming(source: Source) -> Iterator[None]:
+    """Make whatever goes wrong one of our errors, with the node's name."""
+    try:
+        yield
+    except Error as error:
+        if not str(error).startswith(f"{source}:"):
+            error.args = (f"{source}: {error}",)
+        raise
+    except MemoryError:
+        raise AllocationError(f"{source}: its constants do not fit in memory") from None
+    except _MISUSE as error:
+        raise ModelError(f"{source}: its inputs or attributes are not valid: {error!r}") from error

@@ -1,14 +1,17 @@
-"""ONNX's element types, tensors and attributes, as narrowcast's."""
+"""ONNX's types, tensors and attributes, as narrowcast's."""
 
 import math
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, TensorProto
+from onnx import AttributeProto, SparseTensorProto, TensorProto
 
-from narrowcast.errors import Error, ModelError, UnsupportedError
-from narrowcast.formats import DType, as_dtype
+from narrowcast.errors import AllocationError, Error, ModelError, UnsupportedError
+from narrowcast.formats import Data, DType, as_dtype, storage
+from narrowcast.formats.dtypes import bit_width
+from narrowcast.importer.external import ExternalData, is_external
+from narrowcast.importer.nodes import ValueType
 from narrowcast.ir import Node, constant
 from narrowcast.trace import stored
 
@@ -24,34 +27,103 @@ def element_type(code: int) -> DType:
         ) from None
 
 
-def tensor_constant(tensor: TensorProto) -> Node:
+def input_type(value: onnx.ValueInfoProto) -> ValueType:
+    if not value.type.HasField("tensor_type"):
+        kind = value.type.WhichOneof("value")
+        raise UnsupportedError(f"expected input {value.name!r} to be a tensor; got {kind}")
+    tensor = value.type.tensor_type
+    shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return ValueType(element_type(tensor.elem_type), shape)
+
+
+def declared_type(value: onnx.ValueInfoProto) -> ValueType | None:
+    return input_type(value) if value.type.tensor_type.elem_type else None
+
+
+def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    """Exporters also write -1, "?" and "None" for a size that is free."""
+    if dimension.HasField("dim_value"):
+        return dimension.dim_value if dimension.dim_value >= 0 else None
+    name = str(dimension.dim_param)
+    return name if name.isidentifier() and name != "None" else None
+
+
+def tensor_constant(tensor: TensorProto, external: ExternalData | None = None) -> Node:
     dtype = element_type(tensor.data_type)
-    if onnx.external_data_helper.uses_external_data(tensor):
+    if is_external(tensor) and external is None:
         raise ModelError(f"tensor {tensor.name!r} has external data; load the model by its path")
-    try:
-        array = onnx.numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ModelError(f"tensor {tensor.name!r} is damaged: {error}") from None
-    if array.size != math.prod(tensor.dims):
+    if min(tensor.dims, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} is damaged: its shape is {list(tensor.dims)}")
+    contents = None
+    if external and is_external(tensor):
+        contents = external.contents(tensor, byte_count(tensor))
+    try:
+        if contents is None:
+            array = onnx.numpy_helper.to_array(tensor)
+        else:
+            array = _from_file(contents, tensor, dtype)
+    except (ValueError, TypeError, OverflowError, IndexError) as error:
+        raise ModelError(f"tensor {tensor.name!r} is damaged: {error}") from None
     return constant(stored(array).data, dtype)
 
 
-def attribute_value(attribute: AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if attribute.type == AttributeProto.STRINGS:
-        return [text.decode(errors="replace") for text in value]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+def byte_count(tensor: TensorProto) -> int:
+    return -(-math.prod(tensor.dims) * bit_width(element_type(tensor.data_type)) // 8)
 
 
-def constant_of(node: onnx.NodeProto) -> Node:
+def _from_file(contents: Data, tensor: TensorProto, dtype: DType) -> Data:
+    """A view of the file, unless several elements share a byte."""
+    if bit_width(dtype) < 8:
+        packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(contents))
+        return onnx.numpy_helper.to_array(packed)
+    return contents.view(storage(dtype).newbyteorder("<")).reshape(tuple(tensor.dims))
+
+
+def sparse_constant(sparse: SparseTensorProto, external: ExternalData | None) -> Node:
+    """Indices are either flat, or one row of coordinates for each value."""
+    values, indices = (tensor_constant(x, external) for x in (sparse.values, sparse.indices))
+    at, name = indices["value"].data, sparse.values.name
+    try:
+        dense = np.zeros(tuple(sparse.dims), storage(values.dtype))
+        if at.size and at.min() < 0:
+            raise IndexError("an index is negative")
+        (dense.reshape(-1) if at.ndim == 1 else dense)[*np.atleast_2d(at.T)] = values["value"].data
+    except (ValueError, IndexError) as error:
+        raise ModelError(f"sparse tensor {name!r} is damaged: {error}") from None
+    except MemoryError:
+        raise AllocationError(f"sparse tensor {name!r} does not fit in memory") from None
+    return constant(dense, values.dtype)
+
+
+def initializers(graph: onnx.GraphProto, external: ExternalData | None) -> dict[str, Node]:
+    dense = {each.name: tensor_constant(each, external) for each in graph.initializer}
+    return dense | {x.values.name: sparse_constant(x, external) for x in graph.sparse_initializer}
+
+
+def attribute_value(attribute: AttributeProto, external: ExternalData | None = None) -> Any:
+    """Strings are decoded, and tensors become constants."""
+    match attribute.type:
+        case AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+        case AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in attribute.strings]
+        case AttributeProto.TENSOR:
+            return tensor_constant(attribute.t, external)
+        case AttributeProto.SPARSE_TENSOR:
+            return sparse_constant(attribute.sparse_tensor, external)
+    if attribute.ref_attr_name:
+        raise ModelError(f"attribute {attribute.name!r} refers to another, outside any function")
+    return onnx.helper.get_attribute_value(attribute)
+
+
+def constant_of(node: onnx.NodeProto, external: ExternalData | None) -> Node:
     """The value of a `Constant` node."""
-    match [(attribute.name, attribute_value(attribute)) for attribute in node.attribute]:
-        case [("value", tensor)]:
-            return tensor_constant(tensor)
-        case [("value_float" | "value_floats", numbers)]:
-            return constant(*stored(np.array(numbers, np.float32))[:2])
-        case [("value_int" | "value_ints", numbers)]:
-            return constant(*stored(np.array(numbers, np.int64))[:2])
+    match [(each.name, each.type, attribute_value(each, external)) for each in node.attribute]:
+        case [("value" | "sparse_value", _, Node() as value)]:
+            return value
+        case [("value_float" | "value_floats", AttributeProto.FLOAT | AttributeProto.FLOATS, x)]:
+            return constant(*stored(np.array(x, np.float32))[:2])
+        case [("value_int" | "value_ints", AttributeProto.INT | AttributeProto.INTS, x)]:
+            return constant(*stored(np.array(x, np.int64))[:2])
     names = [attribute.name for attribute in node.attribute]
-    raise UnsupportedError(f"expected a Constant with one dense numeric value; got {names}")
+    raise UnsupportedError(f"expected a Constant with one numeric value; got {names}")

@@ -1,0 +1,79 @@
+"""Tensors that a model keeps in other files, which are mapped into memory rather than read.
+
+The model names those files, and may come from anyone, so nothing outside its folder is opened.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+import numpy as np
+from onnx import TensorProto
+
+from narrowcast.errors import FileError, MissingFileError, ModelError
+from narrowcast.formats import Data
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+class ExternalData:
+    def __init__(self, folder: Path, download: Callable[[str], object] | None = None) -> None:
+        """`download` fetches a file into `folder`, given its path from there."""
+        self._folder, self._download = folder.absolute(), download
+        self._files: dict[str, Data] = {}
+
+    def contents(self, tensor: TensorProto, size: int) -> Data:
+        """The `size` bytes of a tensor."""
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location = fields.get("location", "")
+        if location not in self._files:
+            self._files[location] = self._map(location, tensor.name)
+        file = self._files[location]
+        try:
+            offset, length = int(fields.get("offset") or 0), int(fields.get("length") or size)
+        except ValueError:
+            raise ModelError(f"tensor {tensor.name!r} has no valid place: {fields}") from None
+        if length != size or not 0 <= offset <= file.size - size:
+            raise ModelError(
+                f"tensor {tensor.name!r}: expected {size} bytes; got {length} from offset "
+                f"{offset} of {location}, which has {file.size}"
+            )
+        return file[offset : offset + size]
+
+    def _map(self, location: str, name: str) -> Data:
+        refusal = FileError(
+            f"tensor {name!r}: expected its data to be in the model's folder; got {location!r}"
+        )
+        if not _is_plain(location):
+            raise refusal
+        if self._download:
+            self._download(location)
+        path = Path(os.path.realpath(self._folder / location))
+        if not any(map(path.is_relative_to, _trusted(self._folder.resolve()))):
+            raise refusal
+        try:
+            size = path.stat().st_size
+            if not path.is_file():
+                raise FileError(0, "it is not a regular file")
+            return np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
+        except FileNotFoundError:
+            raise MissingFileError(f"cannot read the model's data {path}: no such file") from None
+        except OSError as error:
+            raise FileError(f"cannot read the model's data {path}: {error.strerror}") from None
+
+
+def _is_plain(location: str) -> bool:
+    """Whether a path is relative and only goes down, on whichever system it is read."""
+    if not (isinstance(location, str) and location and location.isprintable()):
+        return False
+    readings = (PurePosixPath(location), PureWindowsPath(location))
+    return not any(path.anchor or ".." in path.parts for path in readings)
+
+
+def _trusted(folder: Path) -> list[Path]:
+    """In the Hugging Face cache, every file of a snapshot is a link into its repository's blobs."""
+    snapshots = (each for each in folder.parents if each.name == "snapshots")
+    repositories = (each.parent for each in snapshots if each.parent.name.startswith("models--"))
+    return [folder, *(repository / "blobs" for repository in repositories)]

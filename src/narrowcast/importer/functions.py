@@ -1,0 +1,99 @@
+"""Find the function that defines a node, in the model or in ONNX, and fill in its attributes."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx.defs import OpSchema
+
+from narrowcast.errors import ModelError
+from narrowcast.formats import Format
+from narrowcast.ir import TensorType
+
+Opsets = Mapping[str, int]
+
+
+def domain_name(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_name(each.domain): each.version for each in proto.opset_import}
+
+
+@lru_cache(maxsize=1024)
+def find_schema(domain: str, name: str, opset: int) -> OpSchema | None:
+    is_valid = isinstance(domain, str) and isinstance(name, str) and 0 < opset < 2**31
+    if is_valid and onnx.defs.has(name, opset, domain):
+        return onnx.defs.get_schema(name, opset, domain)
+    return None
+
+
+def function_versions(schema: Any) -> list[int]:
+    """The opsets for which ONNX has a body. Its type stubs leave out this part of `OpSchema`."""
+    return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
+
+
+def standard_function(
+    schema: Any, node: NodeProto, opset: int, types: Sequence[TensorType | None]
+) -> FunctionProto:
+    """ONNX's body for `node`, given the types of its inputs."""
+    versions, function = function_versions(schema), FunctionProto()
+    version = max((each for each in versions if each <= opset), default=min(versions))
+    if version in schema.function_opset_versions:
+        function.ParseFromString(schema.get_function_with_opset_version(version))
+    else:
+        declared = [_type_proto(each).SerializeToString() for each in types]
+        write = schema.get_context_dependent_function_with_opset_version
+        function.ParseFromString(write(version, node.SerializeToString(), declared))
+    if not function.node:
+        given = ", ".join(str(each) for each in types if each)
+        raise ModelError(f"ONNX does not define it for these attributes and the inputs {given}")
+    return function
+
+
+def _type_proto(declared: TensorType | None) -> onnx.TypeProto:
+    if declared is None:
+        return onnx.TypeProto()
+    dtype = declared.dtype.dtype if isinstance(declared.dtype, Format) else declared.dtype
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    return onnx.helper.make_tensor_type_proto(code, declared.shape)
+
+
+def standard_defaults(schema: OpSchema) -> list[AttributeProto]:
+    return [each.default_value for each in schema.attributes.values() if each.default_value.name]
+
+
+def integer_inputs(schema: OpSchema) -> frozenset[int]:
+    """The inputs that can only be integers, which ONNX's functions take as shapes or indices."""
+    return frozenset(
+        at
+        for at, parameter in enumerate(schema.inputs)
+        if all(name.startswith("tensor(int") for name in parameter.types)
+    )
+
+
+def filled_in(function: FunctionProto, attributes: Iterable[AttributeProto]) -> Sequence[NodeProto]:
+    """The function's nodes, with each reference to an attribute replaced by its last value."""
+    values = {each.name: each for each in (*function.attribute_proto, *attributes)}
+    copy = FunctionProto(node=function.node)
+    for node in list(every_node(copy.node)):
+        for attribute in [each for each in node.attribute if each.ref_attr_name]:
+            if value := values.get(attribute.ref_attr_name):
+                name = attribute.name
+                attribute.CopyFrom(value)
+                attribute.name = name
+            else:
+                node.attribute.remove(attribute)
+    return list(copy.node)
+
+
+def every_node(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those in their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                yield from every_node(attribute.g.node)

@@ -1,0 +1,280 @@
+"""Read and check a model's graphs and functions, before anything is known of its inputs."""
+
+import itertools
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx.defs import OpSchema
+
+import narrowcast.importer.operators  # noqa: F401  (fills the table of operators)
+from narrowcast.errors import ModelError, UnsupportedError
+from narrowcast.importer import functions
+from narrowcast.importer.calls import operator_node
+from narrowcast.importer.expansion import Function
+from narrowcast.importer.external import ExternalData
+from narrowcast.importer.functions import Opsets, domain_name, every_node, find_schema, opsets_of
+from narrowcast.importer.nodes import ABSENT, Body, Name, SourceNode, needed
+from narrowcast.importer.outlines import position_inputs
+from narrowcast.importer.registry import Definition, find_operator
+from narrowcast.importer.tensors import attribute_value, constant_of, declared_type, initializers
+from narrowcast.ir import Node, Source, TensorType
+
+OLDEST_OPSET = 7
+DEEPEST_CALL = 24
+"""Functions are imported by recursion, which must stay within Python's limit."""
+
+Scope = ChainMap[str, Name]
+
+
+class Reader:
+    def __init__(self, model: onnx.ModelProto, external: ExternalData | None) -> None:
+        self._model, self._external = model, external
+        self._own: dict[tuple[str, str, str], FunctionProto] = {
+            (domain_name(x.domain), x.name, x.overload): x for x in model.functions
+        }
+        self._ids, self._scopes = itertools.count(), itertools.count()
+        self._shared: dict[object, Function] = {}
+        self._calls: list[str] = []
+        self._has_identity = False
+        """Whether a node that was just read depends on its id, as random operators do."""
+
+    def main_graph(self) -> Body:
+        opsets = opsets_of(self._model)
+        if missing := self._missing(self._model.graph.node, opsets):
+            listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
+            raise UnsupportedError(f"the model uses operators that are not supported: {listed}")
+        return self._graph(self._model.graph, opsets, None)
+
+    def _definition(
+        self, node: NodeProto, opsets: Opsets
+    ) -> Definition | FunctionProto | OpSchema | None:
+        domain = domain_name(node.domain)
+        if domain or (domain, node.op_type, node.overload) in self._own:
+            opset = opsets.get(domain, 0)
+        else:
+            opset = _standard_opset(node.op_type, opsets.get(domain, 0))
+        if found := find_operator(domain, node.op_type, opset):
+            return found
+        if own := self._own.get((domain, node.op_type, node.overload)):
+            return own
+        schema = find_schema(domain, node.op_type, opset)
+        return schema if schema and functions.function_versions(schema) else None
+
+    def _missing(self, nodes: Iterable[NodeProto], opsets: Opsets) -> Counter[str]:
+        """How often each operator that we lack is written, in any graph or function in use."""
+        missing: Counter[str] = Counter()
+        pending, seen = [(nodes, opsets)], set()
+        while pending:
+            nodes, opsets = pending.pop()
+            for node in every_node(nodes):
+                found = self._definition(node, opsets)
+                name = f"{node.domain}.{node.op_type}" if domain_name(node.domain) else node.op_type
+                if found is None and name != "Constant":
+                    missing[str(name)] += 1
+                elif isinstance(found, FunctionProto) and (name, node.overload) not in seen:
+                    seen.add((name, node.overload))
+                    pending.append((found.node, {**opsets, **opsets_of(found)}))
+        return missing
+
+    def _graph(self, graph: GraphProto, opsets: Opsets, outer: Scope | None) -> Body:
+        number = None if outer is None else next(self._scopes)
+        constants = initializers(graph, self._external)
+        inputs = [value.name for value in graph.input if value.name not in constants]
+        names = {name: _name(name, number) for name in (*constants, *inputs)}
+        scope = ChainMap(names) if outer is None else outer.new_child(names)
+        known = {names[name]: value for name, value in constants.items()}
+        nodes = self._nodes(graph.node, opsets, scope, number, known)
+        outputs = _outputs([value.name for value in graph.output], scope)
+        if outer is None:  # Any inner value may be asked for, so nothing is dead.
+            return Body(tuple(inputs), known, nodes, outputs)
+        declared = tuple(map(declared_type, graph.output))
+        return Body(
+            tuple(map(names.__getitem__, inputs)), known, needed(nodes, outputs), outputs, declared
+        )
+
+    def _nodes(
+        self,
+        nodes: Iterable[NodeProto],
+        opsets: Opsets,
+        scope: Scope,
+        number: int | None,
+        constants: dict[Name, Node],
+    ) -> list[SourceNode]:
+        """Also adds what the nodes define to `scope`, and to `constants` if it is one."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, _checkable(opsets)
+        read = []
+        for node in nodes:
+            position = next(self._ids)
+            source = Source(position, node.op_type, str(node.name) or f"{node.op_type}#{position}")
+            if undefined := [name for name in node.input if name and name not in scope]:
+                raise ModelError(f"{source} reads {undefined[0]!r}, which no earlier node defines")
+            inputs = tuple(scope[name] if name else ABSENT for name in node.input)
+            outputs = tuple(_name(name, number) for name in node.output)
+            if found := self._definition(node, opsets):
+                _check(node, source, opsets, context)
+                read.append(self._node(node, found, source, inputs, outputs, opsets, scope))
+            elif len(outputs) == 1:
+                constants[outputs[0]] = constant_of(node, self._external)
+            else:
+                raise ModelError(f"{source} is not valid: it has {len(outputs)} outputs")
+            for name, unique in zip(node.output, outputs, strict=True):
+                if name in scope.maps[0]:
+                    raise ModelError(f"{source} defines {name!r}, which is already defined")
+                if name:
+                    scope[name] = unique
+        return read
+
+    def _node(
+        self,
+        node: NodeProto,
+        found: Definition | FunctionProto | OpSchema,
+        source: Source,
+        inputs: tuple[Name, ...],
+        outputs: tuple[Name, ...],
+        opsets: Opsets,
+        scope: Scope,
+    ) -> SourceNode:
+        if isinstance(found, FunctionProto | OpSchema):
+            function = self._function(_anonymous(node, inputs), found, opsets)
+            given = tuple(name for name in outputs if name != ABSENT)
+            return SourceNode(source, function.run, inputs, given, {}, function.positions)
+        attributes: dict[str, Any] = {
+            each.name: self._graph(each.g, opsets, scope)
+            if each.type == AttributeProto.GRAPH
+            else attribute_value(each, self._external)
+            for each in node.attribute
+        }
+        result = operator_node(found(attributes), source, inputs, outputs, attributes)
+        self._has_identity |= "source_id" in result.attributes
+        return result
+
+    def _function(
+        self, call: NodeProto, definition: FunctionProto | OpSchema, opsets: Opsets
+    ) -> Function:
+        """Calls that differ only in their names share one, so repeated layers are traced once."""
+        key = (call.SerializeToString(), *opsets.items())
+        if function := self._shared.get(key):
+            return function
+        before, self._has_identity = self._has_identity, False
+        if isinstance(definition, FunctionProto):
+            body = self._body(definition, call, call.attribute, opsets)
+            function = Function(call.op_type, lambda _: body, position_inputs(body))
+        else:
+            function = self._standard(definition, call, opsets)
+        if not self._has_identity:
+            self._shared[key] = function
+        self._has_identity |= before
+        return function
+
+    def _standard(self, schema: OpSchema, call: NodeProto, opsets: Opsets) -> Function:
+        @lru_cache(maxsize=16)
+        def body_for(types: tuple[TensorType | None, ...]) -> Body:
+            opset = opsets[domain_name(call.domain)]
+            function = functions.standard_function(schema, call, opset, types)
+            attributes = [*functions.standard_defaults(schema), *call.attribute]
+            # A reader of its own, since models are called from many threads.
+            return Reader(self._model, self._external)._body(function, call, attributes, opsets)
+
+        return Function(call.op_type, body_for, functions.integer_inputs(schema))
+
+    def _body(
+        self,
+        function: FunctionProto,
+        call: NodeProto,
+        attributes: Iterable[AttributeProto],
+        opsets: Opsets,
+    ) -> Body:
+        if len(self._calls) == DEEPEST_CALL:
+            raise ModelError(f"function {call.op_type} calls itself, or calls nest too deeply")
+        if len(call.input) > len(function.input) or any(call.output[len(function.output) :]):
+            raise ModelError(
+                f"function {call.op_type} has {len(function.input)} inputs and "
+                f"{len(function.output)} outputs; got {len(call.input)} and {len(call.output)}"
+            )
+        opsets, number = {**opsets, **opsets_of(function)}, next(self._scopes)
+        protos = functions.filled_in(function, attributes)
+        if missing := self._missing(protos, opsets):
+            raise UnsupportedError(f"{call.op_type} is made of {', '.join(missing)}: not supported")
+        pairs = itertools.zip_longest(function.input, call.input)
+        scope = ChainMap({name: (number, name) if given else ABSENT for name, given in pairs})
+        inputs, constants = tuple(scope[name] for name in function.input), dict[Name, Node]()
+        self._calls.append(call.op_type)
+        nodes = self._nodes(protos, opsets, scope, number, constants)
+        self._calls.pop()
+        wanted = zip(function.output, call.output, strict=False)
+        outputs = _outputs([name for name, given in wanted if given], scope)
+        reads_bits = any(node.op_type == "BitCast" for node in every_node(protos))
+        return Body(inputs, constants, needed(nodes, outputs), outputs, reads_bits=reads_bits)
+
+
+def _name(name: str, scope: int | None) -> Name:
+    return name if scope is None or not name else (scope, name)
+
+
+def _outputs(names: Sequence[str], scope: Scope) -> tuple[Name, ...]:
+    if undefined := [name for name in names if name not in scope]:
+        raise ModelError(f"the output {undefined[0]!r} is defined by no node")
+    return tuple(scope[name] for name in names)
+
+
+def _standard_opset(name: str, opset: int) -> int:
+    """An older opset will do for an operator that was then what it is in our oldest."""
+    newest = onnx.defs.onnx_opset_version()
+    if OLDEST_OPSET <= opset <= newest:
+        return opset
+    then, later = find_schema("", name, opset), find_schema("", name, OLDEST_OPSET)
+    if opset < OLDEST_OPSET and then and later and then.since_version == later.since_version:
+        return OLDEST_OPSET
+    if name == "Constant":
+        return opset
+    raise UnsupportedError(f"expected an ONNX opset from {OLDEST_OPSET} to {newest}; got {opset}")
+
+
+def _checkable(opsets: Opsets) -> dict[str, int]:
+    return {name: x for name, x in opsets.items() if isinstance(name, str) and 0 <= x < 2**31}
+
+
+def _check(node: NodeProto, source: Source, opsets: Opsets, context: Any) -> None:
+    """Check a node against its schema. Other runtimes' operators have none."""
+    domain = domain_name(node.domain)
+    schema = find_schema(domain, node.op_type, opsets.get(domain, 0))
+    if schema is None or schema.deprecated:
+        return
+    held = (AttributeProto.GRAPH, AttributeProto.TENSOR)
+    try:
+        if node.domain != domain or any(each.type in held for each in node.attribute):
+            node = _without_contents(node, domain)
+        onnx.checker.check_node(node, context)
+    except (onnx.checker.ValidationError, ValueError) as error:
+        raise ModelError(f"{source} is not valid: {str(error).splitlines()[0]}") from None
+
+
+def _without_contents(node: NodeProto, domain: str) -> NodeProto:
+    """The checker would look for a subgraph's outer values, and for a tensor's file."""
+    copy = NodeProto(op_type=node.op_type, domain=domain, input=node.input, output=node.output)
+    for each in node.attribute:
+        if each.type == AttributeProto.GRAPH:
+            copy.attribute.add(name=each.name, type=each.type, g=GraphProto(name="subgraph"))
+        elif each.type == AttributeProto.TENSOR:
+            empty = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, dims=[0])
+            copy.attribute.add(name=each.name, type=each.type, t=empty)
+        else:
+            copy.attribute.append(each)
+    return copy
+
+
+def _anonymous(node: NodeProto, inputs: Sequence[Name]) -> NodeProto:
+    """The node without its own names. It keeps only which inputs and outputs are there."""
+    return NodeProto(
+        op_type=node.op_type,
+        domain=node.domain,
+        overload=node.overload,
+        attribute=node.attribute,
+        input=[f"input{at}" if name != ABSENT else "" for at, name in enumerate(inputs)],
+        output=[f"output{at}" if name else "" for at, name in enumerate(node.output)],
+    )

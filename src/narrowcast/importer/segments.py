@@ -1,0 +1,120 @@
+"""Cut a model into segments, wherever a shape or a branch depends on the values of the inputs.
+
+A graph has static shapes, so the import stops at such a node. The graph so far gives the values
+that the node needs and all that later nodes will read. Once it has run, the import goes on, with
+constants for the former and new inputs for the latter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.formats import Format
+from narrowcast.importer.binding import Binder, Needed, substituted, tensor, tensors_in
+from narrowcast.importer.nodes import Body, Known, Name, SourceNode, Value, needed
+from narrowcast.ir import Graph, Node, Source, TensorType, ancestors, current_mode, placeholder
+
+SEGMENTS_KEPT = 256
+"""For each model, whatever formats it is narrowed to. The least recently used goes first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """An import that was interrupted."""
+
+    reader: Source
+    asked: tuple[Node, ...]
+    """The values that `reader` needs."""
+    carried: tuple[Node, ...]
+    """The values that become the next segment's inputs."""
+    values: Mapping[Name, Value]
+    pending: Sequence[SourceNode]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    graph: Graph
+    split: Split | None = None
+    """How to go on, unless this is the last. What it takes are inputs or outputs of `graph`."""
+
+
+class Segments:
+    """The segments of one model that have been imported so far."""
+
+    def __init__(self, body: Body) -> None:
+        self._first = lru_cache(SEGMENTS_KEPT)(lambda *key, mode: _start(body, *key))
+        self._following = lru_cache(SEGMENTS_KEPT)(lambda *key, mode: _resume(*key))
+
+    def first(self, inputs: Mapping[str, TensorType | Known], outputs: tuple[str, ...]) -> Segment:
+        """The graph has an input for each of `inputs`, in that order, even if it is known."""
+        return self._first(tuple(inputs.items()), outputs, mode=current_mode())
+
+    def following(self, split: Split, answers: Sequence[Known]) -> Segment:
+        return self._following(split, tuple(answers), mode=current_mode())
+
+
+def _start(
+    body: Body, given: Sequence[tuple[str, TensorType | Known]], outputs: tuple[str, ...]
+) -> Segment:
+    inputs = {name: placeholder(x.dtype, x.shape) for name, x in given}
+    values = dict(body.constants)
+    values.update(
+        (name, x.as_constant() if isinstance(x, Known) else inputs[name]) for name, x in given
+    )
+    nodes = needed(body.nodes, outputs)
+    defined = {*values, *(name for node in nodes for name in node.outputs if name)}
+    if unknown := [name for name in outputs if name not in defined]:
+        raise ArgumentError(
+            f"expected names of values, such as {list(body.outputs)}; got {unknown}"
+        )
+    return _segment(Binder(values, nodes), tuple(inputs.values()), outputs)
+
+
+def _resume(split: Split, answers: Sequence[Known]) -> Segment:
+    inputs = {node: placeholder(*node.type) for node in split.carried}
+    new = inputs | {node: x.as_constant() for node, x in zip(split.asked, answers, strict=True)}
+    for node in ancestors(tensors_in(split.values.values()), stop=new.__contains__):
+        if node not in new:
+            new[node] = node.with_inputs([new[operand] for operand in node.inputs])
+    binder = Binder(substituted(split.values, new), split.pending)
+    return _segment(binder, tuple(inputs.values()), split.outputs)
+
+
+def _segment(binder: Binder, inputs: tuple[Node, ...], outputs: tuple[str, ...]) -> Segment:
+    try:
+        binder.run()
+    except Needed as interruption:
+        values, asked = binder.live_values(outputs), interruption.nodes
+        carried = _carried(tensors_in(values.values()), set(asked))
+        split = Split(interruption.reader, asked, carried, values, binder.pending[::-1], outputs)
+        computed = tuple(node for node in (*asked, *carried) if node.op != "input")
+        return Segment(Graph(inputs, computed), split)
+    if others := [name for name in outputs if not isinstance(binder.values[name], Node)]:
+        raise UnsupportedError(f"expected output {others[0]!r} to be a tensor; got a sequence")
+    return Segment(Graph(inputs, tuple(map(tensor, binder.read(outputs)))))
+
+
+def _carried(live: Sequence[Node], asked: set[Node]) -> tuple[Node, ...]:
+    """The values to hand on, so that the next segment has all those that are `live`.
+
+    What follows from constants and answers is built again instead. Weights then stay in the weight
+    store, shapes stay known, and `narrow` still sees which floats to clamp as constants.
+    """
+    rebuilt = set(asked)
+    for node in ancestors(live, stop=asked.__contains__):
+        if node.op != "input" and rebuilt.issuperset(_sources_of_elements(node)):
+            rebuilt.add(node)
+    reached = ancestors(live, stop=lambda node: node in asked or node not in rebuilt)
+    return tuple(node for node in reached if node not in rebuilt)
+
+
+def _sources_of_elements(node: Node) -> Sequence[Node]:
+    """A node's operands, less the indices with which it picks floats."""
+    if node.op == "call" and (composite := node["composite"]).role == "move":  # noqa: SIM102
+        if all(isinstance(output.dtype, Format) for output in composite.body.outputs):
+            return [x for at, x in enumerate(node.inputs) if at not in composite.indices]
+    return node.inputs
