@@ -4,10 +4,12 @@ import inspect
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from support import assert_same_bits
 
 import narrowcast as nc
+from narrowcast.api.narrow import narrowed_by
+from narrowcast.passes.assign import WIDENING
 
 X, Y = np.random.default_rng(0).normal(size=(2, 20, 30)).astype(np.float32)
 
@@ -101,6 +103,35 @@ def test_accumulate(device):
     for function in (np.sum, lambda x: x @ x):
         assert run(function, "bf16", ones, device=device).item() == 1000
         assert run(function, "bf16", ones, device=device, accumulate="bf16").item() == 256
+
+
+def test_operands_are_scaled_and_rounded(device):
+    def rounded(x):
+        x = x.astype(bfloat16).astype(np.float32)
+        scale = np.abs(x).max() / np.float32(448)
+        return (x / scale).astype(float8_e4m3fn).astype(np.float64), scale
+
+    (a, a_scale), (b, b_scale) = rounded(X * 1e4), rounded(Y)
+    actual = run(lambda x, y: x @ y.T, "bf16", X * 1e4, Y, device=device, operands="e4m3fn")
+    assert_same_bits(actual, ((a @ b.T).astype(np.float32) * (a_scale * b_scale)).astype(bfloat16))
+
+
+def test_block_operands_lie_along_the_summed_axis(device):
+    a, b = (nc.quantize(x, "mxfp4").dequantize() for x in (X, Y))
+    actual = run(lambda x, y: x @ y.T, "f32", X, Y, device=device, operands="mxfp4")
+    assert_same_bits(actual, a @ b.T)
+    assert_same_bits(run(chain, "f32", X, Y, operands="mxfp4"), chain(X, Y))
+    with pytest.raises(ValueError, match="up to 8 bits"):
+        nc.narrow(chain, "bf16", operands="f16")
+
+
+def test_widening_removes_every_rounding_but_the_last(device):
+    def total(x):
+        return nc.scan(lambda carry, row: (carry + row.astype("e5m2"), None), x[0] * 0, x)[0]
+
+    x = nc.asarray(np.full((1000, 2), 1.0625), "bf16", device=device)
+    assert nc.jit(total)(x).tolist() == [256, 256]
+    assert narrowed_by(total, WIDENING)(x).tolist() == [1064, 1064]
 
 
 def test_only_the_narrowed_part_of_a_function_rounds():

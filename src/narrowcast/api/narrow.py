@@ -7,8 +7,9 @@ from typing import Any
 from narrowcast.api.jit import Jitted
 from narrowcast.api.model import Model
 from narrowcast.api.staging import trace_closure
-from narrowcast.errors import OperandTypeError
-from narrowcast.formats import FormatLike, as_format
+from narrowcast.errors import ArgumentError, OperandTypeError
+from narrowcast.formats import Format, FormatLike, as_format
+from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat, find_block_format
 from narrowcast.passes import narrow as narrow_pass
 from narrowcast.passes.assign import Narrowing, assign, outline_of
 from narrowcast.trace import Tracer, splice
@@ -20,6 +21,7 @@ def narrow(
     fmt: FormatLike,
     *,
     keep: str | Iterable[str] = (),
+    operands: FormatLike | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
 ) -> Any:
@@ -30,10 +32,11 @@ def narrow(
     would overflow. Floats that only feed shapes or indices stay wide.
 
     `keep` lists what stays wide: operator types, or globs over node names or `file:line`.
-    `accumulate` is the format in which sums and products add up. With `saturate`, a result that
-    overflows becomes the largest finite value.
+    `operands` is an 8-bit or block format, to which the operands of matrix products and
+    convolutions are scaled and rounded. `accumulate` is the format in which sums and products add
+    up. With `saturate`, a result that overflows becomes the largest finite value.
     """
-    return narrowed_by(f_or_model, narrowing_of(fmt, keep, accumulate, saturate))
+    return narrowed_by(f_or_model, narrowing_of(fmt, keep, accumulate, saturate, operands))
 
 
 def narrowed_by(f_or_model: Any, narrowing: Narrowing) -> Model | Jitted:
@@ -44,13 +47,33 @@ def narrowed_by(f_or_model: Any, narrowing: Narrowing) -> Model | Jitted:
 
 
 def narrowing_of(
-    fmt: FormatLike, keep: str | Iterable[str], accumulate: FormatLike | None, saturate: bool
+    fmt: FormatLike,
+    keep: str | Iterable[str],
+    accumulate: FormatLike | None,
+    saturate: bool,
+    operands: FormatLike | None = None,
 ) -> Narrowing:
     patterns = (keep,) if isinstance(keep, str) else tuple(keep)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise OperandTypeError(f"expected operator types or name patterns to keep; got {keep!r}")
     accumulator = None if accumulate is None else as_format(accumulate)
-    return Narrowing(as_format(fmt), patterns, accumulator, bool(saturate))
+    return Narrowing(
+        as_format(fmt), patterns, accumulator, bool(saturate), _operand_format(operands)
+    )
+
+
+def _operand_format(name: FormatLike | None) -> Format | BlockFormat | None:
+    if name is None:
+        return None
+    if blocks := find_block_format(name):
+        return blocks
+    fmt = as_format(name)
+    if fmt.bits > 8 or not fmt.signed:
+        raise ArgumentError(
+            "expected a signed format of up to 8 bits, or one of "
+            f"{', '.join(BLOCK_FORMATS)}, for the operands; got {fmt}"
+        )
+    return fmt
 
 
 def as_jitted(function: Any) -> Jitted:

@@ -22,6 +22,10 @@ Keep = Annotated[
         metavar="PATTERN", help="An operator type, or a glob over node names, to keep wide."
     ),
 ]
+Operands = Annotated[
+    str | None,
+    typer.Option(metavar="F", help="An 8-bit or block format for the operands of products."),
+]
 Accumulate = Annotated[
     str | None, typer.Option(metavar="F", help="The format in which sums and products add up.")
 ]
@@ -41,12 +45,19 @@ def load_model(source: str, device: str, threads: int | None) -> Model:
 
 
 def in_format(
-    model: Model, fmt: str | None, keep: list[str] | None, accumulate: str | None, saturate: bool
+    model: Model,
+    fmt: str | None,
+    keep: list[str] | None,
+    accumulate: str | None,
+    saturate: bool,
+    operands: str | None = None,
 ) -> Model:
     if fmt is not None:
-        model = nc.narrow(model, fmt, keep=keep or (), accumulate=accumulate, saturate=saturate)
-    elif keep or accumulate or saturate:
-        raise ArgumentError("--keep, --accumulate and --saturate need --format")
+        model = nc.narrow(
+            model, fmt, keep=keep or (), operands=operands, accumulate=accumulate, saturate=saturate
+        )
+    elif keep or operands or accumulate or saturate:
+        raise ArgumentError("--keep, --operands, --accumulate and --saturate need --format")
     return model
 
 

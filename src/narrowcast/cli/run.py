@@ -22,6 +22,7 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="The results.")],
     fmt: options.FormatName = None,
     keep: options.Keep = None,
+    operands: options.Operands = None,
     accumulate: options.Accumulate = None,
     saturate: options.Saturate = False,
     math_mode: options.MathMode = "default",
@@ -33,7 +34,7 @@ def run(
         if output.exists() and path.exists() and output.samefile(path):
             raise ArgumentError(f"expected a new file for the outputs; {output} is an input")
     model = options.load_model(source, device, threads)
-    model = options.in_format(model, fmt, keep, accumulate, saturate)
+    model = options.in_format(model, fmt, keep, accumulate, saturate, operands)
     with nc.math_mode(math_mode):
         results = model(one_sample(inputs, model))
     # np.savez takes names as keywords, so it cannot save an output called "file".

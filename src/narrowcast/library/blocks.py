@@ -55,8 +55,7 @@ def quantize(
         scales = (_power_of_two_scales(peaks, fmt, scale_rounding),)
         divisors = convert(scales[0], values.dtype) * fmt.unit
     divisors = expand_dims(divisors, axis + 1)
-    elements = _elements(
-        _joined(_divided(blocks, divisors), x.shape[axis], axis), fmt, rounding, seed
+    elements = _elements(        _joined(_divided(blocks, divisors), x.shape[axis], axis), fmt, rounding, seed
     )
     # Rounding has derivative 1, and the scales count as constants.
     return straight_through(elements, _joined(blocks / divisors, x.shape[axis], axis)), *scales

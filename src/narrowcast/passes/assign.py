@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import numpy as np
+
 from narrowcast.errors import ArgumentError
-from narrowcast.formats import Format
+from narrowcast.formats import FLOAT32, Format
+from narrowcast.formats.blocks import BlockFormat
 from narrowcast.ir import Graph, Node, Outline, Source, Step, subgraphs
 
 
@@ -22,10 +25,24 @@ class Narrowing:
     keep: tuple[str, ...] = ()
     accumulate: Format | None = None
     saturate: bool = False
+    operands: Format | BlockFormat | None = None
+    kept_ids: frozenset[int] = frozenset()
+    """Further source operations that stay wide."""
+    widens: bool = False
+    """Whether it instead makes a program that is already narrow wide."""
 
     @property
     def formats(self) -> list[Format]:
-        return [fmt for fmt in (self.fmt, self.accumulate) if fmt]
+        """Every format that it rounds to. The integers of a block count as 6 mantissa bits."""
+        operands = (
+            self.operands.element if isinstance(self.operands, BlockFormat) else self.operands
+        )
+        if isinstance(operands, np.dtype):
+            operands = Format(1, 6, specials="finite")
+        return [fmt for fmt in (self.fmt, self.accumulate, operands) if fmt]
+
+
+WIDENING = Narrowing(FLOAT32, widens=True)
 
 
 class Assignment(NamedTuple):
@@ -38,7 +55,7 @@ class Assignment(NamedTuple):
 def assign(outline: Outline, narrowing: Narrowing) -> Assignment:
     kept = _matching(narrowing.keep, [step.source for step in outline.steps if step.source])
     constants, data_steps = _constant_steps(outline), _data_steps(outline)
-    narrowed = data_steps - kept - constants
+    narrowed = data_steps - kept - narrowing.kept_ids - constants
     return Assignment(dict.fromkeys(narrowed, narrowing.fmt), frozenset(constants))
 
 

@@ -5,15 +5,12 @@ calling it on narrow arrays. Values stay narrow until a wide operation or an out
 """
 
 import math
-from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
 from narrowcast.formats import FLOAT32, FLOAT64, DType, Format, widens
 from narrowcast.formats.rounding import decode, encode
 from narrowcast.ir import (
-    ARITHMETIC,
     Composite,
     Graph,
     Node,
@@ -21,18 +18,20 @@ from narrowcast.ir import (
     Source,
     constant,
     make,
-    math_mode,
     replay,
     results,
-    rewrite,
     with_subgraphs,
 )
 from narrowcast.passes.assign import Assignment, Narrowing
+from narrowcast.passes.options import with_options
+from narrowcast.passes.widen import widen
 from narrowcast.trace.values import overflows
 
 
 def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
     """`graph` with the assigned operations narrowed. Its inputs and outputs keep their types."""
+    if narrowing.widens:
+        return widen(graph)
     constants = constant_values(graph, assignment)
 
     def rule(node: Node, inputs: list[Node]) -> Rewritten:
@@ -41,11 +40,11 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
             if only_moves(node["composite"]):
                 return _call(node, _retraced(node, inputs), inputs)
             if fmt and not (inputs and all(node["composite"].weak)):
-                return narrowed_call(node, inputs, fmt)
+                return narrowed_call(node, node.source, inputs, fmt)
         restored = _in_types_of(node.inputs, inputs)
         return with_subgraphs(node, restored, lambda inner: narrow(inner, assignment, narrowing))
 
-    def narrowed_call(call: Node, inputs: list[Node], fmt: Format) -> Rewritten:
+    def narrowed_call(call: Node, source: Source, inputs: list[Node], fmt: Format) -> Rewritten:
         original: Composite = call["composite"]
 
         def rounded(x: Node, is_constant: bool = False) -> Node:
@@ -66,7 +65,7 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
             elif isinstance(new.dtype, Format):
                 new = rounded(new, old in constants)
             operands.append(new)
-        composite = _with_options(_retraced(call, operands), fmt, narrowing)
+        composite = with_options(_retraced(call, operands), source, narrowing)
         values = results(_call(call, composite, operands))
         if original.role == "cast":
             return values
@@ -134,29 +133,3 @@ def _clamped_number(number: Node, fmt: Format) -> Node:
     if not overflows(value, fmt):
         return number
     return constant(encode(np.array(math.copysign(fmt.max, value)), number.dtype), number.dtype)
-
-
-@lru_cache(maxsize=2048)
-def _with_options(composite: Composite, fmt: Format, narrowing: Narrowing) -> Composite:
-    """Apply `accumulate` to the sums in a body, and `saturate` to its roundings to `fmt`."""
-
-    def rule(node: Node, inputs: list[Node]) -> Node:
-        if node.op == "call":
-            inner = _with_options(node["composite"], fmt, narrowing)
-            return make("call", *inputs, composite=inner)
-        is_sum = node.op == "dot" or (
-            node.op in ("reduce", "cumulative") and node["combine"] == "add"
-        )
-        if narrowing.accumulate and is_sum and isinstance(node.dtype, Format):
-            changes: dict[str, object] = {"accumulator": narrowing.accumulate}
-        elif narrowing.saturate and node.dtype == fmt and node.op in (*ARITHMETIC, "cast"):
-            changes = {"saturate": True}
-        else:
-            return node.with_inputs(inputs)
-        with math_mode(node.mode):
-            changed = make(node.op, *inputs, **{**node.attributes, **changes})
-        return _cast(changed, node.dtype, None)
-
-    if not (narrowing.accumulate or narrowing.saturate):
-        return composite
-    return replace(composite, body=rewrite(composite.body, rule))

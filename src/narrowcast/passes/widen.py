@@ -1,0 +1,69 @@
+"""A program that is already narrow, as its wide self: what `verify` compares it with."""
+
+from narrowcast.formats import DType, Format, wide
+from narrowcast.ir import (
+    Graph,
+    Node,
+    Rewritten,
+    make,
+    placeholder,
+    replay,
+    results,
+    subgraphs,
+    with_subgraphs,
+)
+
+
+def widen(graph: Graph) -> Graph:
+    """`graph` with float32 for every narrower float, apart from its inputs and outputs."""
+    outputs = replay(graph, [_cast(x, wide(x.dtype)) for x in graph.inputs], _rule)
+    return Graph(graph.inputs, tuple(map(_cast, outputs, (x.dtype for x in graph.outputs))))
+
+
+def narrow_formats(graph: Graph) -> set[Format]:
+    """The formats narrower than float32 that the source operations of `graph` give."""
+    found = {
+        x.dtype for x in graph.nodes if isinstance(x.dtype, Format) and x.dtype != x.dtype.wide
+    }
+    for node in graph.nodes:
+        for inner in subgraphs(node) if node.op in ("cond", "loop") else ():
+            found |= narrow_formats(inner)
+    return found
+
+
+def _rule(node: Node, inputs: list[Node]) -> Rewritten:
+    if node.op == "const":
+        return _cast(node, wide(node.dtype))
+    if node.op == "call":
+        return _call(node, inputs)
+    if node.op in ("cond", "loop"):
+        return with_subgraphs(node, inputs, _wide_throughout)
+    if node.op == "cast" and isinstance(node.dtype, Format):
+        return _cast(inputs[0], node.dtype.wide)
+    return make(node.op, *inputs, source=node.source, **node.attributes)
+
+
+def _call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
+    composite = call["composite"]
+    first, *others = composite.body.outputs
+    is_plain_cast = composite.role == "cast" and first.op in ("cast", "input") and not others
+    if is_plain_cast and isinstance(first.dtype, Format):
+        return (_cast(inputs[0], first.dtype.wide),)
+    if composite.name in _READ_THE_FORMAT:
+        inputs = [_cast(new, old.dtype) for new, old in zip(inputs, call.inputs, strict=True)]
+    retraced = composite.retrace(tuple(x.dtype for x in inputs))
+    values = results(make("call", *inputs, composite=retraced, source=call.source))
+    return tuple(_cast(x, wide(x.dtype)) for x in values)
+
+
+_READ_THE_FORMAT = ("to_bits", "BitCast")
+"""These would mean something else in a wider format, rather than be more precise."""
+
+
+def _wide_throughout(graph: Graph) -> Graph:
+    inputs = tuple(placeholder(wide(x.dtype), x.shape) for x in graph.inputs)
+    return Graph(inputs, tuple(replay(graph, inputs, _rule)))
+
+
+def _cast(x: Node, dtype: DType) -> Node:
+    return x if x.dtype == dtype else make("cast", x, dtype=dtype)
