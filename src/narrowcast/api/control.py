@@ -1,16 +1,24 @@
 """Control flow that is compiled, called as in JAX."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from narrowcast.api.staging import Closure, leaves_like, staged, trace_closure
+from narrowcast.api.staging import (
+    Closure,
+    called,
+    leaves_like,
+    lifted,
+    staged,
+    trace_closure,
+    with_weakness,
+)
 from narrowcast.errors import OperandTypeError, ShapeError
 from narrowcast.formats import BOOL, DType, kind
-from narrowcast.ir import TensorType, placeholder
 from narrowcast.library import control
-from narrowcast.library.core import common_type, convert, integer, reshaped
-from narrowcast.trace import Tracer, lift, splice
-from narrowcast.trace.context import user_line
+from narrowcast.library.core import common_type, convert, reshaped
+from narrowcast.trace import Operation, Tracer, lift
 from narrowcast.trace.tree import flatten, unflatten
 
 
@@ -18,29 +26,27 @@ def cond(
     pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
 ) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Only one of them runs."""
+    call = called("cond")
 
-    def traced(pred: Tracer, operands: Any) -> Any:
-        leaves, structure = flatten(operands)
-        first = trace_closure(lambda *values: true_fun(*unflatten(values, structure)), leaves)
-        second = trace_closure(
-            lambda *values: leaves_like(
-                false_fun(*unflatten(values, structure)), first.structure, "false_fun's result"
-            ),
-            leaves,
-        )
-        dtypes = [
-            _meet("cond", "both branches", *pair)
-            for pair in zip(_results(first), _results(second), strict=True)
-        ]
+    def traced(pred: Any, operands: Any) -> Any:
+        flag, (leaves, structure) = _flag(call, pred), flatten(operands)
+        first = trace_closure(lambda *values: true_fun(*unflatten(values, structure)), leaves, call)
+
+        def otherwise(*values: Tracer) -> list[Any]:
+            result = false_fun(*unflatten(values, structure))
+            return leaves_like(call, "the result of false_fun", result, first.structure)
+
+        second = trace_closure(otherwise, leaves, call)
+        dtypes = list(map(partial(_meet, call, "both branches"), first.results, second.results))
 
         def branch(closure: Closure) -> control.Branch:
-            return lambda: list(map(convert, _call(closure, leaves), dtypes))
+            return lambda: list(map(_as_type, closure(leaves), dtypes))
 
-        outputs = control.cond(_flag("cond", pred), branch(first), branch(second))
-        weak = map(bool.__and__, first.weak, second.weak)
-        return unflatten(map(Tracer, (x.node for x in outputs), weak), first.structure)
+        outputs = control.cond(flag, branch(first), branch(second))
+        weak = list(map(operator.and_, first.weak, second.weak))
+        return unflatten(with_weakness(outputs, weak), first.structure)
 
-    return staged(traced, pred, operands)
+    return staged(call, traced, pred, operands)
 
 
 def scan(
@@ -55,69 +61,29 @@ def scan(
 
     Returns the last carry and the stacked `y`s. `unroll` is a hint, and is ignored.
     """
+    call = called("scan")
+
+    def step(_: Tracer, carry: Any, x: Any) -> tuple[Any, Any]:
+        pair = f(carry, x)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise OperandTypeError(f"{call}: expected f to return (carry, y); got {pair!r}")
+        return pair
 
     def traced(init: Any, xs: Any) -> tuple[Any, Any]:
-        (carried, carry_structure), (scanned, row_structure) = flatten(init), flatten(xs)
-        trips, count = _trips(scanned, length), len(carried)
+        trips = _trips(call, flatten(xs)[0], length)
+        carry, ys = _counted(call, step, init, _flipped(xs) if reverse else xs, trips)
+        return carry, _flipped(ys) if reverse else ys
 
-        def step(*values: Tracer) -> Any:
-            pair = f(
-                unflatten(values[:count], carry_structure), unflatten(values[count:], row_structure)
-            )
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise OperandTypeError(
-                    f"scan at {user_line()}: expected f to return (carry, y); got {pair!r}"
-                )
-            return leaves_like(pair[0], carry_structure, "the carry"), pair[1]
-
-        rows = [Tracer(placeholder(x.dtype, x.shape[1:])) for x in scanned]
-        body, carried = _settle("scan", step, carried, rows)
-
-        def ordered(x: Tracer) -> Tracer:
-            return control.flipped(x) if reverse else x
-
-        results = control.loop(
-            lift(True),
-            lambda _, values, rows: [lift(True), *_next(body, values, rows)],
-            carried,
-            list(map(ordered, scanned)),
-            trips,
-        )
-        final, stacked = unflatten(
-            [*results[:count], *map(ordered, results[count:])], body.structure
-        )
-        return unflatten(_weak_like(final, carried), carry_structure), stacked
-
-    result: tuple[Any, Any] = staged(traced, init, xs)
+    result: tuple[Any, Any] = staged(call, traced, init, xs)
     return result
 
 
 def while_loop(
     cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
 ) -> Any:
-    """Loop `value = body_fun(value)` while `cond_fun(value)`. Only forward mode passes through it."""
-
-    def traced(init: Any) -> Any:
-        carried, structure = flatten(init)
-
-        def step(*values: Tracer) -> list[Any]:
-            return leaves_like(
-                body_fun(unflatten(values, structure)), structure, "the loop's value"
-            )
-
-        body, carried = _settle("while_loop", step, carried, [])
-        test = trace_closure(
-            lambda *values: _flag("while_loop", cond_fun(unflatten(values, structure))), carried
-        )
-
-        def trip(_: Tracer, values: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
-            new = _next(body, values, rows)
-            return [*_call(test, new), *new]
-
-        final = control.loop(_call(test, carried)[0], trip, carried, [], None)
-        return unflatten(_weak_like(final, carried), structure)
-
-    return staged(traced, init_val)
+    """Loop `value = body_fun(value)` while `cond_fun(value)`. Reverse mode cannot pass through."""
+    call = called("while_loop")
+    return staged(call, partial(_while, call, cond_fun, body_fun), init_val)
 
 
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any) -> Any:
@@ -125,78 +91,135 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
 
     Reverse mode passes through it if the bounds are not traced.
     """
-
-    def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        return state[0] + 1, body_fun(*state)
-
-    if not (isinstance(lower, Tracer) or isinstance(upper, Tracer)):
-        start, stop = integer(lower, "a bound"), integer(upper, "a bound")
-        trips = max(stop - start, 0)
-        return scan(lambda state, _: (step(state), None), (start, init_val), length=trips)[0][1]
-    if any(kind(bound.dtype) not in "iu" or bound.shape for bound in map(lift, (lower, upper))):
+    call = called("fori_loop")
+    start, stop = lifted(call, (lower, upper))
+    dtype = common_type(start, stop)
+    if kind(dtype) not in "iu" or start.shape or stop.shape:
         raise OperandTypeError(
-            f"fori_loop at {user_line()}: expected integer bounds; got {lower} and {upper}"
+            f"{call}: expected two integers as bounds; got {start.node.type} and {stop.node.type}"
         )
-    return while_loop(lambda state: state[0] < upper, step, (lower, init_val))[1]
+    if isinstance(lower, Tracer) or isinstance(upper, Tracer):
+
+        def step(state: tuple[Tracer, Any]) -> tuple[Tracer, Any]:
+            return state[0] + 1, body_fun(*state)
+
+        first = start if start.weak else convert(start, dtype), init_val
+        return staged(call, partial(_while, call, lambda state: state[0] < stop, step), first)[1]
+
+    def traced(init: Any) -> Any:
+        def step(trip: Tracer, value: Any, _: None) -> tuple[Any, None]:
+            return body_fun(trip + int(lower), value), None
+
+        return _counted(call, step, init, None, max(int(upper) - int(lower), 0))[0]
+
+    return staged(call, traced, init_val)
+
+
+def _counted(
+    call: str, step: Callable[[Tracer, Any, Any], tuple[Any, Any]], init: Any, xs: Any, trips: int
+) -> tuple[Any, Any]:
+    """Loop `carry, y = step(trip, carry, x)`."""
+    (carried, carry_structure), (scanned, row_structure) = flatten(init), flatten(xs)
+    count = len(carried)
+
+    def flat(*values: Tracer) -> tuple[list[Any], Any]:
+        carry = unflatten(values[:count], carry_structure)
+        carry, y = step(values[count], carry, unflatten(values[count + 1 :], row_structure))
+        return leaves_like(call, "the carried value", carry, carry_structure), y
+
+    body, carried = _settle(call, flat, carried, [lift(0), *map(control.row_of, scanned)])
+
+    def trip(number: Tracer, values: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
+        return [lift(True), *_next(body, values, [number, *rows])]
+
+    results = control.loop(lift(True), trip, carried, scanned, trips)
+    last, ys = unflatten(results, body.structure)
+    return unflatten(with_weakness(last, [x.weak for x in carried]), carry_structure), ys
+
+
+def _while(
+    call: str, cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init: Any
+) -> Any:
+    carried, structure = flatten(init)
+
+    def step(*values: Tracer) -> list[Any]:
+        new = body_fun(unflatten(values, structure))
+        return leaves_like(call, "the carried value", new, structure)
+
+    body, carried = _settle(call, step, carried, [])
+    test = trace_closure(
+        lambda *values: _flag(call, cond_fun(unflatten(values, structure))), carried
+    )
+
+    def trip(_: Tracer, values: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
+        new = _next(body, values, rows)
+        return [*test(new), *new]
+
+    last = control.loop(test(carried)[0], trip, carried, [], None)
+    return unflatten(with_weakness(last, [x.weak for x in carried]), structure)
 
 
 def _settle(
-    name: str, step: Callable[..., Any], carried: list[Tracer], rows: list[Tracer]
+    call: str, step: Callable[..., Any], carried: list[Tracer], others: list[Tracer]
 ) -> tuple[Closure, list[Tracer]]:
     """Trace a loop's body. A Python number at the start takes the type that the body gives it."""
     while True:
-        body = trace_closure(step, [*carried, *rows])
+        body = trace_closure(step, [*carried, *others], call)
         settled = []
-        for old, new in zip(carried, _results(body), strict=False):
-            dtype = _meet(name, "the carried value before and after the body", old, new)
-            settled.append(Tracer(convert(old, dtype).node, old.weak and new.weak))
+        for old, new in zip(carried, body.results, strict=False):
+            dtype = _meet(call, "the carried value before and after the body", old, new)
+            settled.append(Tracer(_as_type(old, dtype).node, old.weak and new.weak))
         if [(x.dtype, x.weak) for x in settled] == [(x.dtype, x.weak) for x in carried]:
             return body, settled
         carried = settled
 
 
-def _meet(name: str, what: str, first: Tracer, second: Tracer) -> DType:
+def _next(body: Closure, carried: Sequence[Tracer], others: Sequence[Tracer]) -> list[Tracer]:
+    outputs = body([*carried, *others])
+    return [*map(_as_type, outputs, (x.dtype for x in carried)), *outputs[len(carried) :]]
+
+
+def _meet(call: str, what: str, first: Tracer, second: Tracer) -> DType:
+    """The one type of two values. Only a Python number may change to get it."""
     dtype = common_type(first, second)
     if first.shape != second.shape or any(x.dtype != dtype and not x.weak for x in (first, second)):
         raise OperandTypeError(
-            f"{name} at {user_line()}: expected {what} to have one type; "
-            f"got {TensorType(first.dtype, first.shape)} and {TensorType(second.dtype, second.shape)}"
+            f"{call}: expected {what} to have one type; "
+            f"got {first.node.type} and {second.node.type}"
         )
     return dtype
 
 
-def _results(closure: Closure) -> list[Tracer]:
-    return list(map(Tracer, closure.graph.outputs, closure.weak))
+_promote = Operation(convert, role="move", name="promotion")
+"""As an operation, it complains of a Python number that is too large for the type."""
 
 
-def _call(closure: Closure, arguments: Sequence[Tracer]) -> list[Tracer]:
-    return splice(closure.graph, [x.node for x in (*arguments, *closure.captured)])
+def _as_type(x: Tracer, dtype: DType) -> Tracer:
+    return x if x.dtype == dtype else _promote(x, dtype)
 
 
-def _next(body: Closure, carried: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
-    outputs = _call(body, [*carried, *rows])
-    return [*map(convert, outputs, (x.dtype for x in carried)), *outputs[len(carried) :]]
-
-
-def _weak_like(values: Sequence[Tracer], models: Sequence[Tracer]) -> list[Tracer]:
-    return [Tracer(x.node, model.weak) for x, model in zip(values, models, strict=True)]
-
-
-def _flag(name: str, value: Any) -> Tracer:
-    flag = lift(value)
+def _flag(call: str, value: Any) -> Tracer:
+    flags, structure = flatten(value)
+    if structure is not None:
+        raise OperandTypeError(f"{call}: expected one truth value; got {value!r}")
+    (flag,) = lifted(call, flags)
     if flag.size != 1:
-        raise ShapeError(
-            f"{name} at {user_line()}: expected one truth value; got shape {flag.shape}"
-        )
+        raise ShapeError(f"{call}: expected one truth value; got shape {flag.shape}")
     return convert(reshaped(flag, ()), BOOL)
 
 
-def _trips(scanned: list[Tracer], length: int | None) -> int:
+def _flipped(tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(map(control.flipped, leaves), structure)
+
+
+def _trips(call: str, scanned: list[Tracer], length: int | None) -> int:
     lengths = {x.shape[0] if x.shape else -1 for x in scanned}
-    lengths |= set() if length is None else {integer(length, "the length")}
+    if length is not None:
+        lengths.add(operator.index(length) if hasattr(length, "__index__") else -1)
     if len(lengths) != 1 or min(lengths) < 0:
         raise ShapeError(
-            f"scan at {user_line()}: expected xs with one leading size, or a length; "
+            f"{call}: expected xs with one leading size, or a length; "
             f"got shapes {[x.shape for x in scanned]} and length={length}"
         )
     return lengths.pop()

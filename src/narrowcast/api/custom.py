@@ -5,12 +5,23 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from narrowcast.api.staging import leaves_like, staged, trace_closure
+from narrowcast.api.staging import (
+    called,
+    leaves_like,
+    lifted,
+    staged,
+    trace_closure,
+    with_weakness,
+)
 from narrowcast.autodiff import custom
-from narrowcast.errors import OperandTypeError, ShapeError, TraceError
-from narrowcast.formats import kind
-from narrowcast.trace import Tracer, lift, splice
-from narrowcast.trace.tree import flatten, unflatten
+from narrowcast.autodiff.changes import Changes, packed, present, spread
+from narrowcast.errors import ArgumentError, OperandTypeError, ShapeError
+from narrowcast.formats import kind, wide
+from narrowcast.library.core import convert
+from narrowcast.trace import Tracer
+from narrowcast.trace.tree import Structure, flatten, unflatten
+
+Function = Callable[..., Any]
 
 
 class custom_vjp:
@@ -19,83 +30,157 @@ class custom_vjp:
     The arguments at `nondiff_argnums` may be any Python values. They are passed first to `bwd`.
     """
 
-    def __init__(self, f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+    def __init__(self, f: Function, nondiff_argnums: Sequence[int] = ()) -> None:
         functools.update_wrapper(self, f, updated=())
         self._function, self._static = f, sorted(nondiff_argnums)
-        self._name = getattr(f, "__name__", "a function")
-        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self._rules: tuple[Function, Function] | None = None
 
-    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
-        """`fwd(*args)` returns the result and residuals; `bwd(residuals, g)`, a cotangent for each."""
+    def defvjp(self, fwd: Function, bwd: Function) -> None:
+        """`fwd(*args)` returns `(result, residuals)`, and `bwd(residuals, g)` a tuple.
+
+        That has a cotangent for each argument, or None for zero.
+        """
         self._rules = fwd, bwd
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = called(getattr(self, "__name__", "custom_vjp"))
         if self._rules is None:
-            raise TraceError(
-                f"expected {self._name}.defvjp(fwd, bwd) before a call of {self._name}"
+            raise ArgumentError(f"{call}: expected defvjp(fwd, bwd) before the first call")
+        args = _by_position(call, self._function, args, kwargs)
+        if not all(0 <= place < len(args) for place in self._static):
+            raise ArgumentError(
+                f"{call}: expected nondiff_argnums among {len(args)} arguments; got {self._static}"
             )
-        bound = inspect.signature(self._function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        statics = {place: bound.args[place] for place in self._static}
-        dynamic = tuple(value for place, value in enumerate(bound.args) if place not in statics)
-        return staged(functools.partial(self._traced, *self._rules, statics), dynamic)
+        statics = {place: args[place] for place in self._static}
+        dynamic = tuple(value for place, value in enumerate(args) if place not in statics)
+        rule = functools.partial(_Call, call, self._function, *self._rules, statics)
+        return staged(call, lambda dynamic: rule(dynamic).results(), dynamic)
 
-    def _traced(
+
+def _by_position(
+    call: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Every argument, defaults too, in the order in which `bwd` gives their cotangents."""
+    if not (kwargs or inspect.isfunction(function)):
+        return args
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise OperandTypeError(f"{call}: {error}") from None
+    bound.apply_defaults()
+    if bound.kwargs:
+        raise OperandTypeError(f"{call}: expected no keyword-only arguments; got {[*bound.kwargs]}")
+    return bound.args
+
+
+class _Call:
+    """One call of a `custom_vjp`. Its `fwd` and `bwd` are traced only if reverse mode arrives."""
+
+    def __init__(
         self,
-        fwd: Callable[..., Any],
-        bwd: Callable[..., Any],
+        call: str,
+        function: Function,
+        fwd: Function,
+        bwd: Function,
         statics: dict[int, Any],
-        dynamic: Any,
-    ) -> Any:
-        leaves, structure = flatten(dynamic)
+        dynamic: tuple[Any, ...],
+    ) -> None:
+        self._name, self._fwd, self._bwd = call, fwd, bwd
+        self._statics, self._dynamic = statics, dynamic
+        self._leaves, self._structure = flatten(dynamic)
+        self._weak = [x.weak for x in self._leaves]
+        self._closure = trace_closure(functools.partial(self._call, function), self._leaves, call)
 
-        def arguments(values: Sequence[Tracer]) -> list[Any]:
-            merged = list(
-                unflatten(
-                    (Tracer(x.node, y.weak) for x, y in zip(values, leaves, strict=True)), structure
-                )
-            )
-            for place, value in statics.items():
-                merged.insert(place, value)
-            return merged
+    def results(self) -> Any:
+        # The marker only moves values, so none may look like a number that it would round.
+        operands = [Tracer(x.node) for x in (*self._leaves, *self._closure.captured)]
+        results = [Tracer(x.node) for x in self._closure(self._leaves)]
+        rule = custom.CustomRule(self._name, self._forward, len(self._leaves))
+        marked = custom.custom_vjp(operands, results, rule)
+        return unflatten(with_weakness(marked, self._closure.weak), self._closure.structure)
 
-        closure = trace_closure(lambda *values: self._function(*arguments(values)), leaves)
-        results = splice(closure.graph, [x.node for x in (*leaves, *closure.captured)])
+    def _call(self, function: Function, *values: Tracer) -> Any:
+        arguments = list(unflatten(with_weakness(values, self._weak), self._structure))
+        for place, value in self._statics.items():
+            arguments.insert(place, value)
+        return function(*arguments)
 
-        def forward(values: Sequence[Tracer]) -> tuple[list[Tracer], list[Tracer], object]:
-            result, residuals = fwd(*arguments(values))
-            saved, context = flatten(residuals)
-            outputs = leaves_like(result, closure.structure, f"the result of {self._name}'s fwd")
-            return list(map(lift, outputs)), list(map(lift, saved)), context
-
-        def backward(
-            context: Any, saved: Sequence[Tracer], given: Sequence[Tracer]
-        ) -> list[Tracer | None]:
-            returned = bwd(
-                *statics.values(), unflatten(saved, context), unflatten(given, closure.structure)
-            )
-            if not isinstance(returned, tuple | list) or len(returned) != len(dynamic):
+    def _forward(
+        self, operands: Sequence[Tracer]
+    ) -> tuple[list[Tracer], list[Tracer], custom.Backward]:
+        def both(*values: Tracer) -> tuple[list[Any], Any]:
+            pair = self._call(self._fwd, *values)
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise OperandTypeError(
-                    f"expected the bwd of {self._name} to return a tuple of {len(dynamic)} cotangents; got {returned!r}"
+                    f"{self._name}: expected fwd to return (result, residuals); got {pair!r}"
                 )
-            return [
-                g for pair in zip(returned, dynamic, strict=True) for g in self._cotangents(*pair)
-            ]
+            return leaves_like(
+                self._name, "the result of fwd", pair[0], self._closure.structure
+            ), pair[1]
 
-        rule = custom.CustomRule(self._name, forward, backward, len(leaves))
-        marked = custom.custom_vjp([*leaves, *closure.captured], results, rule)
-        return unflatten(marked, closure.structure)
+        arguments, closed_over = operands[: len(self._weak)], operands[len(self._weak) :]
+        results, residuals = self._rebound(both, arguments, closed_over)
+        for new, old in zip(results, self._closure.results, strict=True):
+            self._require_shape("fwd", new, old)
+        saved, structure = flatten(residuals)
+        backward = functools.partial(self._backward, structure, [x.weak for x in saved])
+        return results, [*saved, *closed_over], backward
 
-    def _cotangents(self, returned: Any, argument: Any) -> list[Tracer | None]:
+    def _backward(
+        self,
+        structure: Structure,
+        weak: list[bool],
+        saved: Sequence[Tracer],
+        given: Sequence[Tracer],
+    ) -> Changes:
+        count, flags = len(weak), []
+
+        def flat(*values: Tracer) -> list[Tracer]:
+            residuals = unflatten(values[:count], structure)
+            cotangent = unflatten(values[count:], self._closure.structure)
+            returned = self._bwd(*self._statics.values(), residuals, cotangent)
+            if not isinstance(returned, tuple | list) or len(returned) != len(self._dynamic):
+                raise OperandTypeError(
+                    f"{self._name}: expected bwd to return a tuple of {len(self._dynamic)} "
+                    f"cotangents; got {returned!r}"
+                )
+            pairs = zip(returned, self._dynamic, strict=True)
+            cotangents = [g for pair in pairs for g in self._cotangents(*pair)]
+            flags.extend(present(cotangents))
+            return packed(cotangents)
+
+        arguments = [*with_weakness(saved[:count], weak), *given]
+        return spread(
+            (Tracer(g.node) for g in self._rebound(flat, arguments, saved[count:])), flags
+        )
+
+    def _rebound(
+        self, function: Function, arguments: Sequence[Tracer], closed_over: Sequence[Tracer]
+    ) -> Any:
+        """`function(*arguments)`, reading `closed_over` for what the wrapped function closed over.
+
+        The tracers that it really closes over belong to a graph that has since been replayed.
+        """
+        pairs = zip(self._closure.captured, closed_over, strict=True)
+        current = {old.node: convert(new, old.dtype) for old, new in pairs}
+        closure = trace_closure(function, arguments, self._name)
+        closure = closure._replace(captured=[current.get(x.node, x) for x in closure.captured])
+        return unflatten(closure(arguments), closure.structure)
+
+    def _cotangents(self, returned: Any, argument: Any) -> Changes:
         values, structure = flatten(argument)
         if returned is None:
             return [None] * len(values)
-        cotangents = list(
-            map(lift, leaves_like(returned, structure, f"a cotangent of {self._name}"))
-        )
-        for g, value in zip(cotangents, values, strict=True):
-            if g.shape != value.shape:
-                raise ShapeError(
-                    f"expected the bwd of {self._name} to give shape {value.shape}; got {g.shape}"
-                )
-        return [Tracer(g.node) if kind(g.dtype) == "f" else None for g in cotangents]
+        leaves = lifted(self._name, leaves_like(self._name, "a cotangent", returned, structure))
+        cotangents: list[Tracer | None] = []
+        for g, value in zip(leaves, values, strict=True):
+            self._require_shape("bwd", g, value)
+            dtype = g.dtype if kind(g.dtype) == "f" else wide(value.dtype)
+            cotangents.append(convert(g, dtype) if kind(value.dtype) == "f" else None)
+        return cotangents
+
+    def _require_shape(self, name: str, given: Tracer, model: Tracer) -> None:
+        if given.shape != model.shape:
+            raise ShapeError(
+                f"{self._name}: expected {name} to give shape {model.shape}; got {given.shape}"
+            )

@@ -1,17 +1,24 @@
 """What the transformations share: they work on tracers, inside `jit` or not."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from narrowcast.api.array import device_of
 from narrowcast.api.jit import Jitted
-from narrowcast.errors import OperandTypeError
+from narrowcast.errors import Error, OperandTypeError
 from narrowcast.ir import Graph
-from narrowcast.trace import Tracer, active_trace, lift, trace_nested
+from narrowcast.trace import Tracer, active_trace, lift, splice, stored, trace_nested
+from narrowcast.trace.context import user_line
 from narrowcast.trace.tree import Structure, flatten, unflatten
 
 
-def staged(function: Callable[..., Any], *arguments: Any, others: Any = ()) -> Any:
+def called(name: str) -> str:
+    """How an error names the call that the user is making."""
+    return f"{name} at {user_line()}"
+
+
+def staged(call: str, function: Callable[..., Any], *arguments: Any, others: Any = ()) -> Any:
     """Call `function` with the arrays in `arguments` as tracers.
 
     Outside `jit`, it is traced anew for each call, since what it closes over may have changed, and
@@ -19,8 +26,28 @@ def staged(function: Callable[..., Any], *arguments: Any, others: Any = ()) -> A
     """
     leaves, structure = flatten(arguments)
     if active_trace():
-        return function(*unflatten(map(lift, leaves), structure))
+        return function(*unflatten(lifted(call, leaves), structure))
+    _convert_all(call, stored, leaves)
     return Jitted(function, (), device_of([*leaves, *flatten(others)[0]]))(*arguments)
+
+
+def private(tree: Any) -> Any:
+    """`tree` with a copy of each tracer in it, for a function that may write to its arguments."""
+    leaves, structure = flatten(tree)
+    if not any(isinstance(leaf, Tracer) for leaf in leaves):
+        return tree
+    return unflatten((lift(x) if isinstance(x, Tracer) else x for x in leaves), structure)
+
+
+def lifted(call: str, values: Sequence[Any]) -> list[Tracer]:
+    return _convert_all(call, lift, values)
+
+
+def _convert_all(call: str, convert: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+    try:
+        return list(map(convert, values))
+    except Error as error:
+        raise type(error)(f"{call}: {error}") from None
 
 
 class Closure(NamedTuple):
@@ -32,14 +59,23 @@ class Closure(NamedTuple):
     weak: list[bool]
     """Which results are Python numbers."""
 
+    @property
+    def results(self) -> list[Tracer]:
+        """The graph's own outputs, which are good only for their types."""
+        return list(map(Tracer, self.graph.outputs, self.weak))
 
-def trace_closure(function: Callable[..., Any], like: Sequence[Tracer]) -> Closure:
+    def __call__(self, arguments: Sequence[Tracer]) -> list[Tracer]:
+        outputs = splice(self.graph, [x.node for x in (*arguments, *self.captured)])
+        return with_weakness(outputs, self.weak)
+
+
+def trace_closure(function: Callable[..., Any], like: Sequence[Tracer], call: str = "") -> Closure:
     """Trace a function of flat tracers that returns a tree."""
     found: list[tuple[Structure, list[bool]]] = []
 
     def flat(*arguments: Tracer) -> list[Tracer]:
         leaves, structure = flatten(function(*arguments))
-        outputs = [lift(leaf) for leaf in leaves]
+        outputs = lifted(f"{call or user_line()}: in a result", leaves)
         found.append((structure, [output.weak for output in outputs]))
         return outputs
 
@@ -47,9 +83,17 @@ def trace_closure(function: Callable[..., Any], like: Sequence[Tracer]) -> Closu
     return Closure(graph, list(map(Tracer, captured)), *found[0])
 
 
-def leaves_like(tree: Any, structure: Structure, what: str) -> list[Any]:
+def with_weakness(values: Sequence[Tracer], weak: Sequence[bool]) -> list[Tracer]:
+    return [Tracer(x.node, flag) for x, flag in zip(values, weak, strict=True)]
+
+
+def nesting(structure: Structure) -> Any:
+    """A tree to print in an error, with a star for each array."""
+    return unflatten(repeat("*"), structure)
+
+
+def leaves_like(call: str, what: str, tree: Any, structure: Structure) -> list[Any]:
     """The leaves of `tree`, which must nest as `structure` says. Dicts may be in another order."""
-    expected = unflatten(iter(lambda: "*", None), structure)
 
     def walk(value: Any, model: Any) -> list[Any]:
         if isinstance(model, dict) and isinstance(value, dict) and model.keys() == value.keys():
@@ -59,8 +103,8 @@ def leaves_like(tree: Any, structure: Structure, what: str) -> list[Any]:
             return [leaf for pair in zip(value, model, strict=True) for leaf in walk(*pair)]
         leaves, found = flatten(value)
         if found != flatten(model)[1]:
-            got = unflatten(iter(lambda: "*", None), flatten(tree)[1])
-            raise OperandTypeError(f"expected {what} to nest as {expected}; got {got}")
+            expected, got = nesting(structure), nesting(flatten(tree)[1])
+            raise OperandTypeError(f"{call}: expected {what} to nest as {expected!r}; got {got!r}")
         return leaves
 
-    return walk(tree, expected)
+    return walk(tree, nesting(structure))

@@ -1,16 +1,18 @@
 """`vmap`: a function of one example, applied along an axis."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from narrowcast.api.staging import staged, trace_closure
-from narrowcast.autodiff.batching import Batch, Value
-from narrowcast.errors import ArgumentError, ShapeError
-from narrowcast.ir import placeholder
+import numpy as np
+
+from narrowcast.api.staging import called, nesting, private, staged, trace_closure
+from narrowcast.autodiff.batch_rules import Value
+from narrowcast.autodiff.batching import Batch
+from narrowcast.errors import ArgumentError, IndexRangeError, ShapeError
+from narrowcast.library.control import row_of
 from narrowcast.library.shapes import moveaxis
-from narrowcast.trace import Tracer
-from narrowcast.trace.context import user_line
+from narrowcast.trace import Tracer, lift
 from narrowcast.trace.tree import flatten, unflatten
 
 
@@ -25,62 +27,64 @@ def vmap(
 
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = flatten((args, kwargs))
-        axes = _axes((in_axes, 0), (args, kwargs), "in_axes")
+        call, (leaves, structure) = called("vmap"), flatten((args, kwargs))
+        axes = _axes(call, "in_axes", in_axes, args) + [0] * len(flatten(kwargs)[0])
         chosen = {at: axis for at, axis in enumerate(axes) if axis is not None}
 
         def one(*values: Tracer) -> Any:
-            replaced = dict(zip(chosen, values, strict=True))
-            args, kwargs = unflatten(
-                (replaced.get(at, x) for at, x in enumerate(leaves)), structure
-            )
+            replaced = dict(enumerate(private(leaves))) | dict(zip(chosen, values, strict=True))
+            args, kwargs = unflatten(replaced.values(), structure)
             return f(*args, **kwargs)
 
         def traced(arrays: list[Tracer]) -> Any:
-            arrays = [moveaxis(x, axis, 0) for x, axis in zip(arrays, chosen.values(), strict=True)]
-            sizes = {x.shape[0] for x in arrays} | ({axis_size} if axis_size is not None else set())
-            if len(sizes) != 1:
-                raise ShapeError(
-                    f"vmap at {user_line()}: expected mapped axes of one size; got {sorted(sizes)}"
-                )
-            closure = trace_closure(
-                one, [Tracer(placeholder(x.dtype, x.shape[1:])) for x in arrays]
-            )
-            batch = Batch(sizes.pop())
-            arguments = [
-                *(Value(x, True) for x in arrays),
-                *(Value(x, False) for x in closure.captured),
+            arrays = [
+                _moved(call, x, axis, 0) for x, axis in zip(arrays, chosen.values(), strict=True)
             ]
-            outputs = batch.run(closure.graph, arguments)
-            wanted = _axes(
-                out_axes, unflatten((x.tracer for x in outputs), closure.structure), "out_axes"
-            )
-            return unflatten(
-                map(functools.partial(_placed, batch), outputs, wanted), closure.structure
-            )
+            batch = Batch(_size(call, arrays, axis_size))
+            closure = trace_closure(one, list(map(row_of, arrays)), call)
+            shared = [Value(x, False) for x in closure.captured]
+            outputs = batch.run(closure.graph, [*(Value(x, True) for x in arrays), *shared])
+            wanted = _axes(call, "out_axes", out_axes, nesting(closure.structure))
+            placed = map(functools.partial(_placed, call, batch.size), outputs, wanted)
+            return unflatten(placed, closure.structure)
 
-        return staged(traced, [leaves[at] for at in chosen], others=leaves)
+        return staged(call, traced, [leaves[at] for at in chosen], others=leaves)
 
     return mapped
 
 
-def _placed(batch: Batch, output: Value, axis: int | None) -> Tracer:
+def _size(call: str, arrays: Sequence[Tracer], axis_size: int | None) -> int:
+    sizes = {x.shape[0] for x in arrays} | ({axis_size} if axis_size is not None else set())
+    if len(sizes) != 1 or min(sizes) < 0:
+        raise ShapeError(f"{call}: expected mapped axes of one size; got sizes {sorted(sizes)}")
+    return sizes.pop()
+
+
+def _placed(call: str, size: int, output: Value, axis: int | None) -> Tracer:
     if axis is not None:
-        return moveaxis(batch.whole(output), 0, axis)
+        return _moved(call, output.whole(size), 0, axis)
     if output.batched:
-        raise ArgumentError("vmap: out_axes is None for a result that depends on a mapped argument")
+        raise ArgumentError(f"{call}: out_axes is None for a result that may differ by example")
     return output.tracer
 
 
-def _axes(axes: Any, tree: Any, name: str) -> list[int | None]:
+def _moved(call: str, x: Tracer, source: int, destination: int) -> Tracer:
+    axis = source or destination
+    if not -x.ndim <= axis < x.ndim:
+        raise IndexRangeError(f"{call}: expected an axis of shape {x.shape} to map; got {axis}")
+    return lift(moveaxis(x, source, destination)) if axis else x
+
+
+def _axes(call: str, name: str, axes: Any, tree: Any) -> list[int | None]:
     """An axis for each leaf of `tree`. One axis may stand for a whole branch of it."""
-    if axes is None or isinstance(axes, int):
-        return [axes] * len(flatten(tree)[0])
+    leaves, structure = flatten(tree)
+    if axes is None or isinstance(axes, int | np.integer):
+        return [None if axes is None else int(axes)] * len(leaves)
     if isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
-        return [axis for key in tree for axis in _axes(axes[key], tree[key], name)]
+        return [axis for key in tree for axis in _axes(call, name, axes[key], tree[key])]
     if isinstance(axes, tuple | list) and isinstance(tree, tuple | list) and len(axes) == len(tree):
-        return [axis for pair in zip(axes, tree, strict=True) for axis in _axes(*pair, name)]
-    nesting = unflatten(iter(lambda: "*", None), flatten(tree)[1])
+        return [axis for pair in zip(axes, tree, strict=True) for axis in _axes(call, name, *pair)]
     raise ArgumentError(
-        f"vmap: expected {name} to be an axis, None, or to nest as {nesting}; got {axes}"
+        f"{call}: expected {name} to be an axis, None, or to nest as {nesting(structure)!r}; "
+        f"got {axes!r}"
     )

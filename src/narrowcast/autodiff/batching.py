@@ -1,37 +1,29 @@
-"""Batching: replay a graph with a new leading axis on some of its values."""
+"""Batching: replay a graph with a new leading axis on some of its values.
+
+Each element gets the bits that it would get alone. A source operation stays one source operation.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from narrowcast.autodiff.common import Changes, reapply, slot, spread
-from narrowcast.autodiff.custom import CustomRule, custom_rule_of, custom_vjp
-from narrowcast.formats import BOOL, INT64, DType
-from narrowcast.ir import (
-    ELEMENTWISE,
-    Composite,
-    Graph,
-    Node,
-    make,
-    math_mode,
-    placeholder,
-    results,
-    subgraphs,
-)
+from narrowcast.autodiff.batch_rules import Value, aligned, batch_primitive
+from narrowcast.autodiff.changes import Changes, packed, present, spread
+from narrowcast.autodiff.custom import Backward, CustomRule, custom_rule_of, custom_vjp
+from narrowcast.autodiff.elementwise import derivative_of
+from narrowcast.autodiff.steps import reapply, slot, steps
+from narrowcast.formats import BOOL, INT64, DType, kind
+from narrowcast.ir import Composite, Graph, Node, make, math_mode, placeholder, results, subgraphs
 from narrowcast.library import control
-from narrowcast.library.arithmetic import clip
-from narrowcast.library.core import convert, full, positions, primitive, reshaped, stretch
-from narrowcast.library.shapes import moveaxis
+from narrowcast.library.core import convert, full, primitive, reshaped, stretch
+from narrowcast.library.gradients import straight_through
 from narrowcast.trace import Tracer, trace_nested
 from narrowcast.trace.operation import inside_body
 
-
-class Value(NamedTuple):
-    tracer: Tracer
-    batched: bool
+T = TypeVar("T")
 
 
 class Batch(NamedTuple):
@@ -39,229 +31,189 @@ class Batch(NamedTuple):
     live: Tracer | None = None
     """Which elements really run this code. The others must not fail on an index, or loop."""
 
-    def whole(self, value: Value) -> Tracer:
-        return (
-            value.tracer
-            if value.batched
-            else stretch(value.tracer, (self.size, *value.tracer.shape))
-        )
-
-    def only(self, flags: Tracer) -> Batch:
-        return Batch(self.size, flags if self.live is None else primitive("and", self.live, flags))
-
     def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-        values = {(node, 0): x for node, x in zip(graph.inputs, arguments, strict=True)}
-        for node in graph.nodes:
-            if node.op not in ("input", "result"):
-                operands = [values[slot(operand)] for operand in node.inputs]
-                if any(x.batched for x in operands) or (self.live is not None and _can_stall(node)):
-                    with math_mode(node.mode):
-                        new = self._step(node, operands)
-                else:
-                    new = [Value(x, False) for x in reapply(node, [x.tracer for x in operands])]
-                values.update(((node, index), value) for index, value in enumerate(new))
+        values = dict(zip(map(slot, graph.inputs), arguments, strict=True))
+        for node in steps(graph):
+            operands = [values[slot(operand)] for operand in node.inputs]
+            batched = any(x.batched for x in operands) or bool(self._mask_for(node))
+            with math_mode(node.mode):
+                tracers = [x.tracer for x in operands]
+                new = self._step(node, operands) if batched else reapply(node, tracers)
+            values |= {(node, index): Value(x, batched) for index, x in enumerate(new)}
         return [values[slot(output)] for output in graph.outputs]
 
     def run_whole(self, graph: Graph, arguments: Sequence[Value]) -> list[Tracer]:
-        return [self.whole(value) for value in self.run(graph, arguments)]
+        return [value.whole(self.size) for value in self.run(graph, arguments)]
 
-    def _step(self, node: Node, operands: list[Value]) -> list[Value]:
-        if node.op == "call":
-            new = self._call(node, operands)
-        elif node.op == "cond":
-            new = self._cond(node, operands)
-        elif node.op == "loop":
-            new = self._loop(node, operands)
-        else:
-            with inside_body():  # The library adds primitives here, not source operations.
-                new = [self._primitive(node, operands)]
-        return [Value(x, True) for x in new]
+    def map(
+        self, function: Callable[..., tuple[Sequence[Tracer], T]], arguments: Sequence[Tracer]
+    ) -> tuple[list[Tracer], T]:
+        """`function` of each element. Beside its arrays it returns a note, which is passed on."""
+        notes: list[T] = []
 
-    def _primitive(self, node: Node, operands: list[Value]) -> Tracer:
-        if node.op == "take":
-            return self._take(node["axis"], *operands)
-        if node.op == "dot" and not operands[1].batched and len(node.shape) == 2:
-            a, b = operands[0].tracer, operands[1].tracer
-            rows = reshaped(a, (self.size * a.shape[1], a.shape[2]))
-            return reshaped(primitive("dot", rows, b, **node.attributes), (self.size, *node.shape))
-        x, *others = map(self.whole, operands)
-        attributes = dict(node.attributes)
+        def arrays(*values: Tracer) -> Sequence[Tracer]:
+            outputs, note = function(*values)
+            notes.append(note)
+            return outputs
+
+        graph, captured = trace_nested(arrays, [control.row_of(x) for x in arguments])
+        shared = [Value(Tracer(node), False) for node in captured]
+        return self.run_whole(graph, [*(Value(x, True) for x in arguments), *shared]), notes[0]
+
+    def _only(self, flags: Tracer) -> Tracer:
+        return flags if self.live is None else primitive("and", self.live, flags)
+
+    def _mask_for(self, node: Node) -> list[Tracer]:
+        """The live elements, if `node` has to know them."""
+        return [self.live] if self.live is not None and _can_stall(node) else []
+
+    def _step(self, node: Node, operands: list[Value]) -> list[Tracer]:
+        if rule := custom_rule_of(node):
+            return self._custom(node, rule, operands)
         match node.op:
-            case "reshape":
-                attributes["shape"] = (self.size, *node.shape)
-            case "broadcast":
-                x = _aligned(x, len(node.shape))
-                attributes["shape"] = (self.size, *node.shape)
-            case "transpose":
-                attributes["axes"] = (0, *(axis + 1 for axis in node["axes"]))
-            case "slice":
-                attributes["ranges"] = (range(self.size), *node["ranges"])
-            case "window" | "concat":
-                attributes["axis"] += 1
-            case "check_index":
-                x = x if self.live is None else _choose(self.live, x, full(x.shape, 0, x.dtype))
-            case "scatter":
-                indices, updates = self._flat_indices(others[0], x.shape[1]), others[1]
-                flat = primitive(
-                    "scatter", _merged(x), _merged(indices), _merged(updates), **attributes
-                )
-                return reshaped(flat, x.shape)
-            case _:
-                assert node.op in ELEMENTWISE or node.op in _ALONG_LAST_AXES, node
-        return primitive(node.op, x, *others, **attributes)
-
-    def _take(self, axis: int, table: Value, indices: Value) -> Tracer:
-        if not indices.batched:
-            return primitive("take", table.tracer, indices.tracer, axis=axis + 1)
-        if not table.batched:
-            return moveaxis(primitive("take", table.tracer, indices.tracer, axis=axis), axis, 0)
-        x = moveaxis(table.tracer, axis + 1, 1)
-        taken = primitive(
-            "take", _merged(x), self._flat_indices(indices.tracer, x.shape[1]), axis=0
-        )
-        rank = indices.tracer.ndim
-        return moveaxis(taken, range(1, rank), range(axis + 1, axis + rank))
-
-    def _flat_indices(self, indices: Tracer, length: int) -> Tracer:
-        """Indices into each element's rows, as indices into all the rows."""
-        return (
-            clip(indices, 0, length - 1) + _aligned(positions(self.size), indices.ndim - 1) * length
-        )
+            case "call":
+                return self._call(node, operands)
+            case "cond":
+                return self._cond(node, operands)
+            case "loop":
+                return self._loop(node, operands)
+            case "check_index" if self.live is not None:
+                operands = [Value(_masked(self.live, operands[0].whole(self.size)), True)]
+        with inside_body():  # The library adds primitives here, not source operations.
+            return [batch_primitive(node, operands, self.size)]
 
     def _call(self, node: Node, operands: list[Value]) -> list[Tracer]:
-        composite: Composite = node["composite"]
-        if rule := custom_rule_of(node):
-            tracers, count = list(map(self.whole, operands)), len(composite.body.outputs)
-            return list(custom_vjp(tracers[:-count], tracers[-count:], self._custom_rule(rule)))
-        if composite.form and composite.form.operation.derivative:  # It is elementwise.
-            rank = max(len(operand.shape) for operand in node.inputs)
-            pairs = zip(operands, composite.weak, strict=True)
-            aligned = [
-                Tracer((_aligned(x, rank) if batched else x).node, weak)
-                for (x, batched), weak in pairs
-            ]
-            new = composite.form.record(aligned, node.source)
-            return list(new) if isinstance(new, tuple) else [new]
-        live = [self.live] if self.live is not None and _can_stall(node) else []
-        batched = _batched(composite, tuple(x.batched for x in operands), self.size, bool(live))
-        nodes = [x.node for x in (*(operand.tracer for operand in operands), *live)]
-        return list(
-            map(Tracer, results(make("call", *nodes, composite=batched, source=node.source)))
+        flags, mask = tuple(x.batched for x in operands), self._mask_for(node)
+        composite = _batched(
+            node["composite"], flags, self.size, bool(mask), bool(derivative_of(node))
         )
+        pairs = zip([*(x.tracer for x in operands), *mask], composite.body.inputs, strict=True)
+        nodes = [reshaped(x, parameter.shape).node for x, parameter in pairs]
+        return [
+            Tracer(x)
+            for x in results(make("call", *nodes, composite=composite, source=node.source))
+        ]
 
-    def _custom_rule(self, rule: CustomRule) -> CustomRule:
-        def mapped(
-            function: Callable[..., list[Tracer]], arguments: Sequence[Tracer]
-        ) -> list[Tracer]:
-            one_each = [Tracer(placeholder(x.dtype, x.shape[1:])) for x in arguments]
-            graph, captured = trace_nested(function, one_each)
-            shared = [Value(Tracer(node), False) for node in captured]
-            return Batch(self.size).run_whole(
-                graph, [*(Value(x, True) for x in arguments), *shared]
-            )
+    def _custom(self, node: Node, rule: CustomRule, operands: list[Value]) -> list[Tracer]:
+        """A marker again, whose rule is mapped. It takes the live elements as its last operand."""
+        size, mask = self.size, [] if self.live is None else [self.live]
+        tracers = [operand.whole(size) for operand in operands]
+        count = len(tracers) - len(node["composite"].body.outputs)
 
-        def forward(arguments: Sequence[Tracer]) -> tuple[list[Tracer], list[Tracer], object]:
-            found: list[tuple[int, object]] = []
+        def forward(values: Sequence[Tracer]) -> tuple[list[Tracer], list[Tracer], Backward]:
+            def one(*values: Tracer) -> tuple[list[Tracer], tuple[int, Backward]]:
+                outputs, residuals, backward = rule.forward(values)
+                return [*outputs, *residuals], (len(outputs), backward)
 
-            def flat(*values: Tracer) -> list[Tracer]:
-                outputs, saved, context = rule.forward(values)
-                found.append((len(outputs), context))
-                return [*outputs, *saved]
+            both, (split, backward) = Batch(size, *values[count:]).map(one, values[:count])
+            return both[:split], [*values[count:], *both[split:]], partial(mapped, backward)
 
-            both = mapped(flat, arguments)
-            count, context = found[0]
-            return both[:count], both[count:], context
+        def mapped(backward: Backward, saved: Sequence[Tracer], given: Sequence[Tracer]) -> Changes:
+            live, residuals = saved[: len(mask)], saved[len(mask) :]
 
-        def backward(context: object, saved: Sequence[Tracer], given: Sequence[Tracer]) -> Changes:
-            present: list[bool] = []
+            def one(*values: Tracer) -> tuple[list[Tracer], list[bool]]:
+                cotangents = backward(values[: len(residuals)], values[len(residuals) :])
+                return packed(cotangents), present(cotangents)
 
-            def flat(*values: Tracer) -> list[Tracer]:
-                cotangents = rule.backward(context, values[: len(saved)], values[len(saved) :])
-                present.extend(g is not None for g in cotangents)
-                return [g for g in cotangents if g is not None]
+            return spread(*Batch(size, *live).map(one, [*residuals, *given]))
 
-            return spread(mapped(flat, [*saved, *given]), present)
-
-        return CustomRule(rule.name, forward, backward, rule.arity)
+        new_rule = replace(rule, forward=forward)
+        return list(custom_vjp([*tracers[:count], *mask], tracers[count:], new_rule))
 
     def _cond(self, node: Node, operands: list[Value]) -> list[Tracer]:
+        """If the elements may disagree, both branches run, and each element keeps its own."""
         (flag, batched), *rest = operands
         if not batched:
-            branches = (
-                partial(self.run_whole, node[name], rest) for name in ("if_true", "if_false")
-            )
+            branches = (partial(self.run_whole, node[x], rest) for x in ("if_true", "if_false"))
             return control.cond(flag, *branches)
-        if_true = self.only(flag).run_whole(node["if_true"], rest)
-        if_false = self.only(primitive("not", flag)).run_whole(node["if_false"], rest)
-        return list(map(partial(_choose, flag), if_true, if_false))
+
+        def run(branch: Graph, taken: Tracer) -> list[Tracer]:
+            guarded = [self._guarded(taken, value) for value in rest]
+            return Batch(self.size, self._only(taken)).run_whole(branch, guarded)
+
+        choices = run(node["if_true"], flag), run(node["if_false"], primitive("not", flag))
+        return list(map(partial(_choose, flag), *choices))
+
+    def _guarded(self, taken: Tracer, value: Value) -> Value:
+        """`value`, with derivatives only where a branch is taken. Elsewhere they may be NaN."""
+        if kind(value.tracer.dtype) != "f":
+            return value
+        x = value.whole(self.size)
+        return Value(straight_through(x, _masked(taken, x)), True)
 
     def _loop(self, node: Node, operands: list[Value]) -> list[Tracer]:
-        """If the elements may stop at different trips, it runs until the last does."""
-        body, count = node["body"], node["carries"]
-        end = 1 + count + node["scanned"]
-        go, scanned = operands[0], operands[1 + count : end]
-        together = not go.batched and body.outputs[0].op == "const"
-        carried = [self.whole(value) for value in operands[1 : 1 + count]]
-        running = self.only(self.whole(go)).live
-        assert running is not None
+        first, scanned, shared = control.loop_operands(node, operands)
+        go, count, start = operands[0], len(first), [x.whole(self.size) for x in first]
+        stacks = [_swapped(x) if batched else x for x, batched in scanned]
 
-        def step(trip: Tracer, values: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
-            batch = self if together else Batch(self.size, values[-1])
-            inputs = [Value(trip, False), *(Value(x, True) for x in values[:count])]
+        def run_body(
+            batch: Batch, trip: Tracer, carried: Sequence[Tracer], rows: Sequence[Tracer]
+        ) -> tuple[Value, list[Tracer]]:
+            inputs = [Value(trip, False), *(Value(x, True) for x in carried)]
             inputs += [Value(row, value.batched) for row, value in zip(rows, scanned, strict=True)]
-            again, *outputs = batch.run(body, [*inputs, *operands[end:]])
-            new = [self.whole(output) for output in outputs]
-            if together:
-                return [again.tracer, *new]
-            old = [*values[:count], *(full(row.shape, 0, row.dtype) for row in new[count:])]
-            new = list(map(partial(_choose, values[-1]), new, old))
-            still = primitive("and", values[-1], self.whole(again))
-            return [_any(still), *new[:count], still, *new[count:]]
+            again, *outputs = batch.run(node["body"], [*inputs, *shared])
+            return again, [output.whole(self.size) for output in outputs]
 
-        rows = [_swapped(x) if batched else x for x, batched in scanned]
-        if together:
-            final = control.loop(go.tracer, step, carried, rows, node["trips"])
+        def together(
+            trip: Tracer, carried: Sequence[Tracer], rows: Sequence[Tracer]
+        ) -> list[Tracer]:
+            again, outputs = run_body(self, trip, carried, rows)
+            return [again.tracer, *outputs]
+
+        def apart(trip: Tracer, carried: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
+            """The loop runs until the last element stops. Those that have, keep their values."""
+            running, *values = carried
+            again, outputs = run_body(Batch(self.size, running), trip, values, rows)
+            still = primitive("and", running, again.whole(self.size))
+            kept = map(partial(_choose, running), outputs, values)
+            return [_any(still), still, *kept, *(_masked(running, x) for x in outputs[count:])]
+
+        if not go.batched and node["body"].outputs[0].op == "const":
+            final = control.loop(go.tracer, together, start, stacks, node["trips"])
         else:
-            final = control.loop(_any(running), step, [*carried, running], rows, node["trips"])
-            del final[count]
+            running = self._only(go.whole(self.size))
+            final = control.loop(_any(running), apart, [running, *start], stacks, node["trips"])[1:]
         return [*final[:count], *map(_swapped, final[count:])]
 
 
-_ALONG_LAST_AXES = ("reduce", "cumulative", "sort", "dot")
-
-
 @lru_cache(maxsize=2048)
-def _batched(composite: Composite, flags: tuple[bool, ...], size: int, masked: bool) -> Composite:
-    """The same operation on batched operands, with one more for the live elements if `masked`."""
-    pairs = zip(composite.body.inputs, flags, strict=True)
-    inputs = [placeholder(x.dtype, (size, *x.shape) if flag else x.shape) for x, flag in pairs]
-    live = [placeholder(BOOL, (size,))] * masked
+def _batched(
+    composite: Composite, flags: tuple[bool, ...], size: int, masked: bool, elementwise: bool
+) -> Composite:
+    """The same operation on batched operands, with one more for the live elements if `masked`.
+
+    An elementwise operation takes operands that broadcast together, and so keeps its derivative.
+    """
+    parameters = composite.body.inputs
+    rank = max((len(x.shape) for x in parameters), default=0) if elementwise else 0
+    inputs, arguments = [], []
+    for x, flag in zip(parameters, flags, strict=True):
+        leading = (size, *[1] * (rank - len(x.shape))) if flag else ()
+        inputs.append(placeholder(x.dtype, (*leading, *x.shape)))
+        arguments.append(Value(reshaped(Tracer(inputs[-1]), (*leading[:1], *x.shape)), flag))
+    live = [placeholder(BOOL, (size,))] if masked else []
     with inside_body():
-        batch = Batch(size, *map(Tracer, live))
-        outputs = batch.run_whole(composite.body, list(map(Value, map(Tracer, inputs), flags)))
+        outputs = Batch(size, *map(Tracer, live)).run_whole(composite.body, arguments)
 
     def retrace(dtypes: tuple[DType, ...]) -> Composite:
-        return _batched(composite.retrace(dtypes[: len(flags)]), flags, size, masked)
+        return _batched(composite.retrace(dtypes[: len(flags)]), flags, size, masked, elementwise)
 
-    body = Graph((*inputs, *live), tuple(output.node for output in outputs))
-    weak = composite.weak + (False,) * masked
-    indices = composite.indices | set(range(len(flags), len(weak)))
-    return replace(composite, body=body, weak=weak, indices=indices, retrace=retrace, form=None)
+    return replace(
+        composite,
+        body=Graph((*inputs, *live), tuple(output.node for output in outputs)),
+        weak=composite.weak + (False,) * len(live),
+        indices=composite.indices | ({len(flags)} if masked else set()),
+        retrace=retrace,
+        form=composite.form if elementwise else None,
+    )
 
 
 def _can_stall(node: Node) -> bool:
     """Whether `node` could fail or run forever on an element that should not be running it."""
+    if derivative_of(node):  # It is elementwise, so it has no index and does not wait.
+        return False
     inner = (each for graph in subgraphs(node) for each in graph.nodes)
     return node.op in ("check_index", "loop") or any(map(_can_stall, inner))
-
-
-def _aligned(x: Tracer, rank: int) -> Tracer:
-    """A batched value with axes of size 1 after the first, so that each element has `rank`."""
-    return reshaped(x, (x.shape[0], *[1] * (rank + 1 - x.ndim), *x.shape[1:]))
-
-
-def _merged(x: Tracer) -> Tracer:
-    return reshaped(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
 
 
 def _swapped(x: Tracer) -> Tracer:
@@ -269,9 +221,12 @@ def _swapped(x: Tracer) -> Tracer:
 
 
 def _choose(flags: Tracer, if_true: Tracer, if_false: Tracer) -> Tracer:
-    return primitive(
-        "select", stretch(_aligned(flags, if_true.ndim - 1), if_true.shape), if_true, if_false
-    )
+    condition = stretch(aligned(flags, if_true.ndim - 1), if_true.shape)
+    return primitive("select", condition, if_true, if_false)
+
+
+def _masked(flags: Tracer, x: Tracer) -> Tracer:
+    return _choose(flags, x, full(x.shape, 0, x.dtype))
 
 
 def _any(flags: Tracer) -> Tracer:

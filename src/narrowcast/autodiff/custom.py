@@ -9,24 +9,27 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from narrowcast.autodiff.changes import Changes
 from narrowcast.ir import Node
 from narrowcast.trace import Tracer, operation
+
+Backward = Callable[[Sequence[Tracer], Sequence[Tracer]], Changes]
+"""From the residuals and the results' cotangents, to the arguments' cotangents."""
 
 
 @dataclass(frozen=True, eq=False)
 class CustomRule:
     name: str
-    forward: Callable[[Sequence[Tracer]], tuple[Sequence[Tracer], Sequence[Tracer], object]]
-    """From the arguments to the results, the arrays that `backward` needs, and all else it needs."""
-    backward: Callable[[object, Sequence[Tracer], Sequence[Tracer]], Sequence[Tracer | None]]
-    """From those two and the results' cotangents, to the arguments' cotangents."""
+    """The function, and the line that called it."""
+    forward: Callable[[Sequence[Tracer]], tuple[list[Tracer], list[Tracer], Backward]]
+    """From the marker's operands to the results, the residuals, and the way back."""
     arity: int
-    """How many arrays are arguments. The marker's further operands are ones that were closed over."""
+    """How many operands are arguments. The function closed over the rest."""
 
 
 @operation(role="move")
 def custom_vjp(
-    arguments: Sequence[Tracer], results: Sequence[Tracer], rule: CustomRule
+    operands: Sequence[Tracer], results: Sequence[Tracer], rule: CustomRule
 ) -> tuple[Tracer, ...]:
     return tuple(results)
 

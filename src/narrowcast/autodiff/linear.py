@@ -1,22 +1,19 @@
-"""The derivatives of the primitives that are not elementwise.
+"""The derivatives of the linear primitives: views, `take`, sums and products.
 
-Most are linear: forward mode applies them to tangents, and reverse mode applies their transposes.
-The rest are rewritten in terms of those, as stand-ins that have the same derivatives.
+Forward mode applies them to tangents, and reverse mode applies their transposes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from narrowcast.autodiff.common import Changes, or_zeros
-from narrowcast.formats import INT64, DType, promote, wide
+from narrowcast.autodiff.changes import Changes, filled, total
+from narrowcast.formats import promote, wide
 from narrowcast.ir import Node, Shape
-from narrowcast.library.arithmetic import clip
 from narrowcast.library.control import flipped
-from narrowcast.library.core import convert, full, positions, primitive, reshaped, stretch, widen
-from narrowcast.library.logic import where
+from narrowcast.library.core import full, positions, primitive, reshaped, stretch
 from narrowcast.library.reductions import sum_
 from narrowcast.library.shapes import moveaxis, ravel, swapaxes, transpose
 from narrowcast.trace import Tracer
@@ -25,18 +22,14 @@ from narrowcast.trace import Tracer
 def apply_linear(node: Node, operands: Sequence[Tracer], tangents: Changes) -> Tracer:
     if node.op == "dot":
         (a, b), (da, db) = operands, tangents
-        terms = [
-            _dot(*pair)
-            for pair in [(da, b), (a, db)]
-            if pair[0] is not None and pair[1] is not None
-        ]
-        return terms[0] if len(terms) == 1 else terms[0] + terms[1]
-    filled = or_zeros(tangents, operands)
+        pairs = [(da, b), (a, db)]
+        return total([_dot(x, y) for x, y in pairs if x is not None and y is not None])
+    arguments = filled(tangents, operands)
     if node.op in ("take", "scatter"):
-        filled[1] = operands[1]
+        arguments[1] = operands[1]
     if "accumulator" in node.attributes:
-        return primitive(node.op, *filled, combine="add", accumulator=filled[0].dtype)
-    return primitive(node.op, *filled, **node.attributes)
+        return primitive(node.op, *arguments, combine="add", accumulator=arguments[0].dtype)
+    return primitive(node.op, *arguments, **node.attributes)
 
 
 def transpose_linear(node: Node, operands: Sequence[Tracer], position: int, g: Tracer) -> Tracer:
@@ -59,8 +52,8 @@ def transpose_linear(node: Node, operands: Sequence[Tracer], position: int, g: T
             indices = starts + positions(node["size"]) * node["dilation"]
             return _untake(moveaxis(g, -1, axis + 1), indices, axis, x.shape)
         case "concat":
-            start = sum(part.shape[node["axis"]] for part in operands[:position])
-            return _cut(g, node["axis"], range(start, start + x.shape[node["axis"]]))
+            start = sum(before.shape[node["axis"]] for before in operands[:position])
+            return part(g, node["axis"], range(start, start + x.shape[node["axis"]]))
         case "take":
             return _untake(g, operands[1], node["axis"], x.shape)
         case "scatter":
@@ -82,11 +75,10 @@ def unbroadcast(g: Tracer, shape: Shape) -> Tracer:
 
 
 def _dot(a: Tracer, b: Tracer) -> Tracer:
-    accumulator: DType = promote(wide(a.dtype), wide(b.dtype))
-    return primitive("dot", a, b, accumulator=accumulator)
+    return primitive("dot", a, b, accumulator=promote(wide(a.dtype), wide(b.dtype)))
 
 
-def _cut(x: Tracer, axis: int, picked: range) -> Tracer:
+def part(x: Tracer, axis: int, picked: range) -> Tracer:
     ranges = [range(size) for size in x.shape]
     ranges[axis] = picked
     return primitive("slice", x, ranges=tuple(ranges))
@@ -112,74 +104,3 @@ def _untake(g: Tracer, indices: Tracer, axis: int, shape: Shape) -> Tracer:
     rows = moveaxis(reshaped(g, (*shape[:axis], indices.size, *shape[axis + 1 :])), axis, 0)
     zeros = full((shape[axis], *rest), 0, g.dtype)
     return moveaxis(primitive("scatter", zeros, ravel(indices), rows, combine="add"), 0, axis)
-
-
-# Stand-ins. Each has the derivatives of its primitive, of every order.
-
-
-def stand_in(node: Node) -> Callable[..., Tracer] | None:
-    combine = node.attributes.get("combine", "add")
-    if combine == "add":
-        return None
-    function = {"reduce": _reduce, "cumulative": _cumulative, "scatter": _scatter}[node.op]
-    return lambda *operands: convert(function(combine, *map(widen, operands)), wide(node.dtype))
-
-
-def _reduce(combine: str, x: Tracer) -> Tracer:
-    if combine == "multiply":
-        x = primitive("concat", full((*x.shape[:-1], 1), 1, x.dtype), x, axis=x.ndim - 1)
-        while half := x.shape[-1] // 2:
-            products = _cut(x, -1, range(half)) * _cut(x, -1, range(half, 2 * half))
-            x = primitive(
-                "concat", products, _cut(x, -1, range(2 * half, x.shape[-1])), axis=x.ndim - 1
-            )
-        return reshaped(x, x.shape[:-1])
-    extreme = primitive("reduce", x, combine=combine, accumulator=x.dtype)
-    chosen = _attains(x, reshaped(extreme, (*extreme.shape, 1)))
-    return sum_(where(chosen, x, 0), -1) / sum_(chosen, -1)
-
-
-def _attains(x: Tracer, extreme: Tracer) -> Tracer:
-    result: Tracer = (x == extreme) | (x != x)
-    return result
-
-
-def _cumulative(combine: str, x: Tracer) -> Tracer:
-    """Running totals by doubling the distance, so no step divides by an element."""
-    length, distance = x.shape[-1], 1
-    while distance < length:
-        later = primitive(
-            combine, _cut(x, -1, range(length - distance)), _cut(x, -1, range(distance, length))
-        )
-        x = primitive("concat", _cut(x, -1, range(distance)), later, axis=x.ndim - 1)
-        distance *= 2
-    return x
-
-
-def _scatter(combine: str, x: Tracer, indices: Tracer, updates: Tracer) -> Tracer:
-    count, indices = indices.size, clip(indices, 0, x.shape[0] - 1)
-
-    def take(table: Tracer, rows: Tracer) -> Tracer:
-        return primitive("take", table, rows, axis=0)
-
-    def scatter(combine: str, into: Tracer, rows: Tracer, at: Tracer = indices) -> Tracer:
-        return primitive("scatter", into, at, rows, combine=combine)
-
-    def per_row(flags: Tracer) -> Tracer:
-        return reshaped(flags, (flags.size, *[1] * (x.ndim - 1)))
-
-    if combine == "set":
-        last = scatter("set", full(x.shape[:1], -1, INT64), positions(count))
-        return where(per_row(last >= 0), take(updates, last), x)
-    if combine == "multiply":  # Sorted by row, the updates of each row are a running product.
-        order = primitive("sort", indices)
-        indices, updates = take(indices, order), take(updates, order)
-        for power in range(count.bit_length()):
-            earlier = positions(count) - 2**power
-            same_row = (earlier >= 0) & (take(indices, earlier) == indices)
-            updates = updates * where(per_row(same_row), take(updates, earlier), 1)
-        return x * scatter("set", full(x.shape, 1, x.dtype), updates, indices)
-    extreme = scatter(combine, x, updates)
-    old, new = _attains(x, extreme), _attains(updates, take(extreme, indices))
-    ties = scatter("add", convert(old, x.dtype), convert(new, x.dtype))
-    return scatter("add", where(old, x, 0), where(new, updates, 0)) / ties

@@ -11,122 +11,128 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
+from itertools import compress
 
-from narrowcast.autodiff.activity import dependences, reached_operands, result_masks
-from narrowcast.autodiff.common import (
+from narrowcast.autodiff.activity import carried_on_the_way, flow, flows, refuse_bits
+from narrowcast.autodiff.changes import (
     Changes,
-    Step,
-    chosen,
-    derivative_of,
+    filled,
     gradient_type,
     or_zeros,
-    partials,
-    reapply,
-    record,
-    refuse_bits,
-    slot,
+    packed,
+    present,
     spread,
-    zeros_like,
+    total,
 )
 from narrowcast.autodiff.custom import CustomRule, custom_rule_of
-from narrowcast.autodiff.linear import stand_in, transpose_linear, unbroadcast
+from narrowcast.autodiff.elementwise import Jacobian, derivative_of
+from narrowcast.autodiff.linear import transpose_linear, unbroadcast
+from narrowcast.autodiff.stand_ins import stand_in
+from narrowcast.autodiff.steps import Slot, Step, reapply, record, slot, steps
 from narrowcast.errors import UnsupportedError
-from narrowcast.formats import DType, kind, promote, wide
-from narrowcast.ir import Graph, Node
+from narrowcast.formats import DType
+from narrowcast.ir import Graph, Node, replay
 from narrowcast.library import control
-from narrowcast.library.core import convert, positions, widen
-from narrowcast.trace import Operation, Tracer, lift, splice, trace_nested
+from narrowcast.library.core import convert, positions, primitive, widen
+from narrowcast.library.gradients import straight_through
+from narrowcast.trace import Indices, Operation, Tracer, lift
+from narrowcast.trace.context import user_line
 
 Pullback = Callable[[Changes], Changes]
-NodePullback = Callable[[Changes, Sequence[bool]], Changes]
-"""From the results' cotangents, and which operands want theirs, to wide contributions."""
+Taped = tuple[list[Tracer], Callable[[Changes, Sequence[bool]], Changes]]
+"""A node's results, and the way from their cotangents to the wanted operands' contributions."""
 
 
 def pull_back(
-    graph: Graph, arguments: Sequence[Tracer], active: Sequence[bool]
+    graph: Graph, arguments: Sequence[Tracer], active: Sequence[bool], wanted: Sequence[bool]
 ) -> tuple[list[Tracer], Pullback]:
-    """Replay `graph`. Returns its outputs, and a function from their cotangents to the inputs'.
+    """Replay `graph`. Returns its outputs, and the way from the wanted ones' cotangents back.
 
-    Those are wide, and not yet rounded, since an input may have other uses outside the graph.
+    What reaches an input is not yet rounded, since the input may have uses outside the graph.
     """
-    is_active = dependences(graph, active)
+    moving = flows(graph, active, wanted)
     values = {node: [x] for node, x in zip(graph.inputs, arguments, strict=True)}
-    tape: list[tuple[Node, NodePullback]] = []
+    tape = {}
 
-    def value_of(node: Node) -> Tracer:
-        holder, index = slot(node)
-        return values[holder][index]
+    def values_of(nodes: Sequence[Node]) -> list[Tracer]:
+        return [values[holder][index] for holder, index in map(slot, nodes)]
 
-    for node in graph.nodes:
-        if node.op not in ("input", "result"):
-            operands = list(map(value_of, node.inputs))
-            if any(is_active[operand] for operand in node.inputs):
-                values[node], pullback = _forward(node, operands)
-                tape.append((node, pullback))
-            else:
-                values[node] = reapply(node, operands)
+    for node in steps(graph):
+        if node in moving:
+            values[node], tape[node] = _taped(node, values_of(node.inputs))
+        else:
+            values[node] = reapply(node, values_of(node.inputs))
 
-    def pullback_of_graph(cotangents: Changes) -> Changes:
-        received: dict[tuple[Node, int], list[Tracer]] = defaultdict(list)
+    def pullback(cotangents: Changes) -> Changes:
+        received: dict[Slot, list[Tracer]] = defaultdict(list)
 
-        def send(nodes: Sequence[Node], contributions: Changes) -> None:
-            for node, contribution in zip(nodes, contributions, strict=True):
-                if contribution is not None and is_active[node]:
-                    received[slot(node)].append(contribution)
+        def send(nodes: Sequence[Node], contributions: Changes, flags: Sequence[bool]) -> None:
+            for node, contribution in compress(zip(nodes, contributions, strict=True), flags):
+                received[slot(node)] += packed([contribution])
 
-        def total(node: Node, index: int, dtype_of: Callable[[DType], DType]) -> Tracer | None:
-            terms, dtype = received.pop((node, index), []), dtype_of(values[node][index].dtype)
-            if len(terms) == 1 and terms[0].dtype == dtype:
-                return terms[0]
-            return record(_sum, node, terms, dtype) if terms else None
-
-        send(graph.outputs, cotangents)
-        for node, pullback in reversed(tape):
-            totals = [total(node, index, gradient_type) for index in range(len(values[node]))]
-            reached = reached_operands(node, [g is not None for g in totals])
-            wanted = [
-                flag and is_active[x] > 0 for x, flag in zip(node.inputs, reached, strict=True)
+        send(graph.outputs, cotangents, wanted)
+        for node, step_back in reversed(tape.items()):
+            totals = [
+                _summed(node, received[node, index], gradient_type(value.dtype)) if flag else None
+                for index, (value, flag) in enumerate(
+                    zip(values[node], moving[node].results, strict=True)
+                )
             ]
-            if any(wanted):
-                send(node.inputs, pullback(totals, wanted))
-        return [total(node, 0, wide) for node in graph.inputs]
+            reached = flow(node, moving[node].operands, present(totals)).operands
+            if any(reached):
+                send(node.inputs, step_back(totals, reached), reached)
+        pairs = zip(graph.inputs, active, strict=True)
+        return [_summed(node, received[node, 0], None) if flag else None for node, flag in pairs]
 
-    return list(map(value_of, graph.outputs)), pullback_of_graph
+    return values_of(graph.outputs), pullback
+
+
+def _backward(
+    graph: Graph, arguments: Sequence[Tracer], active: Sequence[bool], cotangents: Changes
+) -> Changes:
+    return pull_back(graph, arguments, active, present(cotangents))[1](cotangents)
+
+
+def _summed(node: Node, terms: list[Tracer], dtype: DType | None) -> Tracer | None:
+    if len(terms) == 1 and dtype in (None, terms[0].dtype):
+        return terms[0]
+    return record(_sum, node, terms, dtype) if terms else None
 
 
 @partial(Operation, name="gradient sum")
-def _sum(terms: Sequence[Tracer], dtype: DType) -> Tracer:
-    work = promote(*(wide(term.dtype) for term in terms))
-    return convert(reduce(Tracer.__add__, (convert(term, work) for term in terms)), dtype)
+def _sum(terms: Sequence[Tracer], dtype: DType | None) -> Tracer:
+    return total(terms) if dtype is None else convert(total(terms), dtype)
 
 
-def _forward(node: Node, operands: list[Tracer]) -> tuple[list[Tracer], NodePullback]:
+def _taped(node: Node, operands: list[Tracer]) -> Taped:
     if rule := custom_rule_of(node):
         return _custom(node, rule, operands)
     if node.op == "loop":
         return _loop(node, operands)
     if node.op == "cond":
-        return reapply(node, operands), partial(_cond, node, operands)
+        return reapply(node, operands), partial(_cond_backward, node, operands)
 
-    def pullback(cotangents: Changes, wanted: Sequence[bool]) -> Changes:
-        given = [g for g in cotangents if g is not None]
-        has = tuple(g is not None for g in cotangents)
-        return spread(record(_gradient, node, operands, given, Step(node), has, wanted), wanted)
+    def step_back(cotangents: Changes, wanted: Sequence[bool]) -> Changes:
+        step = Step(node)
+        arguments = *step.split(operands), packed(cotangents), step, present(cotangents), wanted
+        return spread(record(_gradient, node, *arguments), wanted)
 
-    return reapply(node, operands), pullback
+    return reapply(node, operands), step_back
 
 
 @partial(Operation, name="gradient")
 def _gradient(
-    operands: Sequence[Tracer],
+    data: Sequence[Tracer],
+    indices: Sequence[Indices],
     given: Sequence[Tracer],
     step: Step,
-    has: tuple[bool, ...],
+    flowing: tuple[bool, ...],
     wanted: tuple[bool, ...],
 ) -> tuple[Tracer, ...]:
-    operands, cotangents = step.in_own_types(operands), spread([widen(g) for g in given], has)
-    return tuple(chosen(_contributions(step.node, operands, cotangents, wanted), operands, wanted))
+    node, operands = step.join(data, indices)
+    contributions = _contributions(node, operands, spread(map(widen, given), flowing), wanted)
+    return tuple(compress(map(or_zeros, contributions, operands), wanted))
 
 
 def _contributions(
@@ -134,73 +140,69 @@ def _contributions(
 ) -> Changes:
     derivative = derivative_of(node)
     if node.op == "call" and not derivative:
-        return pull_back(node["composite"].body, operands, wanted)[1](cotangents)
+        return _backward(node["composite"].body, operands, wanted, cotangents)
     refuse_bits(node, wanted)
-    if function := stand_in(node):
-        graph, _ = trace_nested(lambda *values: [function(*values)], operands)
-        return pull_back(graph, operands, wanted)[1](cotangents)
-    multiply = partials(node, operands) if derivative else None
-
-    def contribution(position: int) -> Tracer:
-        given = {result: g for result, g in enumerate(cotangents) if g is not None}
-        if multiply is None:
-            return transpose_linear(node, operands, position, given[0])
-        terms = [multiply(at, position, g) for at, g in given.items() if derivative[at][position]]
-        return unbroadcast(reduce(Tracer.__add__, terms), operands[position].shape)
-
-    return [contribution(position) if flag else None for position, flag in enumerate(wanted)]
+    if graph := stand_in(node, operands):
+        return _backward(graph, operands, wanted, cotangents)
+    places = list(compress(range(len(operands)), wanted))
+    if derivative:
+        jacobian = Jacobian(node, derivative, operands)
+        new = [unbroadcast(jacobian.cotangent(at, cotangents), operands[at].shape) for at in places]
+    else:
+        new = [transpose_linear(node, operands, at, *packed(cotangents)) for at in places]
+    return spread(new, wanted)
 
 
-def _custom(
-    node: Node, rule: CustomRule, operands: list[Tracer]
-) -> tuple[list[Tracer], NodePullback]:
+def _custom(node: Node, rule: CustomRule, operands: list[Tracer]) -> Taped:
     count = len(operands) - len(node["composite"].body.outputs)
-    results, saved, context = rule.forward(operands[: rule.arity])
-    # Under `narrow` the arguments are narrow, but the results keep the types that they had.
-    results = [convert(new, old.dtype) for new, old in zip(results, operands[count:], strict=True)]
+    ours, residuals, backward = rule.forward(operands[:count])
+    # The types differ if `narrow` rounded the function. It never saw the rule, so its values win.
+    results = [
+        new if new.dtype == old.dtype else straight_through(old, new)
+        for new, old in zip(ours, operands[count:], strict=True)
+    ]
 
-    def pullback(cotangents: Changes, wanted: Sequence[bool]) -> Changes:
+    def step_back(cotangents: Changes, wanted: Sequence[bool]) -> Changes:
         if any(wanted[rule.arity :]):
             raise UnsupportedError(
-                f"{rule.name} closes over a value that is being differentiated, which its "
+                f"{rule.name}: it closes over a value that is being differentiated, which its "
                 "custom_vjp cannot account for. Pass the value as an argument"
             )
-        pairs = zip(or_zeros(cotangents, results), results, strict=True)
-        given = [convert(g, gradient_type(result.dtype)) for g, result in pairs]
-        return [*rule.backward(context, saved, given), *[None] * (len(operands) - rule.arity)]
+        pairs = zip(cotangents, results, strict=True)
+        given = [convert(or_zeros(g, x), gradient_type(x.dtype)) for g, x in pairs]
+        return [*backward(residuals, given), *[None] * (len(operands) - rule.arity)]
 
-    return results, pullback
+    return results, step_back
 
 
-def _cond(
+def _cond_backward(
     node: Node, operands: list[Tracer], cotangents: Changes, wanted: Sequence[bool]
 ) -> Changes:
+    flag, *values = operands
+
     def backward(branch: Graph) -> list[Tracer]:
-        contributions = pull_back(branch, operands[1:], wanted[1:])[1](cotangents)
-        return chosen(contributions, operands[1:], wanted[1:])
+        return filled(_backward(branch, values, wanted[1:], cotangents), values, wanted[1:])
 
     branches = (partial(backward, node[name]) for name in ("if_true", "if_false"))
-    return spread(control.cond(operands[0], *branches), wanted)
+    return spread(control.cond(flag, *branches), wanted)
 
 
-def _loop(node: Node, operands: list[Tracer]) -> tuple[list[Tracer], NodePullback]:
-    body, count, trips = node["body"], node["carries"], node["trips"]
-    go, end = operands[0], 1 + count + node["scanned"]
-    carried, scanned, invariant = operands[1 : 1 + count], operands[1 + count : end], operands[end:]
+def _loop(node: Node, operands: list[Tracer]) -> Taped:
+    """The same loop, which also stacks the carried values that each trip starts from."""
+    body, trips = node["body"], node["trips"]
+    if trips is None or not (_is_true(node.inputs[0]) and _is_true(body.outputs[0])):
+        raise UnsupportedError(
+            f"{user_line()}: reverse mode needs a loop with a fixed number of trips; got a while "
+            "loop. Use scan, or fori_loop with bounds that are not traced, or jvp"
+        )
+    first, scanned, shared = control.loop_operands(node, operands)
 
     def saving(trip: Tracer, carried: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
-        return [*splice(body, [x.node for x in (trip, *carried, *rows, *invariant)]), *carried]
+        outputs = replay(body, [x.node for x in (trip, *carried, *rows, *shared)])
+        return [*map(Tracer, outputs), *carried]
 
-    def pullback(cotangents: Changes, wanted: Sequence[bool]) -> Changes:
-        if trips is None or not all(map(_is_true, (node.inputs[0], body.outputs[0]))):
-            raise UnsupportedError(
-                "reverse mode needs a loop with a fixed number of trips; got a while loop. "
-                "Use scan, or fori_loop with bounds that are not traced, or jvp"
-            )
-        history = control.loop(go, saving, carried, scanned, trips)[len(body.outputs) - 1 :]
-        return [None, *_loop_backward(node, operands[1:], history, cotangents, wanted[1:])]
-
-    return reapply(node, operands), pullback
+    results, count = control.loop(lift(True), saving, first, scanned, trips), len(body.outputs) - 1
+    return results[:count], partial(_loop_backward, node, operands, results[count:])
 
 
 def _is_true(node: Node) -> bool:
@@ -216,45 +218,35 @@ def _loop_backward(
 ) -> Changes:
     """A loop over the trips in reverse.
 
-    It carries the cotangents of the carried values, and wide totals for the values that every trip
-    reads. It stacks the cotangents of the scanned rows.
+    It carries the cotangents of the carried values, and wide totals for the values that all trips
+    share. It stacks the cotangents of the scanned rows.
     """
-    body, count, trips = node["body"], node["carries"], node["trips"]
-    end = count + node["scanned"]
-    # A carried value passes cotangents on even if its first value wants none.
-    inside = [*_carried_on_the_way(node, cotangents, wanted), *wanted[count:]]
-    flowing, summed = inside[:count], inside[end:]
-    stacked = [g for g in cotangents[count:] if g is not None]
-    start = chosen(cotangents[:count], operands[:count], flowing)
-    start += [zeros_like(x) for x, flag in zip(operands[end:], summed, strict=True) if flag]
+    first, scanned, shared = control.loop_operands(node, operands)
+    _, stacked, summed = control.loop_operands(node, wanted)
+    flowing = carried_on_the_way(node, wanted, present(cotangents))
+    of_last, of_stacks = cotangents[: len(first)], cotangents[len(first) :]
+    read = [positions(node["trips"]), *history, *scanned]
 
     def step(_: Tracer, carried: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
-        inputs = [*rows[: end + 1], *operands[end:]]
-        seeds = [None, *spread(carried, flowing)]
-        seeds += spread(rows[end + 1 :], [g is not None for g in cotangents[count:]])
-        new, inputs = pull_back(body, inputs, [False, *inside])[1](seeds)[1:], inputs[1:]
-        pairs = zip(carried[sum(flowing) :], chosen(new[end:], inputs[end:], summed), strict=True)
-        return [
-            lift(True),
-            *chosen(new[:count], inputs[:count], flowing),
-            *(record(_sum, node, pair, pair[0].dtype) for pair in pairs),
-            *chosen(new[count:end], inputs[count:end], inside[count:end]),
-        ]
+        inputs = [*rows[: len(read)], *shared]
+        seeds = [None, *spread(carried, flowing), *spread(rows[len(read) :], present(of_stacks))]
+        new = _backward(node["body"], inputs, [False, *flowing, *stacked, *summed], seeds)
+        to_carried, to_rows, to_shared = control.loop_operands(node, new)
+        values, row_values, _shared = control.loop_operands(node, inputs)
+        # A bare primitive adds these up, so that not even `narrow` rounds at every trip.
+        totals = map(
+            partial(primitive, "add"), carried[sum(flowing) :], filled(to_shared, shared, summed)
+        )
+        carried_on = filled(to_carried, values, flowing)
+        return [lift(True), *carried_on, *totals, *filled(to_rows, row_values, stacked)]
 
-    rows = [positions(trips), *history, *operands[count:end], *stacked]
-    results = control.loop(lift(True), step, start, list(map(control.flipped, rows)), trips)
+    start = [*filled(of_last, first, flowing), *filled([None] * len(shared), shared, summed)]
+    rows = [control.flipped(x) for x in (*read, *packed(of_stacks))]
+    results = control.loop(lift(True), step, start, rows, node["trips"])
+    totals = [record(_sum, node, [x], None) for x in results[sum(flowing) : len(start)]]
     return [
+        None,
         *spread(results, flowing),
-        *spread(list(map(control.flipped, results[len(start) :])), inside[count:end]),
-        *spread(results[sum(flowing) :], summed),
-    ]
-
-
-def _carried_on_the_way(node: Node, cotangents: Changes, wanted: Sequence[bool]) -> list[bool]:
-    """The carried floats that depend on a wanted operand, and that a cotangent depends on."""
-    depend = result_masks(node, [False, *wanted])
-    reached = reached_operands(node, [g is not None for g in cotangents])[1:]
-    carried = node.inputs[1 : 1 + node["carries"]]
-    return [
-        bool(depend[at]) and reached[at] and kind(x.dtype) == "f" for at, x in enumerate(carried)
+        *spread(map(control.flipped, results[len(start) :]), stacked),
+        *spread(totals, summed),
     ]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from narrowcast.formats import INT64
-from narrowcast.ir import Graph, make, placeholder, results
+from narrowcast.ir import Graph, Node, make, placeholder, results
 from narrowcast.trace import Tracer, trace_nested
 
+T = TypeVar("T")
 Branch = Callable[[], Sequence[Tracer]]
 Body = Callable[[Tracer, Sequence[Tracer], Sequence[Tracer]], Sequence[Tracer]]
 """From the trip's number, the carried values and the scanned rows, to (go, *carried, *rows)."""
@@ -31,7 +33,7 @@ def loop(
 ) -> list[Tracer]:
     """The final carried values, then the stacked rows."""
     count = len(carried)
-    rows = [Tracer(placeholder(x.dtype, x.shape[1:])) for x in scanned]
+    rows = list(map(row_of, scanned))
     graph, captured = trace_nested(
         lambda trip, *values: body(trip, values[:count], values[count:]),
         [Tracer(placeholder(INT64, ()), weak=True), *carried, *rows],
@@ -39,6 +41,18 @@ def loop(
     operands = [*(x.node for x in (go, *carried, *scanned)), *captured]
     node = make("loop", *operands, body=graph, carries=count, scanned=len(rows), trips=trips)
     return [Tracer(result) for result in results(node)]
+
+
+def loop_operands(loop: Node, values: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+    """What lines up with a loop's operands or its body's inputs: carried, scanned and shared."""
+    scanned = 1 + loop["carries"]
+    shared = scanned + loop["scanned"]
+    return values[1:scanned], values[scanned:shared], values[shared:]
+
+
+def row_of(x: Tracer) -> Tracer:
+    """A stand-in with the type of one row of `x`."""
+    return Tracer(placeholder(x.dtype, x.shape[1:]))
 
 
 def flipped(x: Tracer, axis: int = 0) -> Tracer:

@@ -1,0 +1,120 @@
+"""Every operation of the library, under each transformation."""
+
+import importlib
+import pkgutil
+
+import numpy as np
+import pytest
+from autodiff.checks import (
+    assert_close,
+    check_derivatives,
+    check_second_derivatives,
+    check_vmap,
+    floats,
+    leaves,
+    noise_like,
+)
+from autodiff.expressions import EXPRESSIONS, STRAIGHT_THROUGH, function_of
+from numpy_functions.calls import X, Y
+from support import assert_same_bits
+
+import narrowcast as nc
+from narrowcast import library
+from narrowcast.trace import Operation
+
+
+def sampled(expressions, every):
+    """One in `every` runs by default, and the rest with the slow tests."""
+    return [
+        pytest.param(expression, marks=[pytest.mark.slow] * bool(at % every))
+        for at, expression in enumerate(expressions)
+    ]
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_first_derivatives(expression):
+    check_derivatives(function_of(expression), (X, Y))
+
+
+@pytest.mark.parametrize("expression", sampled(EXPRESSIONS, 4))
+def test_second_derivatives(expression):
+    check_second_derivatives(function_of(expression), (X, Y))
+
+
+@pytest.mark.parametrize("expression", sampled(EXPRESSIONS, 3))
+def test_vmap_is_a_loop(expression):
+    batches = np.stack([X, Y[::-1]]), np.stack([Y, X[::-1]])
+    for in_axes in [(0, 2), (-1, None), (None, 0)]:
+        check_vmap(function_of(expression), batches, in_axes)
+
+
+@pytest.mark.parametrize("expression", sampled(EXPRESSIONS, 16))
+def test_compiled_bf16_gradients_have_the_interpreters_bits(expression):
+    def gradient(x, y):
+        values, pullback = nc.vjp(lambda x, y: floats(function_of(expression)(x, y)), x, y)
+        return pullback(values)
+
+    arguments = nc.asarray(X, "bf16"), nc.asarray(Y, "bf16")
+    with nc.math_mode("pedantic"):
+        compiled, expected = (nc.jit(gradient, device=x)(*arguments) for x in ("cpu", "reference"))
+    for got, wanted in zip(compiled, expected, strict=True):
+        assert got.dtype == arguments[0].dtype
+        assert_same_bits(got, wanted)
+
+
+NOT_IN_JAX = ("nc.", "like=", "stride_tricks", ".at(", "z[", "(z", "=z", "view =")
+
+
+@pytest.mark.parametrize(
+    "expression", sampled([x for x in EXPRESSIONS if not any(word in x for word in NOT_IN_JAX)], 20)
+)
+def test_gradients_agree_with_jax(expression):
+    jax = pytest.importorskip("jax")
+
+    def theirs(x, y):
+        results = jax.tree.leaves(function_of(expression, jax.numpy)(x, y))
+        return [result for result in results if result.dtype == np.float64]
+
+    with jax.enable_x64():
+        weights = list(noise_like(jax.eval_shape(theirs, X, Y), 0))
+        expected = jax.jit(lambda x, y: jax.vjp(theirs, x, y)[1](weights))(X, Y)
+
+    def ours(x, y):
+        return nc.vjp(lambda x, y: floats(function_of(expression)(x, y)), x, y)[1](weights)
+
+    assert_close(nc.jit(ours, device="reference")(X, Y), expected)
+
+
+@pytest.mark.parametrize("expression", STRAIGHT_THROUGH)
+def test_rounding_has_derivative_one(expression):
+    def rounded(x):
+        return function_of(expression)(x, None).astype("f64")
+
+    def both(x, v):
+        return nc.jvp(rounded, (x,), (v,))[1], nc.vjp(rounded, x)[1](v)
+
+    direction = np.sign(Y) / 64
+    for derivative in leaves(nc.jit(both, device="reference")(X, direction)):
+        np.testing.assert_allclose(derivative, direction, rtol=2**-10)
+
+
+WITHOUT_A_SLOPE = """
+    less less_equal greater greater_equal equal not_equal logical_and logical_or logical_xor
+    logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift to_bits signbit
+    isnan isinf isposinf isneginf isfinite bitwise_count gcd lcm arange
+    stop_gradient straight_through
+"""
+"""These give no floats, or take none, or exist to change a derivative."""
+
+
+def test_every_operation_of_the_library_is_covered():
+    names = [
+        module.name for module in pkgutil.walk_packages(library.__path__, "narrowcast.library.")
+    ]
+    values = [x for name in names for x in vars(importlib.import_module(name)).values()]
+    operations = {x for x in values if isinstance(x, Operation)}
+    for expression in EXPRESSIONS + STRAIGHT_THROUGH:
+        graph = nc.jit(function_of(expression)).trace(X, Y)[0].graph
+        operations -= {x["composite"].form.operation for x in graph.nodes if x.op == "call"}
+    missing = {x.name for x in operations} - set(WITHOUT_A_SLOPE.split())
+    assert not missing, f"add calls of {sorted(missing)} to tests/autodiff/expressions.py"
