@@ -15,6 +15,7 @@ from narrowcast.api.array import Array
 from narrowcast.api.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FormatLike
+from narrowcast.passes.assign import Narrowing
 
 
 def verify(
@@ -25,6 +26,7 @@ def verify(
     tolerance: float | None = None,
     metric: Callable[[Any, Any], float] | None = None,
     keep: str | Iterable[str] = (),
+    operands: FormatLike | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
 ) -> Report:
@@ -37,7 +39,20 @@ def verify(
     """
     if fmt is None:
         raise ArgumentError("expected the format to verify in, such as 'bf16'; got none")
-    narrowing = narrowing_of(fmt, keep, accumulate, saturate)
+    narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands)
+    return verify_narrowing(f_or_model, inputs, narrowing, tolerance=tolerance, metric=metric)
+
+
+def verify_narrowing(
+    f_or_model: Any,
+    inputs: Any,
+    narrowing: Narrowing,
+    *,
+    tolerance: float | None = None,
+    metric: Callable[[Any, Any], float] | None = None,
+    diagnose: bool = True,
+) -> Report:
+    """Without `diagnose`, the report has only the verdict and the outputs' errors."""
     if tolerance is None:
         tolerance = default_tolerance(narrowing.formats)
     if not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
@@ -75,7 +90,7 @@ def verify(
         samples=count,
         wide_seconds=best_seconds(lambda: wide(first)),
         narrow_seconds=best_seconds(lambda: narrow(first)),
-        notes=notes + clamped_constants(wide, first, narrowing),
+        notes=notes + clamped_constants(wide, first, narrowing) if diagnose else notes,
     )
 
 
