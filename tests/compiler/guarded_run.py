@@ -15,6 +15,7 @@ from random_programs import random_program
 import narrowcast as nc
 from narrowcast.driver import weights
 from narrowcast.runtime import executable
+from narrowcast.schedule import calls
 
 PAGE = mmap.PAGESIZE
 
@@ -37,6 +38,7 @@ def guarded_copy(array):
 
 executable.allocate = weights.allocate = guarded
 executable.workspace = lambda nbytes: guarded((nbytes,), np.uint8)
+calls.LONG_STREAM = 600
 seeds = range(60)
 for seed in seeds:
     program, arguments = random_program(seed, guarded_copy)

@@ -9,7 +9,7 @@ from random_programs import random_program
 from support import assert_same_bits, run_on, runnable_targets
 
 import narrowcast as nc
-from narrowcast.schedule import launches
+from narrowcast.schedule import calls, launches
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +17,7 @@ def pedantic_and_finely_divided(monkeypatch):
     """With these limits, arrays of a testable size are split into chunks and shared by threads."""
     monkeypatch.setattr(launches, "OPERATIONS_PER_THREAD", 64)
     monkeypatch.setattr(launches, "CHUNK_ELEMENTS", 300)
+    monkeypatch.setattr(calls, "LONG_STREAM", 600)
     monkeypatch.setattr(launches, "SMALL_ELEMENTS", 40)
     with nc.math_mode("pedantic"):
         yield

@@ -43,7 +43,16 @@ def _emit_map(entry: Entry, kernel: MapKernel) -> None:
     operands = entry.operands(kernel.body)
     with entry.rows(entry.shape) as (indices, length):
         moved = [operand.at(indices) for operand in operands]
-        Row(entry, kernel.body, moved, scalar=kernel.scalar).run(length)
+        row = Row(entry, kernel.body, moved, scalar=kernel.scalar)
+        if kernel.vectors == 1:
+            row.run(length)
+            return
+        several = Row(entry, kernel.body, moved, vectors=kernel.vectors)
+        whole = length & -several.lanes
+        with entry.builder.loop(0, whole, several.lanes) as start:
+            several.evaluate(start, None)
+        with entry.builder.loop(whole, length, row.lanes) as start:
+            row.evaluate(start, (length - start).minimum(row.lanes))
 
 
 def _emit_loop(entry: Entry, kernel: LoopKernel) -> None:

@@ -31,6 +31,7 @@ class Row:
         *,
         axis: int = -1,
         scalar: bool = False,
+        vectors: int = 1,
         total: Callable[..., Value] | None = None,
         first_check: int = 0,
     ) -> None:
@@ -41,7 +42,7 @@ class Row:
         """
         self.entry, self.builder = entry, entry.builder
         self.body, self.axis, self.total, self.first_check = body, axis, total, first_check
-        self.lanes = 1 if scalar else vector_lanes(entry)
+        self.lanes = 1 if scalar else vector_lanes(entry) * vectors
         with_operand = [position for position, each in enumerate(body) if each.step]
         self.operands = dict(zip(with_operand, operands, strict=True))
         self.uniform: dict[int, Value] = {}

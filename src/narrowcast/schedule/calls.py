@@ -31,6 +31,9 @@ from narrowcast.schedule.stages import (
 from narrowcast.schedule.terms import Term
 from narrowcast.targets import Target
 
+LONG_STREAM = 2**21
+"""From this many elements, interleaving vectors is worth the longer compilation."""
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -49,7 +52,7 @@ class Call:
 def lower_stage(stage: Stage, target: Target, threads: int) -> Call:
     match stage:
         case MapStage():
-            return _lower_running(stage) if stage.order == "rows" else _lower_map(stage)
+            return _lower_running(stage) if stage.order == "rows" else _lower_map(stage, target)
         case ReduceStage():
             return _lower_reduce(stage)
         case DotStage():
@@ -57,13 +60,17 @@ def lower_stage(stage: Stage, target: Target, threads: int) -> Call:
         case SortStage():
             return _lower_sort(stage)
         case ScalarLoopStage():
-            return _lower_scalar_loop(stage)
+            return _lower_scalar_loop(stage, target)
 
 
-def _lower_map(stage: MapStage) -> Call:
+def _lower_map(stage: MapStage, target: Target) -> Call:
     shape, operands = _simplify_axes(stage.shape, stage.accesses(), kept_last=0)
     lanes_may_collide = stage.order == "serial" and operands[-1].strides[-1] == 0
-    kernel = MapKernel(len(shape), _body(stage.term, operands, axis=-1), lanes_may_collide)
+    body = _body(stage.term, operands, axis=-1)
+    streams = all(x.strides[-1] in (0, 1) and not x.lookup for x in operands) and not stage.check
+    is_long = stage.items >= LONG_STREAM and shape[-1] >= 256 and len(body) <= 100
+    vectors = target.interleave if streams and is_long else 1
+    kernel = MapKernel(len(shape), body, lanes_may_collide, vectors)
     operations, checks = stage.items * len(kernel.body), (stage.check,) if stage.check else ()
     return Call(kernel, stage.items, shape, operands, operations, _sources(stage.term), checks)
 
@@ -83,8 +90,8 @@ def _lower_sort(stage: SortStage) -> Call:
     return Call(SortKernel(len(shape)), stage.items, shape, operands, operations, sources)
 
 
-def _lower_scalar_loop(stage: ScalarLoopStage) -> Call:
-    calls = [_lower_map(inner) for inner in stage.body]
+def _lower_scalar_loop(stage: ScalarLoopStage, target: Target) -> Call:
+    calls = [_lower_map(inner, target) for inner in stage.body]
     operands = [operand._replace(strides=()) for call in calls for operand in call.operands]
     written = dict.fromkeys(inner.destination.buffer for inner in stage.body)
     variables = {x: number for number, x in enumerate(written) if x and x.size == 1}

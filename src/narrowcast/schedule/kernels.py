@@ -70,6 +70,8 @@ class MapKernel:
     body: Body
     scalar: bool = False
     """Whether it takes one element at a time, because one may read what the last has written."""
+    vectors: int = 1
+    """How many vectors it works on at once, so that their chains of dependent steps overlap."""
     scratch_bytes = 0
 
 

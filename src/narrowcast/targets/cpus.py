@@ -14,6 +14,7 @@ SSE2 = Target(
     features="",
     vector_bytes=16,
     tile_rows=4,
+    interleave=2,
     has_fma=False,
     native_formats=(FLOAT32,),
     control_register="mxcsr",
@@ -28,7 +29,9 @@ AVX2 = replace(
     has_fma=True,
     native_formats=(FLOAT32, FLOAT16),
 )
-AVX512 = replace(AVX2, name="x86-64-v4", cpu="x86-64-v4", vector_bytes=64, tile_rows=8)
+AVX512 = replace(
+    AVX2, name="x86-64-v4", cpu="x86-64-v4", vector_bytes=64, tile_rows=8, interleave=4
+)
 NEON = Target(
     name="aarch64",
     triple="aarch64-unknown-linux-gnu",
@@ -36,6 +39,7 @@ NEON = Target(
     features="+neon",
     vector_bytes=16,
     tile_rows=8,
+    interleave=4,
     has_fma=True,
     native_formats=(FLOAT32, FLOAT16),
     control_register="fpcr",

@@ -16,6 +16,8 @@ class Target:
     vector_bytes: int
     tile_rows: int
     """The height of a product's register tile, which is two vectors wide."""
+    interleave: int
+    """How many vectors of a long elementwise kernel its registers can hold at once."""
     has_fma: bool
     native_formats: tuple[Format, ...]
     """Formats below float64 that the hardware rounds to with exactly our bits: float32, and those
