@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx_models import MINILM, onnxruntime_session, relative_error
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_by_fusion
 
 import narrowcast as nc
+
+pytestmark = pytest.mark.slow
 
 SENTENCES = json.loads((Path(__file__).parents[2] / "examples" / "sentences.json").read_text())
 FEEDS = {name: np.array(rows) for name, rows in SENTENCES.items() if "_" in name}
@@ -60,6 +63,16 @@ def test_fused(original, wide, attention):
     model = nc.onnx.load(proto)
     assert error_of(model, wide, feeds_for(model)) < 1e-4
     assert error_of(nc.narrow(model, "bf16"), wide, feeds_for(model)) < 0.02
+
+
+def test_saved_by_the_graph_optimiser(original, wide, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(original.SerializeToString(), options)
+    model = nc.onnx.load(options.optimized_model_filepath)
+    assert "com.microsoft" in {node.domain for node in model.source.proto.graph.node}
+    assert error_of(model, wide) < 1e-4
 
 
 def test_already_in_float16(original, wide):

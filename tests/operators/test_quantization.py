@@ -191,15 +191,19 @@ def test_convolutions(attributes, random, device):
         "q8_1": 36,
         "iq4_nl": 18,
         "mxfp4": 17,
+        "q2_k": 84,
+        "q4_k": 144,
+        "q6_k": 210,
     }.items(),
 )
 def test_gguf_layouts(layout, size, random):
     x = codes(random, np.uint8, 1200 * size)
-    node = TypedCall("DequantizePacked", x, opset=29, format=f"gguf:{layout}", shape=[600, 64])
+    shape = [600, 512 if layout.endswith("_k") else 64]
+    node = TypedCall("DequantizePacked", x, opset=29, format=f"gguf:{layout}", shape=shape)
     assert_same(node.run(), node.evaluated())
 
 
 def test_other_gguf_layouts_are_refused():
-    x = np.zeros(144, np.uint8)
-    with pytest.raises(NotImplementedError, match="got 'gguf:q4_k'"):
-        TypedCall("DequantizePacked", x, opset=29, format="gguf:q4_k", shape=[256]).run()
+    x = np.zeros(176, np.uint8)
+    with pytest.raises(NotImplementedError, match="got 'gguf:q5_k'"):
+        TypedCall("DequantizePacked", x, opset=29, format="gguf:q5_k", shape=[256]).run()

@@ -14,15 +14,10 @@ from narrowcast.library.logic import where
 from narrowcast.library.specials import isinf
 from narrowcast.trace import Tracer
 
-InputTypes = tuple[DType | None, ...]
+InputTypes = tuple[DType, ...]
+"""The types of a node's inputs in the model. Under `narrow`, its operands have others."""
 
 _ROUNDINGS = {"up": "up", "down": "toward_zero", "nearest": "nearest_away"}
-
-
-def declared_type(x: Tracer, input_types: InputTypes, position: int) -> DType:
-    """The type that an input has in the model, though `narrow` may have given `x` another."""
-    declared = input_types[position] if position < len(input_types) else None
-    return x.dtype if declared is None else declared
 
 
 def converted(x: Tracer, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Tracer:
@@ -62,22 +57,22 @@ def cast_like(
     *,
     saturate: int = 1,
     round_mode: str = "up",
-    input_types: InputTypes = (),
+    input_types: InputTypes,
 ) -> Tracer:
-    return converted(x, declared_type(like, input_types, 1), saturate, round_mode)
+    return converted(x, input_types[1], saturate, round_mode)
 
 
 @operator("CastLike", since=15, role="cast")
 def cast_like_before_24(
-    x: Tracer, like: Tracer, *, saturate: int = 1, input_types: InputTypes = ()
+    x: Tracer, like: Tracer, *, saturate: int = 1, input_types: InputTypes
 ) -> Tracer:
-    return _converted_before_24(x, declared_type(like, input_types, 1), saturate)
+    return _converted_before_24(x, input_types[1], saturate)
 
 
 @operator("BitCast", since=26, role="move")
-def bit_cast(x: Tracer, *, to: int, input_types: InputTypes = ()) -> Tracer:
+def bit_cast(x: Tracer, *, to: int, input_types: InputTypes) -> Tracer:
     """Every NaN gives the same code, and every byte but 0 gives True."""
-    source, dtype = declared_type(x, input_types, 0), element_type(to)
+    source, dtype = input_types[0], element_type(to)
     if bit_width(source) != bit_width(dtype):
         raise OperandTypeError(f"expected a type as wide as {source}; got {dtype}")
     x = convert(x, UINT8 if source == BOOL else source)

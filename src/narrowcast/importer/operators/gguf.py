@@ -1,4 +1,4 @@
-"""DequantizePacked, for the GGUF layouts that have 32 elements in a block.
+"""DequantizePacked, for the common GGUF layouts.
 
 A layout is a function from rows of bytes, one row for each block, to rows of float32 values.
 """
@@ -14,15 +14,14 @@ from narrowcast.errors import ShapeError
 from narrowcast.formats import FLOAT16, FLOAT32, storage
 from narrowcast.formats.dtypes import INT8
 from narrowcast.importer.operators.arguments import Integers, require_choice
-from narrowcast.importer.operators.packed_weights import unpacked
 from narrowcast.importer.registry import operator
 from narrowcast.importer.tensors import element_type
 from narrowcast.library.core import bitcast, convert, reshaped, widen
 from narrowcast.library.indexing import take
+from narrowcast.library.rearranging import repeat
 from narrowcast.library.shapes import concatenate
 from narrowcast.trace import Tracer, lift
 
-_BLOCK = 32
 _NONLINEAR = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 _DOUBLED_E2M1 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
 _HALVED_E8M0 = [2.0 ** (code - 128) for code in range(256)]
@@ -33,18 +32,24 @@ def _half(blocks: Tracer, start: int) -> Tracer:
     return widen(bitcast(low | (high << 8), FLOAT16))
 
 
+def _fields(data: Tracer, bits: int, run: int) -> Tracer:
+    """Each `run` bytes give the lowest field of every byte, then the next field, and so on."""
+    count, size = data.shape
+    runs = reshaped(data, (count, size // run, run))
+    fields = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return reshaped(concatenate(fields, 2), (count, size * len(fields)))
+
+
 def _four_bits(blocks: Tracer) -> Tracer:
-    """The last 16 bytes: all their low nibbles, and then all their high ones."""
-    return concatenate([blocks[:, -16:] & 15, blocks[:, -16:] >> 4], 1)
+    return _fields(blocks[:, -16:], 4, 16)
 
 
 def _five_bits(blocks: Tracer) -> Tracer:
-    """The fifth bits are in the four bytes before the nibbles."""
-    return _four_bits(blocks) | (unpacked(blocks[:, -20:-16], 1, len(blocks), _BLOCK) << 4)
+    return _four_bits(blocks) | (_fields(blocks[:, -20:-16], 1, 1) << 4)
 
 
 def _eight_bits(blocks: Tracer) -> Tracer:
-    return bitcast(blocks[:, -_BLOCK:], INT8)
+    return bitcast(blocks[:, -32:], INT8)
 
 
 def _centred(codes: Tracer, centre: int) -> Tracer:
@@ -55,29 +60,58 @@ def _looked_up(table: list[int] | list[float], codes: Tracer) -> Tracer:
     return take(lift(np.array(table, np.float32)), codes, 0)
 
 
-_LAYOUTS: dict[str, tuple[int, Callable[[Tracer], Tracer]]] = {
-    "gguf:q4_0": (18, lambda x: _half(x, 0) * _centred(_four_bits(x), 8)),
-    "gguf:q4_1": (20, lambda x: _half(x, 0) * _four_bits(x) + _half(x, 2)),
-    "gguf:q5_0": (22, lambda x: _half(x, 0) * _centred(_five_bits(x), 16)),
-    "gguf:q5_1": (24, lambda x: _half(x, 0) * _five_bits(x) + _half(x, 2)),
-    "gguf:q8_0": (34, lambda x: _half(x, 0) * _eight_bits(x)),
-    "gguf:q8_1": (36, lambda x: _half(x, 0) * _eight_bits(x)),
-    "gguf:iq4_nl": (18, lambda x: _half(x, 0) * _looked_up(_NONLINEAR, _four_bits(x))),
+def _q2_k(blocks: Tracer) -> Tracer:
+    steps, floors = (
+        _half(blocks, 80) * (blocks[:, :16] & 15),
+        _half(blocks, 82) * (blocks[:, :16] >> 4),
+    )
+    return repeat(steps, 16, 1) * _fields(blocks[:, 16:80], 2, 32) - repeat(floors, 16, 1)
+
+
+def _q4_k(blocks: Tracer) -> Tracer:
+    """Eight steps and eight floors of six bits each share twelve bytes."""
+
+    def six_bits(first: Tracer, nibbles: Tracer) -> Tracer:
+        return concatenate([first & 63, nibbles | (first >> 6 << 4)], 1)
+
+    steps = _half(blocks, 0) * six_bits(blocks[:, 4:8], blocks[:, 12:16] & 15)
+    floors = _half(blocks, 2) * six_bits(blocks[:, 8:12], blocks[:, 12:16] >> 4)
+    return repeat(steps, 32, 1) * _fields(blocks[:, 16:], 4, 32) - repeat(floors, 32, 1)
+
+
+def _q6_k(blocks: Tracer) -> Tracer:
+    codes = _fields(blocks[:, :128], 4, 64) | (_fields(blocks[:, 128:192], 2, 32) << 4)
+    steps = _half(blocks, 208) * bitcast(blocks[:, 192:208], INT8)
+    return repeat(steps, 16, 1) * _centred(codes, 32)
+
+
+_LAYOUTS: dict[str, tuple[int, int, Callable[[Tracer], Tracer]]] = {
+    "gguf:q4_0": (32, 18, lambda x: _half(x, 0) * _centred(_four_bits(x), 8)),
+    "gguf:q4_1": (32, 20, lambda x: _half(x, 0) * _four_bits(x) + _half(x, 2)),
+    "gguf:q5_0": (32, 22, lambda x: _half(x, 0) * _centred(_five_bits(x), 16)),
+    "gguf:q5_1": (32, 24, lambda x: _half(x, 0) * _five_bits(x) + _half(x, 2)),
+    "gguf:q8_0": (32, 34, lambda x: _half(x, 0) * _eight_bits(x)),
+    "gguf:q8_1": (32, 36, lambda x: _half(x, 0) * _eight_bits(x)),
+    "gguf:iq4_nl": (32, 18, lambda x: _half(x, 0) * _looked_up(_NONLINEAR, _four_bits(x))),
     "gguf:mxfp4": (
+        32,
         17,
         lambda x: _looked_up(_HALVED_E8M0, x[:, :1]) * _looked_up(_DOUBLED_E2M1, _four_bits(x)),
     ),
+    "gguf:q2_k": (256, 84, _q2_k),
+    "gguf:q4_k": (256, 144, _q4_k),
+    "gguf:q6_k": (256, 210, _q6_k),
 }
-"""The bytes in a block of each layout, and its function."""
+"""The elements and the bytes in a block of each layout, and its function."""
 
 
 @operator("DequantizePacked", since=29)
 def dequantize_packed(x: Tracer, *, format: str, shape: Integers, output_dtype: int = 1) -> Tracer:
     require_choice("format", format, _LAYOUTS)
-    size, values_of = _LAYOUTS[format]
-    if not shape or min(shape) < 0 or shape[-1] % _BLOCK:
-        raise ShapeError(f"expected a shape whose rows are blocks of {_BLOCK}; got {shape}")
-    count = math.prod(shape) // _BLOCK
+    length, size, values_of = _LAYOUTS[format]
+    if not shape or min(shape) < 0 or shape[-1] % length:
+        raise ShapeError(f"expected a shape whose rows are blocks of {length}; got {shape}")
+    count = math.prod(shape) // length
     if x.shape != (count * size,):
         raise ShapeError(f"expected {count * size} bytes for shape {shape}; got shape {x.shape}")
     values = values_of(reshaped(x, (count, size)))

@@ -41,9 +41,9 @@ def matmul_with_packed_weights(
     if zero_points is None:
         zero_points = full((N, blocks), 2 ** (bits - 1), UINT8)
     elif zero_points.dtype == UINT8:
-        zero_points = unpacked(zero_points, bits, N, blocks)
+        zero_points = _unpacked(zero_points, bits, N, blocks)
     weights = dequantize(
-        unpacked(packed, bits, N, blocks * block_size)[:, :K],
+        _unpacked(packed, bits, N, blocks * block_size)[:, :K],
         widen(scales).reshape(N, blocks),
         zero_points.reshape(N, blocks),
         block_size=block_size,
@@ -51,7 +51,7 @@ def matmul_with_packed_weights(
     return convert(biased(matmul(a, swapaxes(weights, 0, 1)), bias), a.dtype)
 
 
-def unpacked(packed: Tracer, bits: int, rows: int, length: int) -> Tracer:
+def _unpacked(packed: Tracer, bits: int, rows: int, length: int) -> Tracer:
     """Rows of codes, each of which starts on a byte and fills its bytes from the low bits up."""
     width = -(-length * bits // 8)
     if packed.size != rows * width:

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from narrowcast.errors import OperandTypeError, ShapeError
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, DType, Format, promote
 from narrowcast.formats.dtypes import UINT8
-from narrowcast.importer.operators.casts import InputTypes, converted, declared_type
+from narrowcast.importer.operators.casts import InputTypes, converted
 from narrowcast.importer.registry import operator
 from narrowcast.importer.tensors import element_type
 from narrowcast.library.core import convert, normalize_axis, reshaped, widen
@@ -67,12 +67,12 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-    input_types: InputTypes = (),
+    input_types: InputTypes,
 ) -> Tracer:
     """Without a `precision` the division is wide, so that the only narrow rounding is the last."""
     dtype = element_type(output_dtype) if output_dtype else UINT8
     if zero_point is not None:
-        declared = declared_type(zero_point, input_types, 2)
+        declared = input_types[2]
         if output_dtype and declared != dtype:
             raise OperandTypeError(f"expected a zero point of type {dtype}; got {declared}")
         dtype, zero_point = declared, spread(zero_point, x, axis, block_size)
@@ -92,10 +92,10 @@ def quantize_in_precision_of_scale(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-    input_types: InputTypes = (),
+    input_types: InputTypes,
 ) -> Tracer:
     """From opset 23, a 16-bit scale asks for a 16-bit division."""
-    scale_type = declared_type(scale, input_types, 1)
+    scale_type = input_types[1]
     return quantize(
         x,
         scale,

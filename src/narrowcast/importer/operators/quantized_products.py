@@ -9,7 +9,7 @@ import numpy as np
 from narrowcast.errors import ShapeError
 from narrowcast.formats import FLOAT32, INT32, DType, kind
 from narrowcast.importer.operators.arguments import Integers
-from narrowcast.importer.operators.casts import InputTypes, declared_type
+from narrowcast.importer.operators.casts import InputTypes
 from narrowcast.importer.operators.convolutions import convolve, with_bias
 from narrowcast.importer.operators.quantization import centred, codes_of, spread
 from narrowcast.importer.registry import operator
@@ -49,7 +49,7 @@ def quantized_matmul(
     scale: Tracer,
     zero_point: Tracer,
     *,
-    input_types: InputTypes = (),
+    input_types: InputTypes,
 ) -> Tracer:
     if "f" in (kind(a.dtype), kind(b.dtype)):
         rows = centred(a, _by_row(a_zero_point, a), FLOAT32)
@@ -61,7 +61,7 @@ def quantized_matmul(
     total = total[..., None] if b.ndim == 1 else total
     total = total[..., None, :] if a.ndim == 1 else total
     unit = widen(_by_row(a_scale, a)) * widen(_by_column(b_scale, b))
-    dtype = declared_type(zero_point, input_types, 7)
+    dtype = input_types[7]
     return reshaped(_requantized(total, unit, scale, zero_point, dtype), shape)
 
 
