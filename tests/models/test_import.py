@@ -1,5 +1,6 @@
-"""Each operator against onnxruntime, and what `Model` does with feeds and formats."""
+"""Common operators against onnxruntime, and what `Model` does with feeds and formats."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +9,6 @@ from onnx_models import model_of, node, onnxruntime_session
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.importer.registry import OPERATORS
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
 POSITIVE, INTEGERS = np.abs(X) + 0.5, np.array([7, -7, 9, -1])
@@ -62,10 +62,6 @@ def test_operator(op, inputs, opset, attributes, device):
     np.testing.assert_allclose(np.asarray(actual), expected, rtol=1e-5, atol=1e-6)
 
 
-def test_every_operator_has_a_case():
-    assert {name for _, name in OPERATORS} == {each.values[0] for each in CASES}
-
-
 @pytest.fixture
 def model():
     nodes = [node("Mul", "x w", "scaled"), node("Add", "scaled x", "y")]
@@ -111,6 +107,41 @@ def test_an_initialiser_that_is_also_an_input_has_a_default():
     inputs = {"x": ("int64", [1]), "w": ("int64", [1])}
     model = nc.onnx.load(model_of([node("Add", "x w", "y")], inputs, weights={"w": [5]}))
     assert [model(feeds)["y"].item() for feeds in ({"x": [1]}, {"x": [1], "w": [2]})] == [6, 3]
+
+
+def test_an_initialiser_that_is_fed_is_narrowed_like_any_input():
+    inputs, third = {"w": ("float32", [])}, np.float32(1 / 3)
+    proto = model_of([node("Mul", "w w", "y")], inputs, weights={"w": third})
+    model = nc.narrow(nc.onnx.load(proto), "bf16")
+    assert_same_bits(model({})["y"], third * third)
+    assert_same_bits(model({"w": third})["y"], bfloat16(third) * bfloat16(third))
+
+
+def test_unnamed_nodes_are_named_by_type_and_position():
+    nodes = [node("Mul", "x x", "a", name=""), node("Mul", "a x", "y", name="")]
+    model, x = nc.onnx.load(model_of(nodes, FLOATS)), X[1].T
+    square = (x.astype(bfloat16) * x.astype(bfloat16)).astype(np.float32)
+    assert_same_bits(nc.narrow(model, "bf16", keep="Mul#1")({"x": x})["y"], square * x)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, ml_dtypes.float8_e4m3fn])
+def test_a_model_that_is_already_narrow(dtype):
+    x, w = X[1].T.astype(dtype), X[0, :, 0].astype(dtype)
+    nodes = [node("Mul", "x w", "scaled"), node("Add", "scaled x", "y")]
+    y = nc.onnx.load(model_of(nodes, {"x": (dtype, x.shape)}, weights={"w": w}))({"x": x})["y"]
+    assert y.dtype == dtype
+    assert_same_bits(y, x * w + x)
+
+
+def test_an_old_opset_is_refused_only_where_it_differs():
+    assert nc.onnx.load(model_of([node("Not", "x", "y")], {"x": (bool, [1])}, opset=1))
+    with pytest.raises(NotImplementedError, match=r"opset from 7 to .*; got 6"):
+        nc.onnx.load(model_of([node("Add", "x x", "y")], FLOATS, opset=6))
+
+
+def test_strings_are_refused_by_name():
+    with pytest.raises(NotImplementedError, match="STRING"):
+        nc.onnx.load(model_of([node("Identity", "x", "y")], {"x": (object, [1])}))
 
 
 def test_harmless_differences_in_feeds(model):

@@ -33,6 +33,7 @@ def perf(
     ] = None,
     fmt: options.FormatName = None,
     keep: options.Keep = None,
+    operands: options.Operands = None,
     accumulate: options.Accumulate = None,
     saturate: options.Saturate = False,
     math_mode: options.MathMode = "default",
@@ -41,7 +42,7 @@ def perf(
 ) -> None:
     """Time a model, and show where the time goes."""
     wide = options.load_model(source, device, threads)
-    model = options.in_format(wide, fmt, keep, accumulate, saturate)
+    model = options.in_format(wide, fmt, keep, accumulate, saturate, operands)
     sample = one_sample(inputs, model) if inputs else random_sample(model)
     with nc.math_mode(math_mode):
         start = time.perf_counter()

@@ -17,6 +17,7 @@ from narrowcast.formats import DType, Format
 from narrowcast.formats.rounding import decode, encode
 from narrowcast.importer.nodes import ABSENT, Body, Name, SourceNode, Value, live
 from narrowcast.ir import Graph, Node, Source, ancestors, constant, make
+from narrowcast.library.core import full
 from narrowcast.passes.inline import inline
 from narrowcast.reference import interpret
 from narrowcast.trace import Operation
@@ -99,7 +100,7 @@ class Binder:
     def ask(self, question: Callable[[], Node], *, of_data: bool = True) -> Node:
         """Like `known`, for a value that the current node itself builds, and only once."""
         if self._asked == len(self.questions):
-            self.values[QUESTIONS] = (*self.questions, question())
+            self.values[QUESTIONS] = (*self.questions, _detached(question()))
         self._asked += 1
         return self.known(self.questions[self._asked - 1], of_data=of_data)[0]
 
@@ -145,6 +146,19 @@ def evaluated(node: Node) -> Node:
 def is_half(dtype: DType) -> bool:
     """Whether ONNX computes in this type, and it is narrow. Floats of 8 bits are only storage."""
     return isinstance(dtype, Format) and dtype.bits == 16
+
+
+def _detached(result: Node) -> Node:
+    """A call's result, with zeros for the operands that it ignores, so that it may be known."""
+    if result.op != "result" or (call := result.inputs[0]).op != "call":
+        return result
+    body = call["composite"].body
+    read = set(body.nodes)
+    operands = [
+        outer if inner in read else full(outer.shape, 0, outer.dtype).node
+        for inner, outer in zip(body.inputs, call.inputs, strict=True)
+    ]
+    return result.with_inputs([call.with_inputs(operands)])
 
 
 def _widened(node: Node) -> Node:

@@ -10,6 +10,7 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 from narrowcast.errors import AllocationError, Error, ModelError, UnsupportedError
 from narrowcast.formats import Data, DType, as_dtype, storage
 from narrowcast.formats.dtypes import bit_width
+from narrowcast.formats.rounding import decode
 from narrowcast.importer.external import ExternalData, is_external
 from narrowcast.importer.nodes import ValueType
 from narrowcast.ir import Node, constant
@@ -82,13 +83,12 @@ def _from_file(contents: Data, tensor: TensorProto, dtype: DType) -> Data:
 def sparse_constant(sparse: SparseTensorProto, external: ExternalData | None) -> Node:
     """Indices are either flat, or one row of coordinates for each value."""
     values, indices = (tensor_constant(x, external) for x in (sparse.values, sparse.indices))
-    at, name = indices["value"].data, sparse.values.name
+    at, name = decode(indices["value"].data, indices.dtype), sparse.values.name
     try:
         dense = np.zeros(tuple(sparse.dims), storage(values.dtype))
-        if at.size and at.min() < 0:
-            raise IndexError("an index is negative")
-        (dense.reshape(-1) if at.ndim == 1 else dense)[*np.atleast_2d(at.T)] = values["value"].data
-    except (ValueError, IndexError) as error:
+        flat = np.ravel_multi_index(np.atleast_2d(at.T), dense.shape if at.ndim > 1 else dense.size)
+        dense.reshape(-1)[flat] = values["value"].data.reshape(flat.shape)
+    except (ValueError, TypeError) as error:
         raise ModelError(f"sparse tensor {name!r} is damaged: {error}") from None
     except MemoryError:
         raise AllocationError(f"sparse tensor {name!r} does not fit in memory") from None
