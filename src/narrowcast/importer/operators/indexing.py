@@ -6,7 +6,8 @@ Each operator finds a coordinate for each leading axis of its data, and then rea
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, FLOAT64, INT64, Format, wide
@@ -28,6 +29,7 @@ from narrowcast.library.indexing import take
 from narrowcast.library.logic import where
 from narrowcast.library.shapes import along, ravel, require_rank
 from narrowcast.trace import Indices, Tracer
+from narrowcast.trace.operation import Role
 
 _COMBINES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -52,14 +54,18 @@ def scatter(x: Tracer, indices: Indices, updates: Tracer, *, axis: int = 0) -> T
     return scatter_elements(x, indices, updates, axis=axis)
 
 
-@operator("ScatterElements")
+def _scatter_role(attributes: Mapping[str, Any]) -> Role:
+    return "move" if attributes.get("reduction", "none") == "none" else "compute"
+
+
+@operator("ScatterElements", role=_scatter_role)
 def scatter_elements(
     x: Tracer, indices: Indices, updates: Tracer, *, axis: int = 0, reduction: str = "none"
 ) -> Tracer:
     return _write(x, _element_coordinates(x, indices, axis), updates, reduction)
 
 
-@operator("ScatterND")
+@operator("ScatterND", role=_scatter_role)
 def scatter_slices(
     x: Tracer, indices: Indices, updates: Tracer, *, reduction: str = "none"
 ) -> Tracer:
