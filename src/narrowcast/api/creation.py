@@ -11,7 +11,18 @@ import numpy as np
 from narrowcast.api.array import Array, device_of
 from narrowcast.driver.pipeline import check_device
 from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError, ShapeError
-from narrowcast.formats import BOOL, FLOAT64, Data, DType, Format, FormatLike, as_dtype, as_format
+from narrowcast.formats import (
+    BOOL,
+    FLOAT64,
+    Data,
+    DType,
+    Format,
+    FormatLike,
+    as_dtype,
+    as_format,
+    wide,
+)
+from narrowcast.formats.dtypes import integer_limits
 from narrowcast.formats.rounding import encode, round_numbers
 from narrowcast.formats.text import parse_number
 from narrowcast.library.core import bitcast, convert, require_kind
@@ -108,16 +119,16 @@ def _rounded(numbers: list[Fraction | int | float], dtype: DType) -> Data:
         return encode(round_numbers(numbers, dtype), dtype)
     if dtype == BOOL:
         return np.array([number != 0 for number in numbers], BOOL)
-    return np.array([_truncated(number, dtype) for number in numbers], dtype)
+    return encode(np.array([_truncated(x, dtype) for x in numbers], wide(dtype)), dtype)
 
 
 def _truncated(number: Fraction | int | float, dtype: np.dtype[Any]) -> int:
     """A float saturates, as it does in a cast. An integer or a text must fit."""
-    limits = np.iinfo(dtype)
+    lowest, highest = integer_limits(dtype)
     if isinstance(number, float):
-        return 0 if math.isnan(number) else int(min(max(number, limits.min), limits.max))
+        return 0 if math.isnan(number) else int(min(max(number, lowest), highest))
     whole = int(number)
-    if not limits.min <= whole <= limits.max:
+    if not lowest <= whole <= highest:
         shown = whole if whole.bit_length() < 100 else f"one of {whole.bit_length()} bits"
         raise IntegerRangeError(
             f"expected an integer that {dtype} holds; got {shown}. Write a wider dtype"

@@ -18,7 +18,7 @@ def array_text(
 ) -> str:
     """Stored values as text. A format `spec` applies to each; without one, they are shortest."""
     if not (spec or isinstance(dtype, Format)):
-        return np.array2string(data, separator=separator, prefix=prefix)
+        return np.array2string(decode(data, dtype), separator=separator, prefix=prefix)
     codes = np.unique(_shown(data))
     values = decode(codes, dtype).tolist()
     if spec:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from narrowcast.errors import ShapeError
 from narrowcast.formats import Format
 from narrowcast.library.core import Axes, common_float, common_shape, convert, normalize_axes
-from narrowcast.library.elementary import exp, log, rsqrt
+from narrowcast.library.elementary import exp, log, log1p, rsqrt
 from narrowcast.library.gradients import stop_gradient
 from narrowcast.library.joining import with_rank
 from narrowcast.library.logic import where
@@ -30,7 +30,10 @@ def log_softmax(x: Tracer, axis: Axes = -1) -> Tracer:
     fmt = common_float(x)
     wide = convert(x, fmt.wide)
     shifted = wide - _peak(wide, axis)
-    return convert(shifted - log(sum_(exp(shifted), axis, keepdims=True)), fmt)
+    # The peak's own 1 stays out of the sum, where it would swallow a log-probability near 0.
+    peaks = convert(shifted == 0, fmt.wide)
+    rest = sum_(exp(shifted) - peaks, axis, keepdims=True) + (sum_(peaks, axis, keepdims=True) - 1)
+    return convert(shifted - log1p(rest), fmt)
 
 
 @operation()

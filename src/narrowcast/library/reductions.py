@@ -59,7 +59,7 @@ def accumulation(
     elif isinstance(result, Format):
         accumulator = wide(promote(operand, result))
     else:
-        accumulator = result
+        accumulator = wide(result)
     if isinstance(operand, Format) and accumulate is not None and kind(accumulator) != "f":
         raise OperandTypeError(f"expected a float accumulator for {operand}; got {accumulator}")
     if isinstance(operand, Format):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from narrowcast.errors import IntegerRangeError, OperandTypeError
-from narrowcast.formats import Data, DType, Format, as_dtype, storage
+from narrowcast.formats import Data, DType, Format, as_dtype, kind, storage
+from narrowcast.formats.dtypes import integer_limits
 from narrowcast.formats.rounding import round_numbers
 
 
@@ -66,5 +67,5 @@ def check_fits(number: int | float, dtype: DType, where: object) -> None:
         if overflows(number, dtype):
             message = f"{where}: {number} overflows {dtype}, whose largest value is {dtype.max}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-    elif dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+    elif kind(dtype) in "iu" and not integer_limits(dtype)[0] <= number <= integer_limits(dtype)[1]:
         raise IntegerRangeError(f"{where}: expected an integer that {dtype} holds; got {number}")

@@ -10,9 +10,6 @@ from narrowcast.formats import wide
 from narrowcast.importer.registry import operator
 from narrowcast.library import layers, products
 from narrowcast.library.core import convert, normalize_axis, positions, reshaped, widen
-from narrowcast.library.elementary import exp, log1p
-from narrowcast.library.gradients import stop_gradient
-from narrowcast.library.reductions import max_, sum_
 from narrowcast.library.shapes import along, broadcast_to, swapaxes
 from narrowcast.library.sorting import argmax
 from narrowcast.trace import Tracer
@@ -60,15 +57,6 @@ def _along_rows(name: str, function: Callable[[Tracer, int], Tracer]) -> None:
         return reshaped(function(rows, axis), x.shape)
 
 
-def _log_softmax(x: Tracer, axis: int) -> Tracer:
-    """The peak's own 1 stays out of the sum, where it would swallow a log-probability near 0."""
-    values = widen(x)
-    shifted = values - max_(stop_gradient(values), axis, keepdims=True, initial=-math.inf)
-    peaks = convert(shifted == 0, shifted.dtype)
-    rest = sum_(exp(shifted) - peaks, axis, keepdims=True) + (sum_(peaks, axis, keepdims=True) - 1)
-    return convert(shifted - log1p(rest), x.dtype)
-
-
 def _hardmax(x: Tracer, axis: int) -> Tracer:
     if not x.size:
         return x
@@ -77,5 +65,5 @@ def _hardmax(x: Tracer, axis: int) -> Tracer:
 
 
 _along_rows("Softmax", layers.softmax)
-_along_rows("LogSoftmax", _log_softmax)
+_along_rows("LogSoftmax", layers.log_softmax)
 _along_rows("Hardmax", _hardmax)

@@ -13,6 +13,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BOOL, FLOAT32, FLOAT64, DType, Format, kind, storage
+from narrowcast.formats.dtypes import integer_limits
 from narrowcast.library.arithmetic import at_least_int8
 from narrowcast.library.core import broadcast, common_type, convert, full, primitive, unify
 from narrowcast.library.elementary.floats import (
@@ -114,7 +115,7 @@ def _integer_power(x: Tracer, y: Tracer) -> Tracer:
     """Wraps on overflow. A negative exponent, known only at run time, truncates toward zero."""
     assert not isinstance(y.dtype, Format)
     product, square = full(x.shape, 1, x.dtype), x
-    for bit in range(np.iinfo(y.dtype).max.bit_length()):
+    for bit in range(integer_limits(y.dtype)[1].bit_length()):
         product = where((y & 1 << bit) == 0, product, product * square)
         square = square * square
     return where((y < 0) & (abs(x) != 1), 0, product)
