@@ -116,5 +116,6 @@ def test_every_operation_of_the_library_is_covered():
     for expression in EXPRESSIONS + STRAIGHT_THROUGH:
         graph = nc.jit(function_of(expression)).trace(X, Y)[0].graph
         operations -= {x["composite"].form.operation for x in graph.nodes if x.op == "call"}
-    missing = {x.name for x in operations} - set(WITHOUT_A_SLOPE.split())
+    # `np.broadcast_arrays` gives views, which it makes with `np.broadcast_to`.
+    missing = {x.name for x in operations} - {*WITHOUT_A_SLOPE.split(), "broadcast_arrays"}
     assert not missing, f"add calls of {sorted(missing)} to tests/autodiff/expressions.py"

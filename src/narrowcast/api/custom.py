@@ -114,9 +114,8 @@ class _Call:
                 raise OperandTypeError(
                     f"{self._name}: expected fwd to return (result, residuals); got {pair!r}"
                 )
-            return leaves_like(
-                self._name, "the result of fwd", pair[0], self._closure.structure
-            ), pair[1]
+            results = leaves_like(self._name, "the result of fwd", pair[0], self._closure.structure)
+            return results, pair[1]
 
         arguments, closed_over = operands[: len(self._weak)], operands[len(self._weak) :]
         results, residuals = self._rebound(both, arguments, closed_over)
@@ -150,9 +149,8 @@ class _Call:
             return packed(cotangents)
 
         arguments = [*with_weakness(saved[:count], weak), *given]
-        return spread(
-            (Tracer(g.node) for g in self._rebound(flat, arguments, saved[count:])), flags
-        )
+        cotangents = self._rebound(flat, arguments, saved[count:])
+        return spread((Tracer(g.node) for g in cotangents), flags)
 
     def _rebound(
         self, function: Function, arguments: Sequence[Tracer], closed_over: Sequence[Tracer]

@@ -16,14 +16,18 @@ Changes = Sequence[Tracer | None]
 """Tangents or cotangents. None is a zero that is never computed with, so it cannot make a NaN."""
 
 
-def gradient_type(dtype: DType) -> DType:
-    """The type in which the derivative of a value is kept until it is returned.
+def rounded_to(dtype: DType) -> Format | None:
+    """The format to which the derivative of a value is rounded before it is passed on.
 
     It is the value's own for the results of source operations. Inside an operation, and in formats
-    under 16 bits, it is wide.
+    under 16 bits, there is none: the derivative stays as wide as it was computed.
     """
-    is_rounded = isinstance(dtype, Format) and dtype.bits >= 16 and not in_body.get()
-    return dtype if is_rounded else wide(dtype)
+    return dtype if isinstance(dtype, Format) and dtype.bits >= 16 and not in_body.get() else None
+
+
+def gradient_type(dtype: DType) -> DType:
+    """The type in which a derivative enters from a user's code, or is handed to it on the way."""
+    return rounded_to(dtype) or wide(dtype)
 
 
 def total(terms: Sequence[Tracer]) -> Tracer:
@@ -37,13 +41,10 @@ def or_zeros(change: Tracer | None, value: Tracer) -> Tracer:
     return full(value.shape, 0, wide(value.dtype)) if change is None else change
 
 
-def filled(
-    changes: Changes, values: Sequence[Tracer], wanted: Sequence[bool] | None = None
-) -> list[Tracer]:
-    """The wanted changes, or all, in the wide types of their values, with zeros for None."""
-    pairs = list(zip(changes, values, strict=True))
-    kept = pairs if wanted is None else compress(pairs, wanted)
-    return [convert(or_zeros(g, x), wide(x.dtype)) for g, x in kept]
+def filled(changes: Changes, values: Sequence[Tracer], wanted: Sequence[bool]) -> list[Tracer]:
+    """The wanted changes in types that their values fix, as a branch or a loop must give them."""
+    pairs = compress(zip(changes, values, strict=True), wanted)
+    return [convert(or_zeros(g, x), wide(x.dtype)) for g, x in pairs]
 
 
 def present(changes: Changes) -> list[bool]:

@@ -7,14 +7,22 @@ from functools import partial
 from itertools import compress
 
 from narrowcast.autodiff.activity import carried_on_the_way, flows, refuse_bits
-from narrowcast.autodiff.changes import Changes, filled, gradient_type, packed, present, spread
+from narrowcast.autodiff.changes import (
+    Changes,
+    filled,
+    or_zeros,
+    packed,
+    present,
+    rounded_to,
+    spread,
+)
 from narrowcast.autodiff.custom import custom_rule_of
 from narrowcast.autodiff.elementwise import Jacobian, derivative_of
 from narrowcast.autodiff.linear import apply_linear
 from narrowcast.autodiff.stand_ins import stand_in
 from narrowcast.autodiff.steps import Step, reapply, record, slot, steps
 from narrowcast.errors import UnsupportedError
-from narrowcast.formats import DType
+from narrowcast.formats import Format
 from narrowcast.ir import Graph, Node
 from narrowcast.library import control
 from narrowcast.library.core import convert, widen
@@ -53,8 +61,8 @@ def _step(node: Node, operands: list[Tracer], tangents: Changes, wanted: list[bo
     if node.op in ("cond", "loop"):
         return (_cond if node.op == "cond" else _loop)(node, operands, tangents, wanted)
     step, results = Step(node), reapply(node, operands)
-    dtypes = [gradient_type(x.dtype) for x in compress(results, wanted)]
-    arguments = *step.split(operands), packed(tangents), step, present(tangents), wanted, dtypes
+    formats = [rounded_to(x.dtype) for x in compress(results, wanted)]
+    arguments = *step.split(operands), packed(tangents), step, present(tangents), wanted, formats
     return results, spread(record(_tangent, node, *arguments), wanted)
 
 
@@ -66,11 +74,11 @@ def _tangent(
     step: Step,
     active: tuple[bool, ...],
     wanted: tuple[bool, ...],
-    dtypes: tuple[DType, ...],
+    formats: tuple[Format | None, ...],
 ) -> tuple[Tracer, ...]:
     new = _tangents(*step.join(data, indices), spread(map(widen, given), active), wanted)
-    pairs = zip(packed(list(compress(new, wanted))), dtypes, strict=True)
-    return tuple(convert(g, dtype) for g, dtype in pairs)
+    pairs = zip(packed(list(compress(new, wanted))), formats, strict=True)
+    return tuple(convert(g, fmt or g.dtype) for g, fmt in pairs)
 
 
 def _tangents(
@@ -85,7 +93,7 @@ def _tangents(
         return [jacobian.tangent(at, tangents) if flag else None for at, flag in enumerate(wanted)]
     if graph := stand_in(node, operands):
         outputs, new = push_forward(graph, operands, tangents, wanted)
-        return filled(new, outputs)
+        return [or_zeros(new[0], outputs[0])]
     return [apply_linear(node, operands, tangents)]
 
 

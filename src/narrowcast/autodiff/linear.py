@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from narrowcast.autodiff.changes import Changes, filled, total
+from narrowcast.autodiff.changes import Changes, or_zeros, packed, total
 from narrowcast.formats import promote, wide
 from narrowcast.ir import Node, Shape
 from narrowcast.library.control import flipped
-from narrowcast.library.core import full, positions, primitive, reshaped, stretch
+from narrowcast.library.core import convert, full, positions, primitive, reshaped, stretch
 from narrowcast.library.reductions import sum_
 from narrowcast.library.shapes import moveaxis, ravel, swapaxes, transpose
 from narrowcast.trace import Tracer
@@ -24,11 +24,12 @@ def apply_linear(node: Node, operands: Sequence[Tracer], tangents: Changes) -> T
         (a, b), (da, db) = operands, tangents
         pairs = [(da, b), (a, db)]
         return total([_dot(x, y) for x, y in pairs if x is not None and y is not None])
-    arguments = filled(tangents, operands)
+    work = promote(*(wide(g.dtype) for g in packed(tangents)))
+    arguments = [convert(g, work) for g in map(or_zeros, tangents, operands)]
     if node.op in ("take", "scatter"):
         arguments[1] = operands[1]
     if "accumulator" in node.attributes:
-        return primitive(node.op, *arguments, combine="add", accumulator=arguments[0].dtype)
+        return primitive(node.op, *arguments, combine="add", accumulator=work)
     return primitive(node.op, *arguments, **node.attributes)
 
 

@@ -22,6 +22,7 @@ from narrowcast.autodiff.changes import (
     or_zeros,
     packed,
     present,
+    rounded_to,
     spread,
     total,
 )
@@ -73,12 +74,8 @@ def pull_back(
 
         send(graph.outputs, cotangents, wanted)
         for node, step_back in reversed(tape.items()):
-            totals = [
-                _summed(node, received[node, index], gradient_type(value.dtype)) if flag else None
-                for index, (value, flag) in enumerate(
-                    zip(values[node], moving[node].results, strict=True)
-                )
-            ]
+            formats = enumerate(rounded_to(value.dtype) for value in values[node])
+            totals = [_summed(node, received[node, index], fmt) for index, fmt in formats]
             reached = flow(node, moving[node].operands, present(totals)).operands
             if any(reached):
                 send(node.inputs, step_back(totals, reached), reached)
