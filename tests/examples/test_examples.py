@@ -1,0 +1,41 @@
+"""The examples run as a user runs them, and show what they claim to."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(name, plot):
+    pytest.importorskip("matplotlib")
+    command = [sys.executable, "-W", "error:::narrowcast", EXAMPLES / name, plot]
+    environment = os.environ | {"MPLBACKEND": "agg", "PYTHONUTF8": "1"}
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", env=environment)
+    assert result.returncode == 0, result.stderr
+    assert "100%" in result.stdout
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    return result.stdout
+
+
+def test_digits(tmp_path):
+    pytest.importorskip("sklearn")
+    output = run("digits.py", tmp_path / "digits.png")
+    rows = re.findall(r"^(.+): training loss (\S+), test accuracy (\S+)%", output, re.MULTILINE)
+    loss, accuracy = ({row[0]: float(row[at]) for row in rows} for at in (1, 2))
+    assert len(rows) == 5 and min(accuracy.values()) > 90 and accuracy["f32"] > 95
+    for name in ("bf16, stochastic updates", "f16, loss scaling", "fp8 matmuls"):
+        assert abs(accuracy[name] - accuracy["f32"]) <= 1
+        assert loss[name] < loss["bf16"] / 2
+
+
+def test_heat(tmp_path):
+    output = run("heat.py", tmp_path / "heat.png")
+    rows = re.findall(r"(\d+) bits: error (\S+) to nearest, (\S+) stochastic", output)
+    nearest, stochastic = ({int(row[0]): float(row[at]) for row in rows} for at in (1, 2))
+    assert nearest[10] > 0.4 > 20 * stochastic[10]
+    assert max(nearest[24], stochastic[24]) < 2e-5
