@@ -19,7 +19,7 @@ from narrowcast.importer.external import ExternalData
 from narrowcast.importer.functions import Opsets, domain_name, every_node, find_schema, opsets_of
 from narrowcast.importer.nodes import ABSENT, Body, Name, SourceNode, needed
 from narrowcast.importer.outlines import position_inputs
-from narrowcast.importer.registry import Definition, find_operator
+from narrowcast.importer.registry import OPERATORS, Definition, find_operator
 from narrowcast.importer.tensors import attribute_value, constant_of, declared_type, initializers
 from narrowcast.ir import Node, Source, TensorType
 
@@ -54,7 +54,7 @@ class Reader:
     ) -> Definition | FunctionProto | OpSchema | None:
         domain = domain_name(node.domain)
         if domain or (domain, node.op_type, node.overload) in self._own:
-            opset = opsets.get(domain, 0)
+            opset = opsets.get(domain, 1)  # onnxruntime's optimiser does not list its own domain.
         else:
             opset = _standard_opset(node.op_type, opsets.get(domain, 0))
         if found := find_operator(domain, node.op_type, opset):
@@ -74,7 +74,8 @@ class Reader:
                 found = self._definition(node, opsets)
                 name = f"{node.domain}.{node.op_type}" if domain_name(node.domain) else node.op_type
                 if found is None and name != "Constant":
-                    missing[str(name)] += 1
+                    later = OPERATORS.get((domain_name(node.domain), node.op_type))
+                    missing[f"{name} before opset {min(later)}" if later else str(name)] += 1
                 elif isinstance(found, FunctionProto) and (name, node.overload) not in seen:
                     seen.add((name, node.overload))
                     pending.append((found.node, {**opsets, **opsets_of(found)}))
@@ -174,7 +175,7 @@ class Reader:
     def _standard(self, schema: OpSchema, call: NodeProto, opsets: Opsets) -> Function:
         @lru_cache(maxsize=16)
         def body_for(types: tuple[TensorType | None, ...]) -> Body:
-            opset = opsets[domain_name(call.domain)]
+            opset = opsets.get(domain_name(call.domain), 1)
             function = functions.standard_function(schema, call, opset, types)
             attributes = [*functions.standard_defaults(schema), *call.attribute]
             # A reader of its own, since models are called from many threads.

@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from narrowcast.errors import Error, ModelError, ShapeError, UnsupportedError
+from narrowcast.errors import Error, ModelError, ShapeError
 from narrowcast.formats import BOOL, INT64, Format
 from narrowcast.importer.binding import Binder, Needed, evaluated, tensor, varies
 from narrowcast.importer.calls import FOLD_LIMIT
@@ -59,11 +59,6 @@ def loop(
     return _Repetition(binder.node, body, len(carried), flag_shape=tensor(flag).shape).start(
         binder, limit, flag, carried, []
     )
-
-
-@structural("Scan")
-def batched_scan(binder: Binder, *inputs: Value, **attributes: object) -> None:
-    raise UnsupportedError("the batched Scan of opset 8 is not supported; use opset 9 or later")
 
 
 @structural("Scan", since=9)
