@@ -55,3 +55,7 @@ class AllocationError(Error, MemoryError):
 
 class CompilerError(Error, RuntimeError):
     """The compiler broke one of its own invariants. This is a bug in narrowcast."""
+
+
+class ToleranceError(Error, ValueError):
+    """`convert` found no narrow model that meets the tolerance."""
