@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from narrowcast.analysis.sweep import sweep
 from narrowcast.analysis.verify import verify
 from narrowcast.api.array import Array
 from narrowcast.api.blocks import BlockArray, quantize
@@ -89,6 +90,7 @@ __all__ = [
     "softmax",
     "stop_gradient",
     "sum",
+    "sweep",
     "value_and_grad",
     "verify",
     "vjp",

@@ -10,11 +10,12 @@ from narrowcast.analysis.report import printable
 from narrowcast.cli.formats import formats
 from narrowcast.cli.perf import perf
 from narrowcast.cli.run import run
+from narrowcast.cli.sweep import sweep
 from narrowcast.cli.verify import verify
 from narrowcast.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (verify, run, perf):
+for command in (verify, sweep, run, perf):
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(formats)  # Values such as -1.5.
 

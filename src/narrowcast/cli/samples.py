@@ -15,6 +15,7 @@ from narrowcast.errors import ArgumentError, Error, FileError, MissingFileError
 from narrowcast.formats import DType, Format
 
 Sample = dict[str, Any]
+WEAK_VERDICT = "the inputs were random, so this verdict is weak; pass real ones with --inputs"
 
 
 def read_samples(path: Path, model: Model) -> Iterator[Sample]:

@@ -1,0 +1,95 @@
+"""`sweep`: the verdict and the size of the weights, for each of several formats."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from narrowcast.analysis.report import Report
+from narrowcast.analysis.sample_store import stored_samples
+from narrowcast.analysis.subject import Subject
+from narrowcast.analysis.verify import verify_narrowing
+from narrowcast.analysis.weight_size import weight_bytes
+from narrowcast.api.narrow import narrowing_of
+from narrowcast.errors import ArgumentError
+from narrowcast.formats import FLOAT32, FormatLike
+from narrowcast.formats.blocks import find_block_format
+
+Formats = FormatLike | Iterable[FormatLike]
+
+
+@dataclass(frozen=True)
+class SweepReport(Report):
+    weight_bytes: int = 0
+    """The float weights, each in the widest format that one of its readers needs."""
+    wide_weight_bytes: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        sizes = {"weight_bytes": self.weight_bytes, "wide_weight_bytes": self.wide_weight_bytes}
+        return super().to_json() | sizes
+
+
+def sweep(
+    f_or_model: Any,
+    inputs: Any,
+    formats: Formats,
+    *,
+    tolerance: float | None = None,
+    metric: Callable[[Any, Any], float] | None = None,
+    keep: str | Iterable[str] = (),
+    operands: Formats | None = None,
+    accumulate: FormatLike | None = None,
+    saturate: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> dict[Any, SweepReport]:
+    """A report for each of `formats`, under the key that it was given as.
+
+    The options are `verify`'s, but no causes are looked for. A block format among `formats` stands
+    for float32 with those operands. With several `operands`, every pair is tried, under the key
+    `(format, operands)`.
+    """
+    patterns = _listed(keep)
+    narrowings = {
+        key: narrowing_of(fmt, patterns, accumulate, saturate, rounded)
+        for key, fmt, rounded in _variants(_listed(formats), _listed(operands))
+    }
+    if not narrowings:
+        raise ArgumentError("expected at least one format, such as ['bf16', 'f16']; got none")
+    subject, reports = Subject(f_or_model), {}
+    with stored_samples(subject.samples(inputs)) as samples:
+        for key, narrowing in narrowings.items():
+            if progress:
+                progress(f"running in {label(key)}")
+            report = verify_narrowing(
+                subject.program,
+                iter(samples),
+                narrowing,
+                tolerance=tolerance,
+                metric=metric,
+                diagnose=False,
+            )
+            narrow, wide = weight_bytes(subject, samples[0], narrowing)
+            reports[key] = SweepReport(**vars(report), weight_bytes=narrow, wide_weight_bytes=wide)
+    return reports
+
+
+def label(key: Any) -> str:
+    return "+".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def _variants(formats: list[Any], operands: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    for fmt in formats:
+        if find_block_format(fmt):
+            yield fmt, FLOAT32, fmt
+        else:
+            for rounded in operands or [None]:
+                yield (fmt, rounded) if len(operands) > 1 else fmt, fmt, rounded
+
+
+def _listed(values: Any) -> list[Any]:
+    if values is None:
+        return []
+    return (
+        [values]
+        if isinstance(values, str | type) or not isinstance(values, Iterable)
+        else list(values)
+    )
