@@ -1,0 +1,70 @@
+"""The values of a model that depend on no input, and those that are only picked from them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from narrowcast.analysis.writer.operations import Operation, Program
+from narrowcast.analysis.writer.weights import Extremes, Values, extremes, values_of
+from narrowcast.importer.binding import Binder, evaluated, tensor
+from narrowcast.importer.nodes import Name, needed
+
+
+class Constants:
+    def __init__(self, program: Program, folded_ids: frozenset[int]) -> None:
+        """`folded_ids` are the source operations that the compiler folds wide."""
+        self._program = program
+        self.origins: dict[Name, frozenset[Name]] = {x: frozenset([x]) for x in program.literals}
+        """For each constant, the literals that it follows from."""
+        self.tables: dict[Name, frozenset[Name]] = dict(self.origins)
+        """For each value whose elements are constants, the ones from which it picks them."""
+        self._values = {name: values_of(literal) for name, literal in program.literals.items()}
+        self._extremes: dict[Name, Extremes] = {}
+        for operation in program.operations:
+            self._add(operation, operation.node.source.id in folded_ids)
+
+    def _add(self, operation: Operation, is_folded: bool) -> None:
+        node, data, results = operation.node, operation.data, operation.results
+        # A random operator may read no input, and must still draw anew in another runtime.
+        is_steady = (
+            is_folded or operation.proto.op_type == "If"
+        ) and "source_id" not in node.attributes
+        if is_steady and node.reads <= self.origins.keys():
+            self.origins |= dict.fromkeys(results, _union(self.origins[x] for x in node.reads))
+            self.tables |= {name: frozenset([name]) for name in results}
+        if operation.proto.op_type == "ConstantOfShape":
+            filler = (-1, f"filler {node.source.id}")
+            self._values[filler] = filler_of(operation)
+            self.tables[results[0]] = frozenset([filler])
+        elif operation.role == "move" and data and self.tables.keys() >= set(data):
+            self.tables |= dict.fromkeys(results, _union(self.tables[name] for name in data))
+
+    def value(self, name: Name) -> Values:
+        """A constant, computed in the model's own types."""
+        if name in self._values:
+            return self._values[name]
+        nodes = needed([operation.node for operation in self._program.operations], [name])
+        binder = Binder(self._program.literals, nodes)
+        binder.run()
+        self._values[name] = values_of(evaluated(tensor(binder.values[name])))
+        return self._values[name]
+
+    def growth(self, name: Name) -> float:
+        """How many more bytes a constant takes in 16 bits than what it is computed from."""
+        return 2 * self.value(name).size - sum(self.value(x).nbytes for x in self.origins[name])
+
+    def extremes(self, name: Name) -> Extremes:
+        """Of all the elements that a table may have."""
+        for each in self.tables[name] - self._extremes.keys():
+            self._extremes[each] = extremes(self.value(each))
+        found = [self._extremes[each] for each in self.tables[name]]
+        return Extremes(max(x.largest for x in found), any(x.has_infinity for x in found))
+
+
+def filler_of(constant_of_shape: Operation) -> Values:
+    value = constant_of_shape.node.attributes.get("value")
+    return np.zeros(1, np.float32) if value is None else values_of(value.node)
+
+
+def _union(sets: Iterable[frozenset[Name]]) -> frozenset[Name]:
+    return frozenset[Name]().union(*sets)

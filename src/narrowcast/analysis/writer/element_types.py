@@ -1,0 +1,171 @@
+"""The element type of every value of a model.
+
+Types are inferred one node at a time and without shapes. ONNX's inference over a whole model
+copies its weights, believes stale annotations, and gives up after another runtime's operator.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
+
+from narrowcast.errors import ModelError
+from narrowcast.formats import DType, Format
+from narrowcast.importer import functions
+from narrowcast.importer.functions import Opsets, domain_name, find_schema, opsets_of
+from narrowcast.importer.nodes import Body, Name
+from narrowcast.importer.tensors import element_type
+
+Known = MutableMapping[str, TypeProto]
+
+FIXED_OUTPUTS = {
+    "EmbedLayerNormalization": {1: TensorProto.INT32},
+    "SkipLayerNormalization": {1: TensorProto.FLOAT, 2: TensorProto.FLOAT},
+    "SkipSimplifiedLayerNormalization": {1: TensorProto.FLOAT, 2: TensorProto.FLOAT},
+    "SimplifiedLayerNormalization": {1: TensorProto.FLOAT},
+    "LayerNormalization": {1: TensorProto.FLOAT, 2: TensorProto.FLOAT},
+}
+"""onnxruntime's own operators have no schema. Their other outputs are like their float inputs."""
+
+
+class Types:
+    def __init__(self, model: onnx.ModelProto, body: Body) -> None:
+        self._functions = {(domain_name(x.domain), x.name, x.overload): x for x in model.functions}
+        self._types: dict[Name, TypeProto] = {}
+        inputs = [_shapeless(x.type) for x in model.graph.input]
+        self._graph(model.graph, body, inputs, {}, opsets_of(model))
+
+    def element(self, name: Name) -> DType | None:
+        """None for a sequence, an optional, or a value that is absent."""
+        code = self._types[name].tensor_type.elem_type if name in self._types else 0
+        return element_type(code) if code else None
+
+    def _graph(
+        self,
+        graph: GraphProto,
+        body: Body | None,
+        inputs: Sequence[TypeProto],
+        outer: Known,
+        opsets: Opsets,
+    ) -> list[TypeProto]:
+        """The types of its outputs. Inside a function there is no `body`, and nothing to record."""
+        known = ChainMap(
+            {x.name: each for x, each in zip(graph.input, inputs, strict=False)}, outer
+        )
+        for tensor in (*graph.initializer, *(x.values for x in graph.sparse_initializer)):
+            known[tensor.name] = _tensor(tensor.data_type)
+        self._nodes(graph.node, body, known, opsets)
+        if body:
+            names = (*body.inputs, *body.constants, *(y for x in body.nodes for y in x.outputs))
+            self._types.update({name: known[local_name(name)] for name in names if name})
+        return [known[x.name] for x in graph.output]
+
+    def _nodes(
+        self, nodes: Iterable[NodeProto], body: Body | None, known: Known, opsets: Opsets
+    ) -> None:
+        read = {local_name(y): x for x in (body.nodes if body else ()) for y in x.outputs if y}
+        for node in nodes:
+            inputs = [known.get(name, TypeProto()) for name in node.input]
+            if graphs := [x for x in node.attribute if x.type == AttributeProto.GRAPH]:
+                source = next((read[name] for name in node.output if name in read), None)
+                for graph in graphs:
+                    inner = source.attributes.get(graph.name) if source else None
+                    ends = self._graph(graph.g, inner, _entering(node, inputs), known, opsets)
+                outputs = _leaving(node, ends)
+            else:
+                outputs = self._outputs(node, inputs, opsets)
+            known.update((x, each) for x, each in zip(node.output, outputs, strict=False) if x)
+
+    def _outputs(self, node: NodeProto, inputs: list[TypeProto], opsets: Opsets) -> list[TypeProto]:
+        domain = domain_name(node.domain)
+        if function := self._functions.get((domain, node.op_type, node.overload)):
+            known = dict(zip(function.input, inputs, strict=False))
+            nodes = functions.filled_in(function, node.attribute)
+            self._nodes(nodes, None, known, {**opsets, **opsets_of(function)})
+            return [known[name] for name in function.output]
+        if schema := find_schema(domain, node.op_type, opsets.get(domain, 0)):
+            return _by_schema(schema, node, inputs)
+        codes = [code for x in inputs if (code := x.tensor_type.elem_type)]
+        like = next((x for x in codes if isinstance(element_type(x), Format)), TensorProto.FLOAT)
+        fixed = FIXED_OUTPUTS.get(node.op_type, {})
+        return [_tensor(fixed.get(at, like)) for at in range(len(node.output))]
+
+
+def local_name(name: Name) -> str:
+    """A value's name in the file."""
+    return name if isinstance(name, str) else name[1]
+
+
+def type_code(dtype: DType) -> int:
+    return helper.np_dtype_to_tensor_dtype(dtype.dtype if isinstance(dtype, Format) else dtype)
+
+
+def parameter_at(
+    parameters: Sequence[onnx.defs.OpSchema.FormalParameter], at: int
+) -> onnx.defs.OpSchema.FormalParameter:
+    """The last parameter may be variadic."""
+    return parameters[min(at, len(parameters) - 1)]
+
+
+def _by_schema(
+    schema: onnx.defs.OpSchema, node: NodeProto, inputs: list[TypeProto]
+) -> list[TypeProto]:
+    """Most outputs share a type variable with an input. For the rest, ONNX has a function."""
+    given = {
+        parameter_at(schema.inputs, at).type_str: each
+        for at, each in enumerate(inputs)
+        if node.input[at]
+    }
+    outputs = [parameter_at(schema.outputs, at) for at in range(len(node.output))]
+    if all(x.type_str in given for x in outputs):
+        return [given[x.type_str] for x in outputs]
+    try:
+        named = {name: each for name, each in zip(node.input, inputs, strict=True) if name}
+        inferred = onnx.shape_inference.infer_node_outputs(schema, _light(node), named)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"cannot tell the type of {node.output[0]!r}: {error}") from None
+    return [
+        given.get(x.type_str) or _shapeless(inferred.get(name, TypeProto()))
+        for name, x in zip(node.output, outputs, strict=True)
+    ]
+
+
+def _light(node: NodeProto) -> NodeProto:
+    """The node with one element in each tensor, since the real ones may be large or elsewhere."""
+    copy = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+    for each in node.attribute:
+        if each.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR):
+            code = each.t.data_type or each.sparse_tensor.values.data_type
+            one = helper.make_tensor("", code, [1], [0])
+            copy.attribute.append(helper.make_attribute("value", one))
+        else:
+            copy.attribute.append(each)
+    return copy
+
+
+def _entering(node: NodeProto, inputs: list[TypeProto]) -> list[TypeProto]:
+    """The types of a subgraph's inputs."""
+    if node.op_type == "Loop":
+        return [_tensor(TensorProto.INT64), _tensor(TensorProto.BOOL), *inputs[2:]]
+    return [
+        x.sequence_type.elem_type
+        if node.op_type == "SequenceMap" and x.HasField("sequence_type")
+        else x
+        for x in inputs
+    ]
+
+
+def _leaving(node: NodeProto, outputs: list[TypeProto]) -> list[TypeProto]:
+    """The types of a node's outputs, given those of its subgraph's."""
+    if node.op_type == "SequenceMap":
+        return list(map(helper.make_sequence_type_proto, outputs))
+    return outputs[1:] if node.op_type == "Loop" else outputs
+
+
+def _tensor(code: int) -> TypeProto:
+    return helper.make_tensor_type_proto(code, None)
+
+
+def _shapeless(declared: TypeProto) -> TypeProto:
+    return _tensor(declared.tensor_type.elem_type) if declared.HasField("tensor_type") else declared

@@ -1,0 +1,222 @@
+"""Choose the type in which each node works and each value is stored.
+
+The assignment settles that for the nodes that compute. A node that only moves data leaves a
+choice, since moving and rounding commute: it works narrow if its data already is, or if all its
+readers would round its results anyway. So a pass backward, from readers to writers, carries the
+rounding of a table up to its initialiser.
+"""
+
+from collections import defaultdict
+from enum import Enum, auto
+
+from narrowcast.analysis.writer.constants import Constants
+from narrowcast.analysis.writer.legality import BFLOAT16_OPSET, FLOAT8_OPSET, admits, first_opset
+from narrowcast.analysis.writer.operations import Operation, Program
+from narrowcast.errors import UnsupportedError
+from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, Format
+from narrowcast.importer.nodes import ABSENT, Name
+from narrowcast.passes.assign import Narrowing, assign
+from narrowcast.passes.options import is_product
+from narrowcast.trace.values import overflows
+
+SMALL = 64
+"""A constant of up to this many elements is a setting rather than a weight, and costs no space."""
+
+
+class Form(Enum):
+    """How a node takes or gives a value."""
+
+    DECLARED = auto()
+    """In the type that it has in the original model."""
+    ROUNDED = auto()
+    CLAMPED = auto()
+    """Rounded as a constant is. Only for values where that makes a difference."""
+    QUANTIZED = auto()
+    """Rounded to the operands' format, and back."""
+    ANY = auto()
+    """However it is stored, since only its shape is read."""
+
+
+class Plan:
+    def __init__(self, program: Program, narrowing: Narrowing) -> None:
+        self.program, self.fmt = program, narrowing.fmt
+        self.operands = narrowing.operands if isinstance(narrowing.operands, Format) else None
+        assignment = assign(program.source.outline, narrowing)
+        self.constants = Constants(program, assignment.constants)
+        self.narrowed = {
+            operation
+            for operation in program.operations
+            if operation.node.source.id in assignment.formats
+            and operation.role in ("compute", "cast", "function")
+            and program.floats([*operation.data, *operation.results])
+        }
+        self.opset = self._oldest_opset()
+        self.settings = self._settings()
+        """The initialisers that stay inputs, which a caller may override."""
+        self.wanted: dict[Name, set[Form]] = defaultdict(set)
+        self.takes: dict[Operation, list[Form]] = {}
+        """For each node that is written, the form of each input."""
+        self.gives: dict[Operation, Form] = {}
+        """For each node that is written, the form of its float results."""
+        self._narrow: set[Name] = set()
+        """The values that have been rounded, and so lose nothing in `fmt`."""
+        self._partly_narrow = set(self.constants.tables)
+        """The values of which some elements are rounded already, or can be stored so."""
+        for operation in program.operations:
+            self._follow(operation)
+        for name in program.main.body.outputs:
+            self._want(name, Form.DECLARED)
+        for operation in reversed(program.operations):
+            self._choose(operation)
+
+    @property
+    def calibrated(self) -> list[str]:
+        """The operands whose scales come from samples."""
+        quantized = (name for name, forms in self.wanted.items() if Form.QUANTIZED in forms)
+        return [str(name) for name in quantized if not self.is_fixed(name)][::-1]
+
+    def is_fixed(self, name: Name) -> bool:
+        """Whether a value is a constant that no caller can change."""
+        origins = self.constants.origins.get(name)
+        return origins is not None and origins.isdisjoint(self.settings)
+
+    def rounding_of(self, name: Name) -> Form:
+        """How a narrowed node takes a value."""
+        dtype = self.program.types.element(name)
+        if not isinstance(dtype, Format) or dtype == self.fmt:
+            return Form.DECLARED
+        is_table = name in self.constants.tables
+        clamps = is_table and overflows(self.constants.extremes(name).largest, self.fmt)
+        return Form.CLAMPED if clamps else Form.ROUNDED
+
+    def form_of(self, name: Name, form: Form) -> Form:
+        """`form`, or the plainer one that comes to the same for this value."""
+        if form == Form.DECLARED:
+            return form
+        rounding = self.rounding_of(name)
+        return form if rounding == Form.CLAMPED else rounding
+
+    def is_copy(self, operation: Operation) -> bool:
+        """Whether a cast has nothing left to do once it has taken its input."""
+        source, result = map(self.program.types.element, (operation.data[0], *operation.results))
+        is_rounding = operation in self.narrowed and result in (FLOAT32, FLOAT64)
+        return isinstance(source, Format) and (is_rounding or source == result)
+
+    def _oldest_opset(self) -> int:
+        needs = [self.program.opsets.get("", 1)]
+        for operation in sorted(self.narrowed, key=lambda x: x.node.source.id):
+            if operation.role == "compute":
+                opset = first_opset(self.program, operation, self.fmt)
+                if opset is None:
+                    raise UnsupportedError(
+                        f"cannot write {operation.node.source} in {self.fmt}: ONNX does not define "
+                        "it for that type. Keep it wide"
+                    )
+                needs.append(opset)
+            needs += [BFLOAT16_OPSET] if self.fmt == BFLOAT16 else []
+            needs += [FLOAT8_OPSET] if self._quantized(operation) else []
+        return max(needs)
+
+    def _settings(self) -> set[Name]:
+        """Old files had to list every weight as an input, and some exporters still do."""
+        source = self.program.source
+        optional = source.optional_inputs if source.proto.ir_version >= 4 else {}
+        return {name for name in optional if self.constants.value(name).size <= SMALL}
+
+    def _quantized(self, operation: Operation) -> list[Name]:
+        """A product's factors, if each is a constant or a value that samples can be taken of."""
+        source, factors = operation.node.source, list(operation.node.inputs[:2])
+        # An attention node's second product is inside it, where no node can be put.
+        is_plain = is_product(source) and "attention" not in source.op.lower()
+        if not (self.operands and is_plain and operation.role == "compute"):
+            return []
+        is_seen = all(isinstance(x, str) or x in self.constants.origins for x in factors)
+        return factors if is_seen and self.program.floats(factors) == factors else []
+
+    def _moves(self, operation: Operation) -> bool:
+        if operation.role == "cast":
+            return operation not in self.narrowed and self.is_copy(operation)
+        return operation.role == "move" and operation.proto.op_type != "BitCast"
+
+    def _data(self, operation: Operation) -> list[Name]:
+        """Its float data. The second input of a CastLike only names a type."""
+        return self.program.floats(operation.data[: 1 if operation.role == "cast" else None])
+
+    def _follow(self, operation: Operation) -> None:
+        results, data = self.program.floats(operation.results), self._data(operation)
+        if operation in self.narrowed:
+            types = set(map(self.program.types.element, results))
+            if operation.role != "cast" or types <= {FLOAT32, FLOAT64}:
+                self._narrow.update(results)
+                self._partly_narrow.update(results)
+        elif self._moves(operation) and data:
+            self._narrow.update(results if self._narrow.issuperset(data) else ())
+            self._partly_narrow.update(() if self._partly_narrow.isdisjoint(data) else results)
+
+    def _choose(self, operation: Operation) -> None:
+        wanted = {form for name in operation.results for form in self._asked_of_writer(name)}
+        if not wanted or self._is_folded(operation, wanted):
+            return
+        if operation in self.narrowed:
+            form = Form.CLAMPED
+            is_narrow = self._narrow.issuperset(self.program.floats(operation.results))
+            self.gives[operation] = Form.ROUNDED if is_narrow else Form.DECLARED
+        else:
+            form = self._moving(operation) if self._moves(operation) else Form.DECLARED
+            self.gives[operation] = form
+        inputs = operation.node.inputs[: 1 if operation.role == "cast" else None]
+        self.takes[operation] = [self._taking(operation, at, form) for at in range(len(inputs))]
+        for name, taken in zip(inputs, self.takes[operation], strict=True):
+            self._want(name, taken)
+        for inner in operation.subgraphs.values():
+            for name in inner.body.outputs:
+                self._want(name, Form.DECLARED)
+
+    def _asked_of_writer(self, name: Name) -> set[Form]:
+        """A quantized weight is stored as such, whichever node would have computed it."""
+        return self.wanted.get(name, set()) - {Form.QUANTIZED}
+
+    def _is_folded(self, operation: Operation, wanted: set[Form]) -> bool:
+        """A move is not, so that a weight and its transpose are stored once."""
+        if self._moves(operation) or Form.DECLARED in wanted or wanted == {Form.ANY}:
+            return False
+        names = [name for name in operation.results if self._asked_of_writer(name)]
+        return all(self.is_fixed(x) and self.constants.growth(x) <= 2 * SMALL for x in names)
+
+    def _moving(self, operation: Operation) -> Form:
+        data, results = self._data(operation), self.program.floats(operation.results)
+        is_legal = operation.role == "cast" or admits(self.program, operation, self.fmt, self.opset)
+        if not is_legal:
+            return Form.DECLARED
+        if data and self._narrow.issuperset(data):
+            return Form.ROUNDED
+        wanted = {form for name in results for form in self._asked_of_writer(name)} - {Form.ANY}
+        if (
+            len(wanted) == 1
+            and self._partly_narrow.issuperset(results)
+            and self._commutes(operation)
+        ):
+            return wanted.pop()
+        return Form.DECLARED
+
+    def _commutes(self, operation: Operation) -> bool:
+        """A node that also gives indices chooses by value, and a training Dropout scales."""
+        if operation.proto.op_type == "Dropout":
+            return not any(operation.node.inputs[2:])
+        return operation.proto.op_type not in ("TopK", "Unique")
+
+    def _taking(self, operation: Operation, at: int, form: Form) -> Form:
+        name = operation.node.inputs[at]
+        if operation.proto.op_type in ("Shape", "Size"):
+            return Form.ANY
+        if form == Form.DECLARED or at in operation.node.positions:
+            return Form.DECLARED
+        if at < 2 and operation in self.narrowed and self._quantized(operation):
+            return Form.QUANTIZED
+        return self.form_of(name, form)
+
+    def _want(self, name: Name, form: Form) -> None:
+        if name != ABSENT:
+            self.wanted[name].add(form)
+            if form == Form.QUANTIZED and not self.is_fixed(name):
+                self.wanted[name].add(self.rounding_of(name))

@@ -1,0 +1,27 @@
+"""Scales and codes for operands in 8 bits. A value is its code times the scale of its tensor."""
+
+import math
+
+import numpy as np
+
+from narrowcast.analysis.writer.weights import Values, extremes, rounded
+from narrowcast.errors import ArgumentError
+from narrowcast.formats import Format
+from narrowcast.formats.rounding import round_to
+
+
+def stored_scale(scale: float, fmt: Format, operands: Format, name: str) -> Values:
+    """ONNX gives a scale the type of its tensor. It is rounded up, so that no more is clipped."""
+    if not (math.isfinite(scale) and scale >= 0):
+        raise ArgumentError(
+            f"expected a finite scale that is not negative for {name!r}; got {scale}"
+        )
+    largest = round_to(np.array(fmt.max / operands.max), fmt, "down")
+    return np.asarray(np.minimum(round_to(np.array(scale or 1.0), fmt, "up"), largest), fmt.dtype)
+
+
+def quantized(weight: Values, fmt: Format, operands: Format, name: str) -> tuple[Values, Values]:
+    """A weight's codes, and the scale that makes its largest magnitude the largest code."""
+    scale = stored_scale(extremes(weight).largest / operands.max, fmt, operands, name)
+    steps = weight.astype(np.float32) / scale.astype(np.float32)
+    return rounded(np.clip(steps, -operands.max, operands.max), operands), scale

@@ -1,0 +1,235 @@
+"""Rewrite a node for a newer opset, so that it means what it meant.
+
+ONNX's own converter copies the weights, drops functions and metadata, and needs shapes that a
+dynamic model does not have. Most versions only admit more types; `_STEPS` has the others.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
+
+from narrowcast.analysis.writer.builder import Nodes
+from narrowcast.analysis.writer.weights import Values, rounded
+from narrowcast.errors import UnsupportedError
+from narrowcast.formats import FLOAT32, DType, Format
+from narrowcast.importer.functions import domain_name
+
+NEWEST_TARGET = 22
+"""The steps go this far, which is where convolutions and pools gain bf16."""
+
+Step = Callable[["Upgrade"], None]
+_STEPS: dict[int, dict[str, Step]] = defaultdict(dict)
+
+
+@dataclass
+class Upgrade:
+    nodes: Nodes
+    node: NodeProto
+    dtype: DType = FLOAT32
+    """The element type of the node's first input."""
+    rank: int | None = None
+    """The rank of its first input, if that is known."""
+    reshaped: tuple[str, str] | None = field(default=None, init=False)
+    """A shape that the node's result must be given, and the name that it then has."""
+
+    def between(self, old: int, new: int) -> None:
+        """Add the node, which is written for opset `old`, as it is written for opset `new`."""
+        for opset in () if domain_name(self.node.domain) else range(old + 1, new + 1):
+            if step := _STEPS[opset].get(self.node.op_type):
+                step(self)
+        self.nodes.written.append(self.node)
+        if self.reshaped:
+            shape, output = self.reshaped
+            self.nodes.add("Reshape", [self.node.output[0], shape], output)
+
+    def pop(self, name: str, default: Any = None) -> Any:
+        """Remove an attribute, and return its value."""
+        for attribute in self.node.attribute:
+            if attribute.name == name:
+                if attribute.ref_attr_name:
+                    raise self.refusal(f"its {name} is an attribute of the function around it")
+                value = helper.get_attribute_value(attribute)
+                self.node.attribute.remove(attribute)
+                return value
+        return default
+
+    def set(self, **attributes: Any) -> None:
+        self.node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
+
+    def constant(self, values: Values, role: str) -> str:
+        return self.nodes.constant(values, f"{self.node.output[0]}_{role}")
+
+    def give(self, at: int, name: str) -> None:
+        self.node.input.extend([""] * (at + 1 - len(self.node.input)))
+        self.node.input[at] = name
+
+    def integers_to_input(self, name: str, at: int) -> None:
+        references = [x for x in self.node.attribute if x.name == name and x.ref_attr_name]
+        if references and references[0].type == AttributeProto.INTS:
+            self.give(at, self.nodes.add("Constant", [], self.nodes.names.fresh(name)))
+            self.nodes.written[-1].attribute.append(references[0])
+            self.nodes.written[-1].attribute[0].name = "value_ints"
+            self.node.attribute.remove(references[0])
+        elif (value := self.pop(name)) is not None:
+            self.give(at, self.constant(np.array(value, np.int64), name))
+
+    def float_to_input(self, name: str, at: int) -> None:
+        if (value := self.pop(name)) is not None:
+            number, dtype = np.array(value, np.float32), self.dtype
+            typed = rounded(number, dtype) if isinstance(dtype, Format) else number.astype(dtype)
+            self.give(at, self.constant(typed, name))
+
+    def refusal(self, reason: str) -> UnsupportedError:
+        node = self.node
+        return UnsupportedError(f"cannot raise the opset of {node.op_type} {node.name!r}: {reason}")
+
+
+def upgrade_all(holder: FunctionProto | GraphProto, nodes: Nodes, old: int, new: int) -> None:
+    """Upgrade the nodes of a function in place."""
+    for original in holder.node:
+        node = NodeProto()
+        node.CopyFrom(original)
+        for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
+            upgrade_all(graph, Nodes(nodes.names), old, new)
+        Upgrade(nodes, node).between(old, new)
+    holder.ClearField("node")
+    holder.node.extend(nodes.written)
+
+
+def _step(opset: int, operators: str) -> Callable[[Step], Step]:
+    def register(step: Step) -> Step:
+        _STEPS[opset].update(dict.fromkeys(operators.split(), step))
+        return step
+
+    return register
+
+
+@_step(9, "BatchNormalization")
+def _always_spatial(upgrade: Upgrade) -> None:
+    if not upgrade.pop("spatial", 1):
+        raise upgrade.refusal("later opsets have no statistics for each position")
+
+
+@_step(9, "Upsample")
+def _scales_as_input(upgrade: Upgrade) -> None:
+    upgrade.give(1, upgrade.constant(np.array(upgrade.pop("scales"), np.float32), "scales"))
+
+
+@_step(10, "Slice")
+def _bounds_as_inputs(upgrade: Upgrade) -> None:
+    for at, name in enumerate(("starts", "ends", "axes"), 1):
+        upgrade.integers_to_input(name, at)
+
+
+@_step(10, "TopK")
+def _count_as_input(upgrade: Upgrade) -> None:
+    upgrade.give(1, upgrade.constant(np.array([upgrade.pop("k")], np.int64), "k"))
+
+
+@_step(11, "Clip")
+def _limits_as_inputs(upgrade: Upgrade) -> None:
+    upgrade.float_to_input("min", 1)
+    upgrade.float_to_input("max", 2)
+
+
+@_step(11, "Pad")
+def _pads_as_inputs(upgrade: Upgrade) -> None:
+    upgrade.integers_to_input("pads", 1)
+    upgrade.float_to_input("value", 2)
+
+
+@_step(11, "Resize")
+def _resize_by_direction(upgrade: Upgrade) -> None:
+    """The nearest pixel was found by rounding up where an axis shrinks, and else down."""
+    node, nodes, mode = upgrade.node, upgrade.nodes, upgrade.pop("mode", b"nearest")
+    upgrade.set(mode=mode)
+    if mode == b"nearest":
+        (x, scales), one = node.input, upgrade.constant(np.ones((), np.float32), "one")
+        region = upgrade.constant(np.zeros(0, np.float32), "roi")
+        inputs = [x, region, nodes.add("Min", [scales, one])]
+        node.input[0] = nodes.add(
+            "Resize", inputs, coordinate_transformation_mode="asymmetric", nearest_mode="ceil"
+        )
+        node.input[1] = nodes.add("Max", [scales, one])
+    _asymmetric_resize(upgrade)
+
+
+@_step(11, "Upsample")
+def _asymmetric_resize(upgrade: Upgrade) -> None:
+    upgrade.node.op_type = "Resize"
+    upgrade.give(2, upgrade.node.input[1])
+    upgrade.give(1, upgrade.constant(np.zeros(0, np.float32), "roi"))
+    upgrade.set(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+@_step(11, "Scatter")
+def _scatter_elements(upgrade: Upgrade) -> None:
+    upgrade.node.op_type = "ScatterElements"
+
+
+@_step(12, "Dropout")
+def _inference_dropout(upgrade: Upgrade) -> None:
+    upgrade.pop("ratio")
+
+
+@_step(13, "Squeeze Unsqueeze ReduceSum")
+@_step(18, "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin")
+@_step(18, "ReduceProd ReduceSumSquare")
+def _axes_as_input(upgrade: Upgrade) -> None:
+    upgrade.integers_to_input("axes", 1)
+
+
+@_step(13, "Split")
+def _sizes_as_input(upgrade: Upgrade) -> None:
+    upgrade.integers_to_input("split", 1)
+
+
+@_step(13, "Softmax LogSoftmax Hardmax")
+def _along_one_axis(upgrade: Upgrade) -> None:
+    """These worked on all the axes from `axis` on, as one."""
+    node, nodes, axis = upgrade.node, upgrade.nodes, upgrade.pop("axis", 1)
+    upgrade.set(axis=-1)
+    if axis != -1 and axis + 1 != upgrade.rank:
+        upgrade.reshaped = nodes.add("Shape", node.input), node.output[0]
+        node.input[0] = nodes.add("Flatten", node.input, axis=axis)
+        node.output[0] = nodes.names.fresh(f"{node.output[0]}_rows")
+
+
+@_step(16, "RoiAlign")
+def _unshifted_regions(upgrade: Upgrade) -> None:
+    upgrade.set(coordinate_transformation_mode="output_half_pixel")
+
+
+@_step(18, "Split")
+def _counted_split(upgrade: Upgrade) -> None:
+    if not any(upgrade.node.input[1:]):
+        upgrade.set(num_outputs=len(upgrade.node.output))
+
+
+@_step(20, "DFT")
+def _axis_as_input(upgrade: Upgrade) -> None:
+    upgrade.give(2, upgrade.constant(np.array(upgrade.pop("axis", 1), np.int64), "axis"))
+
+
+@_step(20, "GridSample")
+def _modes_of_any_rank(upgrade: Upgrade) -> None:
+    upgrade.set(mode=upgrade.pop("mode", b"linear").removeprefix(b"bi"))
+
+
+@_step(21, "GroupNormalization")
+def _weights_for_each_channel(upgrade: Upgrade) -> None:
+    """It had a scale and a bias for each group."""
+    node, nodes, groups = upgrade.node, upgrade.nodes, upgrade.pop("num_groups")
+    upgrade.set(num_groups=groups)
+    channels = nodes.add("Shape", node.input[:1], start=1, end=2)
+    repeats = nodes.add("Div", [channels, upgrade.constant(np.array([groups], np.int64), "groups")])
+    column = upgrade.constant(np.array([-1, 1], np.int64), "column")
+    for at in (1, 2):
+        spread = nodes.add("Expand", [nodes.add("Reshape", [node.input[at], column]), repeats])
+        node.input[at] = nodes.add("Reshape", [spread, channels])

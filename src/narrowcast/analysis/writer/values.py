@@ -1,0 +1,131 @@
+"""Write each value in every form that its readers want, right where it is defined.
+
+So there is one cast for each value and type, and every subgraph that reads the value sees it.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from narrowcast.analysis.writer.builder import Initializers, Names, Nodes
+from narrowcast.analysis.writer.element_types import local_name, type_code
+from narrowcast.analysis.writer.plan import SMALL, Form, Plan
+from narrowcast.analysis.writer.quantization import quantized, stored_scale
+from narrowcast.analysis.writer.upgrades import Upgrade
+from narrowcast.analysis.writer.weights import Values, rounded, tensor_of
+from narrowcast.formats import FLOAT32, DType
+from narrowcast.importer.nodes import ABSENT, Name
+
+_NARROW = (Form.ROUNDED, Form.CLAMPED)
+
+
+class ValueWriter:
+    def __init__(
+        self, plan: Plan, names: Names, initializers: Initializers, scales: Mapping[str, float]
+    ) -> None:
+        self._plan, self._names, self._initializers = plan, names, initializers
+        self._scales = scales
+        self._written: dict[Name, dict[Form, str]] = {ABSENT: dict.fromkeys(Form, "")}
+        self._interface = {*plan.program.main.body.outputs, *plan.settings}
+
+    def read(self, name: Name, form: Form) -> str:
+        forms = self._written[name]
+        return next(iter(forms.values())) if form == Form.ANY else forms[form]
+
+    def dtype(self, name: Name, form: Form) -> DType:
+        declared = self._plan.program.types.element(name) or FLOAT32
+        return declared if form == Form.DECLARED else self._plan.fmt
+
+    def reserve(self, name: Name, form: Form) -> str:
+        """The name under which a node gives a value: its own, unless an output needs that."""
+        if name == ABSENT:
+            return ""
+        return self._name(name, self._plan.form_of(name, form))
+
+    def derive(self, nodes: Nodes, name: Name) -> None:
+        """Add the forms that are wanted of a value, and that it was not given in."""
+        wanted, written = self._plan.wanted.get(name, set()), self._written[name]
+        for form in (Form.DECLARED, *_NARROW):
+            if form in wanted and form not in written:
+                source = self.read(name, Form.ANY)
+                source = self._clamped(nodes, name, source) if form == Form.CLAMPED else source
+                to = type_code(self.dtype(name, form))
+                nodes.add("Cast", [source], self._name(name, form), to=to)
+        if Form.QUANTIZED in wanted:
+            written[Form.QUANTIZED] = self._quantized(nodes, name)
+
+    def literal(self, nodes: Nodes, name: Name, origin: NodeProto | None = None) -> None:
+        """Store a constant. A small one stays a Constant node if `origin` was one."""
+        wanted, self._written[name] = self._plan.wanted.get(name, set()), {}
+        if not (wanted or name in self._interface):
+            return
+        values = self._plan.constants.value(name)
+        forms = [form for form in (Form.DECLARED, *_NARROW) if form in wanted]
+        is_shared_weight = Form.DECLARED in wanted and values.size > SMALL
+        if name in self._plan.settings or is_shared_weight or (Form.ANY in wanted and not forms):
+            forms = [Form.DECLARED]
+        for form in forms:
+            self._store(nodes, name, form, origin if values.size <= SMALL else None)
+        self.derive(nodes, name)
+
+    def _store(self, nodes: Nodes, name: Name, form: Form, origin: NodeProto | None) -> None:
+        values = self._plan.constants.value(name)
+        if form != Form.DECLARED:
+            values = rounded(values, self._plan.fmt, clamp=form == Form.CLAMPED)
+        is_first, stored = not self._written[name], self._name(name, form)
+        if origin and is_first:
+            value = tensor_of(values)
+            nodes.written.append(
+                helper.make_node("Constant", [], [stored], origin.name, value=value)
+            )
+        elif name in self._interface:
+            self._initializers.add(values, stored)
+        else:  # A subgraph's constant moves to the main graph, where its name may be taken.
+            stored = stored if isinstance(name, str) else self._names.fresh(stored)
+            self._written[name][form] = self._initializers.shared(values, stored)
+
+    def _name(self, name: Name, form: Form) -> str:
+        written = self._written.setdefault(name, {})
+        has_own_name = form == Form.DECLARED if name in self._interface else not written
+        if has_own_name:
+            written[form] = local_name(name)
+        else:
+            written[form] = self._names.fresh(f"{local_name(name)}_{self.dtype(name, form)}")
+        return written[form]
+
+    def _clamped(self, nodes: Nodes, name: Name, source: str) -> str:
+        """Clamp at run time what is also read wide, or is not stored at all."""
+        plan = self._plan
+
+        def clipped(limit: float) -> str:
+            output = self._names.fresh(f"{source}_clamped")
+            node = helper.make_node("Clip", [source], [output], output, min=-limit, max=limit)
+            Upgrade(nodes, node, self.dtype(name, Form.DECLARED)).between(7, plan.opset)
+            return output
+
+        if not plan.constants.extremes(name).has_infinity:
+            return clipped(plan.fmt.max)
+        # An Inf stays. This term is +0 for all else, and needs no operator that old opsets lack.
+        excess = nodes.add("Sub", [clipped(FLOAT32.max), source])
+        return nodes.add("Sub", [clipped(plan.fmt.max), excess])
+
+    def _quantized(self, nodes: Nodes, name: Name) -> str:
+        plan, text = self._plan, local_name(name)
+        assert plan.operands
+
+        def stored(values: Values, suffix: str) -> str:
+            return self._initializers.shared(values, self._names.fresh(f"{text}_{suffix}"))
+
+        if plan.is_fixed(name):
+            weight = rounded(plan.constants.value(name), plan.fmt, clamp=True)
+            codes, scale = quantized(weight, plan.fmt, plan.operands, text)
+        else:
+            codes, scale = None, stored_scale(self._scales[text], plan.fmt, plan.operands, text)
+        grid = [stored(scale, "scale"), stored(np.zeros((), plan.operands.dtype), "zero_point")]
+        if codes is None:
+            source = self.read(name, plan.rounding_of(name))
+            coded = nodes.add("QuantizeLinear", [source, *grid], self._names.fresh(f"{text}_codes"))
+        else:
+            coded = stored(codes, "codes")
+        return nodes.add("DequantizeLinear", [coded, *grid], self._names.fresh(f"{text}_quantized"))

@@ -1,0 +1,52 @@
+"""Round weights as `narrow` rounds constants, and store them in ONNX tensors."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, numpy_helper
+
+from narrowcast.formats import FLOAT32, FLOAT64, Format
+from narrowcast.formats.rounding import round_to
+from narrowcast.ir import Node
+
+Values = NDArray[Any]
+
+
+class Extremes(NamedTuple):
+    largest: float
+    """The largest finite magnitude."""
+    has_infinity: bool
+
+
+def values_of(literal: Node) -> Values:
+    """A view of a constant, in the NumPy or ml_dtypes type that ONNX knows it by."""
+    dtype = literal.dtype
+    data: Values = literal["value"].data
+    return data.view(dtype.dtype if isinstance(dtype, Format) else dtype)
+
+
+def extremes(values: Values) -> Extremes:
+    if values.dtype not in (FLOAT32.dtype, FLOAT64.dtype):
+        values = values.astype(np.float32)
+    largest = max(values.max(initial=0), -values.min(initial=0))
+    if np.isfinite(largest):
+        return Extremes(float(largest), False)
+    finite = np.abs(values).max(initial=0, where=np.isfinite(values))
+    return Extremes(float(finite), bool(np.isinf(values).any()))
+
+
+def rounded(values: Values, fmt: Format, *, clamp: bool = False) -> Values:
+    """One rounding to nearest. With `clamp`, a finite value stays finite."""
+    if values.dtype == np.float64:  # ml_dtypes would go through float32, and round twice.
+        exact = np.where(np.isinf(values), values, round_to(values, fmt, saturate=clamp))
+        return exact.astype(fmt.dtype)
+    values = values.astype(np.float32, copy=False)
+    if clamp:
+        values = np.where(np.isinf(values), values, np.clip(values, -fmt.max, fmt.max))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype(fmt.dtype)
+
+
+def tensor_of(values: Values, name: str = "") -> TensorProto:
+    return numpy_helper.from_array(values, name)

@@ -1,0 +1,73 @@
+"""Write a narrowed model, and check what must hold for every file that is written."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+from onnx_models import onnxruntime_session
+
+import narrowcast as nc
+from narrowcast.analysis.writer import unwritable, write
+from narrowcast.api.narrow import narrowed_by
+from narrowcast.formats import as_format
+from narrowcast.passes.assign import Narrowing
+
+GENERATOR = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return GENERATOR.standard_normal(shape, np.float32)
+
+
+def narrowing_for(model, fmt, keep=(), kept_ids=frozenset(), operands=None):
+    fmt = as_format(fmt)
+    kept = unwritable(model, fmt) | kept_ids
+    return Narrowing(fmt, tuple(keep), kept_ids=kept, operands=operands and as_format(operands))
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        one, other = np.asarray(actual[name]), np.asarray(expected[name])
+        assert (one.dtype, one.shape) == (other.dtype, other.shape)
+        is_nan = (one != one) & (other != other)
+        assert one[~is_nan].tobytes() == other[~is_nan].tobytes(), (name, one, other)
+
+
+def checked(source, feeds, fmt="f16", *, device="reference", in_onnxruntime=True, **options):
+    """The written file, once it is known to be valid and to give the bits of `narrow`."""
+    model = nc.onnx.load(source, device=device)
+    narrowing = narrowing_for(model, fmt, **options)
+    written = write(model, narrowing)
+    onnx.checker.check_model(written, full_check=True)
+    loaded = nc.onnx.load(written, device=device)
+    assert loaded.inputs == model.inputs
+    assert_same_bits(loaded(feeds), narrowed_by(model, narrowing)(feeds))
+    casts = Counter(
+        (x.input[0], x.attribute[0].i) for x in added_casts(written, model.source.proto)
+    )
+    assert max(casts.values(), default=1) == 1
+    if fmt == "f16" and in_onnxruntime:
+        onnxruntime_session(written).run(None, feeds)
+    return written
+
+
+def added_casts(written, original):
+    names = {node.name for node in original.graph.node}
+    return [x for x in written.graph.node if x.op_type == "Cast" and x.name not in names]
+
+
+def operators(proto):
+    return [node.op_type for node in proto.graph.node if node.op_type != "Constant"]
+
+
+def weights(proto):
+    return {each.name: onnx.numpy_helper.to_array(each) for each in proto.graph.initializer}
+
+
+def weight_types(proto):
+    return {name: values.dtype.name for name, values in weights(proto).items()}
+
+
+def opset(proto):
+    return next(each.version for each in proto.opset_import if not each.domain)
