@@ -89,6 +89,23 @@ def test_flush_to_zero_in_the_process_changes_nothing(set_threads):
     assert after[7] & 0x8040 == 0x8040
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="uses SIGALRM")
+@pytest.mark.parametrize("shape", [(), (100,)])
+def test_a_loop_that_never_ends_can_be_interrupted(shape):
+    output = run_python(f"""
+        import signal
+        spin = nc.jit(lambda x: nc.while_loop(lambda x: (x > 0).all(), lambda x: x * 1, x))
+        spin(np.zeros({shape}))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            spin(np.ones({shape}))
+        except KeyboardInterrupt:
+            print("interrupted", spin(np.zeros({shape})).sum())
+    """)
+    assert output == ["interrupted", "0.0"]
+
+
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", 10**6])
 def test_a_bad_thread_count(count):
     with pytest.raises(ValueError, match="number of threads"):
@@ -97,7 +114,7 @@ def test_a_bad_thread_count(count):
 
 def test_a_result_too_large_for_memory():
     with pytest.raises(MemoryError, match="cannot allocate") as caught:
-        np.broadcast_to(nc.asarray(1.0), (2**28, 2**28))
+        np.broadcast_to(nc.asarray(1.0), (2**28, 2**28)).copy()
     assert isinstance(caught.value, nc.Error)
 
 

@@ -8,6 +8,7 @@ from narrowcast.codegen.entry import Entry, Operand
 from narrowcast.codegen.reduce import emit_reduce, emit_running
 from narrowcast.codegen.rows import Row
 from narrowcast.codegen.sort import emit_sort
+from narrowcast.codegen.values import Value
 from narrowcast.schedule.kernels import (
     DotKernel,
     Kernel,
@@ -18,6 +19,9 @@ from narrowcast.schedule.kernels import (
     SortKernel,
 )
 from narrowcast.targets import Target
+
+_TRIPS_AT_A_TIME = 2**16
+"""A loop kernel then returns and is launched again, so that the runner can pause."""
 
 
 def emit_kernel(kernel: Kernel, target: Target, name: str = "kernel") -> Builder:
@@ -71,7 +75,13 @@ def _emit_loop(entry: Entry, kernel: LoopKernel) -> None:
 
     operands = [[placed(operand) for operand in entry.operands(body)] for body in kernel.bodies]
     flag = operands[-1][-1].base
-    with builder.repeat_while(lambda: flag.load().differs(0) & entry.is_healthy()):
+    trips = builder.variable(0)
+
+    def goes_on() -> Value:
+        return flag.load().differs(0) & (trips.get() < _TRIPS_AT_A_TIME) & entry.is_healthy()
+
+    with builder.repeat_while(goes_on):
+        trips.set(trips.get() + 1)
         checks = 0
         for body, its_operands in zip(kernel.bodies, operands, strict=True):
             Row(entry, body, its_operands, scalar=True, first_check=checks).evaluate(zero, None)

@@ -54,6 +54,8 @@ class Seat(IntEnum):
 
 INSTRUCTION_WORDS, SEAT_WORDS = 6, 16
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)
+_JUMPS_AT_A_TIME = 64
+"""A run then pauses, so that Python can act on Ctrl-C even in a loop that never ends."""
 _SPINS = 8192
 """About 0.2 ms: longer than the gap between two launches of a run, and too short to notice."""
 
@@ -71,23 +73,29 @@ def runner_module(target: Target) -> str:
 def _emit_run(target: Target, launch: Builder) -> Builder:
     builder = Builder(target, "run", 3)
     first, frame_address, pool = builder.parameters
-    frame, counter = builder.at(frame_address), builder.variable(0)
+    frame = builder.at(frame_address)
+    counter, jumps = builder.variable(frame[Frame.RESUME]), builder.variable(0)
 
     def address() -> Value:
         return first + counter.get() * (8 * INSTRUCTION_WORDS)
 
-    def goes_on() -> Value:
+    def is_unfinished() -> Value:
         return builder.at(address())[0].differs(Opcode.HALT) & _is_healthy(frame)
+
+    def goes_on() -> Value:
+        return is_unfinished() & (jumps.get() < _JUMPS_AT_A_TIME)
 
     with _default_float_environment(builder), builder.repeat_while(goes_on):
         here = address()
         opcode, operand = builder.at(here)[0], builder.at(here)[1]
+        jumps.set(jumps.get() + opcode.equals(Opcode.JUMP).convert(I64))
         counter.set(opcode.equals(Opcode.JUMP).select(operand, counter.get() + 1))
         with builder.when(opcode.equals(Opcode.LAUNCH)):
             builder.invoke(launch, here, frame_address, pool)
         with builder.when(opcode.equals(Opcode.JUMP_UNLESS)):
             flag = builder.at(frame[Frame.ARENA] + builder.at(here)[2], BYTE).load()
             counter.set(flag.equals(0).select(operand, counter.get()))
+    frame[Frame.RESUME] = is_unfinished().select(counter.get(), -1)
     return builder
 
 

@@ -10,7 +10,7 @@ from narrowcast.codegen.runner import INSTRUCTION_WORDS, Opcode
 from narrowcast.formats import Data, storage
 from narrowcast.ir import Node, index_error
 from narrowcast.runtime.loader import Library
-from narrowcast.runtime.memory import address_of, allocate, workspace
+from narrowcast.runtime.memory import address_of, allocate, keep_workspace, workspace
 from narrowcast.runtime.pool import ThreadPool, thread_count
 from narrowcast.schedule.access import Access, Buffer
 from narrowcast.schedule.calls import Call
@@ -55,15 +55,18 @@ class Executable:
     def _run(self, arguments: Sequence[Data], entries: list[int]) -> tuple[list[Data], list[float]]:
         threads = min(thread_count(), self._most_threads)
         outputs = [allocate(shape, dtype) for shape, dtype in self._outputs]
-        _memory, arena = workspace(self.program.arena_bytes + threads * self._scratch_bytes)
+        memory, arena = workspace(self.program.arena_bytes + threads * self._scratch_bytes)
         scratch = arena + self.program.arena_bytes
-        header = (0, 0, threads, scratch, self._scratch_bytes, 0, arena)  # As `Frame` lists them.
+        header = (0, 0, threads, scratch, self._scratch_bytes, 0, 0, arena)  # See `Frame`.
         frame = self._frame_type(*header, *map(address_of, arguments), *(at for _, at in outputs))
         seconds = []
         for entry in entries:
             start = time.perf_counter()
-            self._pool.run(entry, frame, threads)
+            frame[Frame.RESUME] = 0
+            while frame[Frame.RESUME] >= 0:
+                self._pool.run(entry, frame, threads)
             seconds.append(time.perf_counter() - start)
+        keep_workspace(memory, arena)
         if frame[Frame.STATUS]:
             raise index_error(self._checks[frame[Frame.STATUS]], frame[Frame.DETAIL])
         return [output for output, _ in outputs], seconds

@@ -34,11 +34,13 @@ def allocate(shape: Shape, dtype: np.dtype[Any]) -> tuple[Data, int]:
 
 
 def workspace(nbytes: int) -> tuple[Data, int]:
-    """Memory for one run on this thread, and its address. Nothing in it survives the run."""
-    kept: tuple[Data, int] | None = getattr(_threads, "workspace", None)
+    """Memory for one run, and its address. A signal handler's run, meanwhile, gets its own."""
+    kept: tuple[Data, int] | None = vars(_threads).pop("workspace", None)
     if kept is not None and kept[0].size >= nbytes:
         return kept
-    fresh = allocate((nbytes,), np.dtype(np.uint8))
-    if nbytes <= WORKSPACE_KEPT:
-        _threads.workspace = fresh
-    return fresh
+    return allocate((nbytes,), np.dtype(np.uint8))
+
+
+def keep_workspace(memory: Data, address: int) -> None:
+    if memory.size <= WORKSPACE_KEPT:
+        _threads.workspace = memory, address

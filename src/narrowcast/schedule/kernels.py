@@ -31,10 +31,12 @@ class Frame(IntEnum):
     THREADS = 2
     SCRATCH = 3
     SCRATCH_BYTES = 4
-    ABSOLUTE = 5
+    RESUME = 5
+    """The instruction at which a run that has paused goes on, or -1 once it is over."""
+    ABSOLUTE = 6
     """Always zero: the slot of an operand whose offset is its address."""
-    ARENA = 6
-    ARRAYS = 7
+    ARENA = 7
+    ARRAYS = 8
 
 
 Step = Literal["same", "next", "strided"]
@@ -95,7 +97,7 @@ class SortKernel:
 
 @dataclass(frozen=True)
 class LoopKernel:
-    """Runs its bodies in order, on one element each, until the last one has stored false."""
+    """Runs its bodies in order, on one element each, until the last one stores false or time is up."""
 
     bodies: tuple[Body, ...]
     registers: tuple[int | None, ...]

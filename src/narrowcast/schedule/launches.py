@@ -123,7 +123,7 @@ class Launcher:
         planned: list[_Group | Step] = []
         for step in fuse_tails(steps, self.uses):
             if isinstance(step, Loop) and (body := _scalar_stages(step.body)):
-                planned.append(_Group(ScalarLoopStage(body)))
+                planned.append(Loop(step.flag, [self._launch(_Group(ScalarLoopStage(body)))]))
             elif isinstance(step, Loop):
                 planned.append(Loop(step.flag, self.plan(step.body)))
             elif isinstance(step, Branch):
