@@ -95,6 +95,8 @@ def test_like_numpy(call, device):
         ("x[:, [4]]", IndexError, "index 4 is out of range in getitem at <string>:1.*-4 to 3"),
         ("np.take(x[:0], [0], 0)", IndexError, "empty axis"),
         ("np.concatenate([x, x.T])", ValueError, "differ only along axis 0"),
+        ("np.broadcast_to(x, (2**70, 3, 4, 5))[0]", MemoryError, "the limit is"),
+        ("x[(None,) * 70]", ValueError, "at most 64 axes"),
         ("x & x", TypeError, "got float64"),
         ("x + 1j", TypeError, "complex128"),
         ("x.astype(np.int8) + 300", OverflowError, "int8 holds; got 300"),

@@ -114,7 +114,7 @@ def test_a_bad_thread_count(count):
 
 def test_a_result_too_large_for_memory():
     with pytest.raises(MemoryError, match="cannot allocate") as caught:
-        np.broadcast_to(nc.asarray(1.0), (2**28, 2**28)).copy()
+        np.broadcast_to(nc.asarray(1.0), (2**24, 2**24)).copy()
     assert isinstance(caught.value, nc.Error)
 
 

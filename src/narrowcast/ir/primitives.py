@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.errors import CompilerError, IndexRangeError
+from narrowcast.errors import AllocationError, CompilerError, IndexRangeError, ShapeError
 from narrowcast.formats import BOOL, INT64, UINT32, Data, DType, Format, kind, storage, widens
 from narrowcast.ir.graph import Composite, Constant, Graph, Node, Shape, Source, TensorType
 from narrowcast.ir.mode import current_mode
@@ -47,12 +47,26 @@ VIEWS = frozenset(["reshape", "transpose", "broadcast", "slice", "window"])
 BUNDLES = frozenset(["call", "cond", "loop"])
 """Primitives with several results, which `result` nodes pick out."""
 
+MOST_AXES, MOST_ELEMENTS = 64, 2**48
+
 _NO_VALUE = TensorType(BOOL, ())
 
 
 def make(op: str, *inputs: Node, source: Source | None = None, **attributes: Any) -> Node:
     dtype, shape = RULES[op](*inputs, **attributes)
+    if op not in ELEMENTWISE:
+        _check_limits(shape)
     return Node(op, inputs, attributes, dtype, shape, current_mode(), source)
+
+
+def _check_limits(shape: Shape) -> None:
+    """A view needs no memory, so nothing else would stop one whose offsets overflow 64 bits."""
+    if len(shape) > MOST_AXES:
+        raise ShapeError(f"expected at most {MOST_AXES} axes; got {len(shape)}")
+    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
+        raise AllocationError(
+            f"cannot allocate an array of shape {shape}; the limit is 2**48 elements"
+        )
 
 
 def constant(data: Data, dtype: DType) -> Node:
