@@ -1,16 +1,41 @@
 """A model or a function, seen in the same way: samples go in, and named outputs come out."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
+from narrowcast.analysis.statistics import converted
 from narrowcast.api.feeds import conform_feeds
 from narrowcast.api.model import Model
 from narrowcast.api.narrow import as_jitted, narrowed_by
 from narrowcast.api.programs import Programs, Traced
-from narrowcast.ir import Graph
+from narrowcast.importer.nodes import Known
+from narrowcast.ir import Graph, Outline, TensorType
 from narrowcast.passes.assign import Assignment, Narrowing, assign, outline_of
-from narrowcast.trace import Stored
-from narrowcast.trace.tree import flatten
+from narrowcast.trace import Stored, stored
+from narrowcast.trace.tree import flatten, unflatten
+
+Value = TypeVar("Value")
+
+
+class Evaluator(Protocol[Value]):
+    """A way to run graphs, on values that may be more than arrays."""
+
+    def given(self, array: Stored) -> Value: ...
+
+    def array(self, value: Value) -> Stored:
+        """The array that decides shapes and branches."""
+
+    def run(self, graph: Graph, arguments: list[Value]) -> list[Value]: ...
+
+
+class Bound(NamedTuple):
+    """A program with one sample."""
+
+    outline: Outline
+    run: Callable[[Evaluator[Any]], list[Any]]
+    """Gives the outputs, flat."""
 
 
 class Subject:
@@ -57,9 +82,50 @@ class Subject:
             return assign(source.outline_given(sample.keys() & source.optional_inputs), narrowing)
         return assign(outline_of(graph), narrowing)
 
+    def bound(self, sample: Any) -> Bound:
+        if isinstance(model := self.program, Model):
+            given = conform_feeds(model.source, sample)
+            outline = model.source.outline_given(given)
+            return Bound(outline, lambda evaluator: _run_segments(model, given, evaluator))
+        ((graph, arrays),) = self.graphs(sample)
+        return Bound(
+            outline_of(graph),
+            lambda evaluator: evaluator.run(graph, list(map(evaluator.given, arrays))),
+        )
+
+
+def _run_segments(model: Model, given: dict[str, Any], evaluator: Evaluator[Value]) -> list[Value]:
+    segments = model.source.segments
+    types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
+    segment = segments.first(types, tuple(model.outputs))
+    arguments = [evaluator.given(stored(x)) for x in given.values()]
+    while True:
+        graph = segment.graph
+        results = evaluator.run(model._narrowed(graph, tuple(given)), arguments)
+        if not (split := segment.split):
+            return results
+        values = dict(zip((*graph.inputs, *graph.outputs), (*arguments, *results), strict=True))
+        answers = []
+        for node in split.asked:
+            answers.append(Known.of(*converted(evaluator.array(values[node]), node.dtype)[:2]))
+        segment = segments.following(split, answers)
+        arguments = [values[node] for node in split.carried]
+
 
 def _arguments(sample: Any) -> tuple[Any, ...]:
     return sample if isinstance(sample, tuple) else (sample,)
+
+
+def snapshot(sample: Any) -> Any:
+    """A sample that outlasts its iterator's next step, which may fill the same buffers again."""
+    leaves, structure = flatten(dict(sample) if isinstance(sample, Mapping) else sample)
+    return unflatten(map(_copied, leaves), structure)
+
+
+def _copied(leaf: Any) -> Any:
+    if hasattr(leaf, "shape") and hasattr(leaf, "copy"):
+        return leaf.copy()
+    return np.array(leaf) if hasattr(leaf, "__array__") else leaf
 
 
 def run_graph(graph: Graph, arguments: list[Stored]) -> list[Stored]:

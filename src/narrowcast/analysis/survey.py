@@ -1,0 +1,221 @@
+"""Run a program wide and narrow side by side, and keep a few numbers about each operation.
+
+Each operation runs three times: wide on the wide run's operands, narrow on those, which gives its
+own error, and narrow on the narrow run's. The wide run decides shapes, branches and trip counts.
+Nothing is kept of a value once its last reader has run, nor of a sample once it is through.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from narrowcast.analysis.hazards import Hazards, Origins, Reading
+from narrowcast.analysis.metrics import worst
+from narrowcast.analysis.report import Operation
+from narrowcast.analysis.statistics import Extent, extent, relative_error
+from narrowcast.analysis.steps import step_through
+from narrowcast.analysis.subject import Bound
+from narrowcast.analysis.versions import NARROW, Body, Plan, Versions, computes, rounded_operands
+from narrowcast.errors import IndexRangeError
+from narrowcast.formats import Format, storage
+from narrowcast.ir import Graph, Node
+from narrowcast.trace import Stored, stored
+
+EVERY_TRIP_UNTIL = 256
+"""Later trips of a loop are surveyed ever more sparsely, and the last one always."""
+
+
+@dataclass(eq=False)
+class Pair:
+    """One value, in the wide run and in the narrow one."""
+
+    wide: Stored
+    narrow: Stored
+    makers: frozenset[int] = frozenset()
+    """The operations that computed its elements."""
+    origins: Origins = field(default_factory=frozenset)
+
+    @cached_property
+    def extent(self) -> Extent:
+        return extent(self.wide)
+
+    @cached_property
+    def error(self) -> float | None:
+        if self.narrow is self.wide:
+            return 0.0
+        return relative_error(self.narrow, self.wide, self.extent.peak)
+
+
+class Survey:
+    def __init__(self, versions: Versions) -> None:
+        self.versions = versions
+        self.operations: dict[int, Operation] = {}
+        self.readers: defaultdict[int, set[int]] = defaultdict(set)
+        """For each operation, the narrow ones that compute with its results."""
+        self.hazards = Hazards()
+        self.skipped_trips = False
+        self._everything: Plan = {}
+        self._formats: set[Format] = set()
+
+    def add(self, bound: Bound) -> None:
+        self.versions.assign(bound.outline)
+        self._everything = {step.source.id: NARROW for step in bound.outline.steps if step.source}
+        bound.run(self)
+
+    def given(self, array: Stored) -> Pair:
+        held = self.versions.held(array)
+        return Pair(held, held)
+
+    def array(self, value: Pair) -> Stored:
+        return value.wide
+
+    def run(self, graph: Graph, arguments: list[Pair]) -> list[Pair]:
+        constants = self.versions.constants(graph)
+
+        def step(node: Node, operands: list[Pair]) -> Sequence[Pair]:
+            if node.op == "cond":
+                taken = node["if_true" if operands[0].wide.data else "if_false"]
+                return self.run(taken, operands[1:])
+            if node.op == "loop":
+                return self._loop(node, operands)
+            return self._operation(node, operands, constants)
+
+        return step_through(graph, arguments, self.given, step)
+
+    def _operation(self, node: Node, operands: list[Pair], constants: set[Node]) -> list[Pair]:
+        fmt, given = self.versions.format_of(node), [x.wide for x in operands]
+        wide = self.versions.run(node, given, constants, {})
+        own = narrow = self._narrow(node, given, constants, wide) if fmt else wide
+        if any(x.narrow is not x.wide for x in operands):
+            narrow = self._narrow(node, [x.narrow for x in operands], constants, own)
+        if not (node.source and computes(node)) or node in constants:
+            return _moved(operands, wide, narrow)
+
+        source = node.source
+        values = [Pair(*both, frozenset([source.id])) for both in zip(wide, narrow, strict=True)]
+        own_error = worst(
+            x.error if mine is x.narrow else relative_error(mine, x.wide, x.extent.peak)
+            for mine, x in zip(own, values, strict=True)
+        )
+        rounded = [(operands[at], node.inputs[at] in constants) for at in rounded_operands(node)]
+        self._record(
+            Operation(
+                id=source.id,
+                node=source.name,
+                op=source.op,
+                fmt=fmt,
+                peak=max((x.extent.peak for x in values), default=0.0),
+                smallest=_least(x.extent.smallest for x in values),
+                operand_peak=max((x.extent.peak for x, fixed in rounded if not fixed), default=0.0),
+                own_error=own_error,
+                inherited_error=worst(x.error for x in operands),
+                total_error=worst(x.error for x in values),
+            )
+        )
+        origins: Origins = frozenset().union(*(x.origins for x in operands))
+        if fmt:
+            self._formats.add(fmt)
+            readings = [Reading(x.extent, fixed, x.origins) for x, fixed in rounded]
+            extents = [x.extent for x in values]
+            origins = self.hazards.watch(source, fmt, readings, extents, own_error is None)
+            for maker in frozenset().union(*(x.makers for x in operands)):
+                self.readers[maker].add(source.id)
+        for value in values:
+            value.origins = origins
+        return values
+
+    def _narrow(
+        self, node: Node, operands: list[Stored], constants: set[Node], otherwise: list[Stored]
+    ) -> list[Stored]:
+        try:
+            return self.versions.run(node, operands, constants, self._everything)
+        except IndexRangeError:  # The narrow run itself may never take this branch or trip.
+            return otherwise
+
+    def _record(self, new: Operation) -> None:
+        old = self.operations.get(new.id, new)
+        self.operations[new.id] = replace(
+            new,
+            fmt=old.fmt or new.fmt,
+            peak=max(old.peak, new.peak),
+            smallest=_least([old.smallest, new.smallest]),
+            operand_peak=max(old.operand_peak, new.operand_peak),
+            own_error=worst([old.own_error, new.own_error]),
+            inherited_error=worst([old.inherited_error, new.inherited_error]),
+            total_error=worst([old.total_error, new.total_error]),
+        )
+
+    def _loop(self, loop: Node, operands: list[Pair]) -> list[Pair]:
+        body, count, trips = loop["body"], loop["carries"], loop["trips"]
+        go, *rest = operands
+        end = count + loop["scanned"]
+        carried, scanned, invariant = rest[:count], rest[count:end], rest[end:]
+        stacks = [self._stack(row, trips) for row in body.outputs[count + 1 :]]
+        unwatched = self.versions.compiled(body, {}), self.versions.compiled(body, self._everything)
+        for trip in itertools.count() if trips is None else range(trips):
+            if not go.wide.data:
+                break
+            counter = self.given(stored(np.array(trip, np.int64)))
+            arguments = [counter, *carried, *(_row(x, trip) for x in scanned), *invariant]
+            outputs = None
+            if not _is_watched(trip) and trip + 1 != trips:
+                outputs = self._unwatched_trip(unwatched, arguments, count)
+            go, *outputs = outputs or self.run(body, arguments)
+            carried = outputs[:count]
+            for stack, row in zip(stacks, outputs[count:], strict=True):
+                stack.wide.data[trip], stack.narrow.data[trip] = row.wide.data, row.narrow.data
+                stack.makers, stack.origins = row.makers, stack.origins | row.origins
+        return [*carried, *stacks]
+
+    def _unwatched_trip(
+        self, bodies: tuple[Body, Body], arguments: list[Pair], count: int
+    ) -> list[Pair] | None:
+        """None if the trip needs a look after all: it is the last, or it spoils a value."""
+        wide = bodies[0]([x.wide for x in arguments])
+        try:
+            narrow = bodies[1]([x.narrow for x in arguments])
+        except IndexRangeError:
+            return None
+        if not wide[0].data:
+            return None
+        outputs = _moved(arguments, wide, narrow)
+        pairs = zip(arguments[1 : count + 1], outputs[1:], strict=False)
+        if any(self._gets_spoiled(old, new) for old, new in pairs):
+            return None
+        self.skipped_trips = True
+        return outputs
+
+    def _gets_spoiled(self, old: Pair, new: Pair) -> bool:
+        passes_a_limit = any(old.extent.peak <= fmt.max < new.extent.peak for fmt in self._formats)
+        return passes_a_limit or (new.error is None and old.error is not None)
+
+    def _stack(self, row: Node, trips: int) -> Pair:
+        wide, narrow = (
+            self.versions.held(Stored(np.zeros((trips, *row.shape), storage(row.dtype)), row.dtype))
+            for _ in range(2)
+        )
+        return Pair(wide, narrow)
+
+
+def _moved(operands: list[Pair], wide: list[Stored], narrow: list[Stored]) -> list[Pair]:
+    makers = frozenset[int]().union(*(x.makers for x in operands))
+    origins: Origins = frozenset().union(*(x.origins for x in operands))
+    return [Pair(*both, makers, origins) for both in zip(wide, narrow, strict=True)]
+
+
+def _row(stack: Pair, trip: int) -> Pair:
+    wide, narrow = (Stored(x.data[trip, ...], x.dtype) for x in (stack.wide, stack.narrow))
+    return Pair(wide, narrow, stack.makers, stack.origins)
+
+
+def _is_watched(trip: int) -> bool:
+    """Sixteen trips are watched each time the count doubles."""
+    return trip < EVERY_TRIP_UNTIL or trip % (1 << trip.bit_length() - 5) == 0
+
+
+def _least(magnitudes: Iterable[float]) -> float:
+    return min(filter(None, magnitudes), default=0.0)
