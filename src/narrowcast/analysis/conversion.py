@@ -1,0 +1,89 @@
+"""What `convert` made: as data, as JSON, and as text for a terminal."""
+
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from narrowcast.analysis.report import Kind, Report, counted, described, grouped, printable
+from narrowcast.api.model import Model
+
+CAUSES_SHOWN = 3
+TYPES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A node that stays wide."""
+
+    node: str
+    op: str
+    kind: Kind | Literal["headroom", "unsupported", "asked"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Conversion:
+    model: Model
+    """The converted model. Its `save` writes the file."""
+    kept: dict[str, Kept] = field(repr=False)
+    """The computing nodes that stay wide, by name, each with its reason."""
+    report: Report = field(repr=False)
+    """`model` against the original, on every sample."""
+    diagnosis: Report = field(repr=False)
+    """What `verify` says of the original in the format, before any repair."""
+    wide_product_work: float | None
+    """The share of multiply-adds in products that stays wide, or None if there are no products."""
+
+    def to_json(self) -> dict[str, Any]:
+        before = {
+            "passed": self.diagnosis.passed,
+            "error": self.diagnosis.error,
+            "findings": [finding.to_json() for finding in self.diagnosis.findings],
+        }
+        return self.report.to_json() | {
+            "kept": list(map(asdict, self.kept.values())),
+            "wide_product_work": self.wide_product_work,
+            "before": before,
+        }
+
+    def __str__(self) -> str:
+        return f"{diagnosis_text(self.diagnosis)}\n{self.repair_text()}"
+
+    def repair_text(self) -> str:
+        notes = (f"note: {note}" for note in self.report.notes)
+        lines = [*self._repair(), f"after:  {_verdict(self.report)}", *notes]
+        return "\n".join(map(printable, lines))
+
+    def _repair(self) -> list[str]:
+        if not self.kept:
+            return ["repair: none needed"]
+        total = counted(len(self.diagnosis.operations), "computing node")
+        work = self.wide_product_work
+        products = "" if work is None else f", with {work:.1%} of the work in products"
+        lines = [f"repair: keep {len(self.kept)} of {total} wide{products}"]
+        kinds: dict[str, list[Kept]] = defaultdict(list)
+        for each in self.kept.values():
+            kinds[each.kind].append(each)
+        for kind, nodes in kinds.items():
+            counts = Counter(each.op for each in nodes).most_common()
+            types = [f"{count} {op}" for op, count in counts[:TYPES_SHOWN]]
+            rest = sum(count for _, count in counts[TYPES_SHOWN:])
+            lines.append(f"  {kind}: {', '.join(types)}{f' and {rest} more' if rest else ''}")
+            lines.append(f"    such as {nodes[0].node}: {nodes[0].reason}")
+        return lines
+
+
+def diagnosis_text(diagnosis: Report) -> str:
+    """The verdict and the first causes, briefly."""
+    lines = [f"before: {_verdict(diagnosis)}"]
+    for first, *repeats in grouped(diagnosis.findings)[:CAUSES_SHOWN]:
+        others = f", and {len(repeats)} more" if repeats else ""
+        lines.append(f"  {first.kind}: {first.op} at {first.node}{others}")
+    return "\n".join(map(printable, lines))
+
+
+def _verdict(report: Report) -> str:
+    return (
+        f"{'PASS' if report.passed else 'FAIL'} in {report.fmt}: {described(report.error)} "
+        f"(tolerance {report.tolerance:g}, {counted(report.samples, 'sample')})"
+    )
