@@ -106,9 +106,9 @@ STRAIGHT_THROUGH = [
 """They round `x`, and their derivative is 1."""
 
 
-def function_of(expression, numpy=np):
-    names = {"np": numpy, "nc": nc, "MASK": MASK, "ROWS": ROWS, "COLUMNS": COLUMNS}
-    names |= {"round_to_blocks": round_to_blocks, "as_block_format": as_block_format}
+def function_of(expression, **modules):
+    names = {"np": np, "nc": nc, "MASK": MASK, "ROWS": ROWS, "COLUMNS": COLUMNS}
+    names |= {"round_to_blocks": round_to_blocks, "as_block_format": as_block_format} | modules
     body = (
         f"z = x.copy(); {expression}; return z" if expression in WRITES else f"return {expression}"
     )

@@ -166,6 +166,18 @@ def test_a_function_may_write_to_its_arguments(transform):
     assert (x.tolist(), y.tolist()) == (X.tolist(), Y.tolist())
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, nc.jit], ids=["eager", "jit"])
+def test_results_share_no_memory(wrap):
+    def function(x):
+        x = x.copy()
+        first, second = nc.vmap(lambda row: (row, row))(x)
+        (same, square), pullback = nc.vjp(lambda x: (x, x * x), x)
+        first[0] = same[1] = x[2] = 9
+        return second, pullback((np.zeros(3), np.ones_like(square)))
+
+    assert_close(wrap(function)(nc.asarray(X)), (X, 2 * X))
+
+
 def test_stop_gradient_holds_in_both_modes_and_at_every_order():
     def function(x):
         held = nc.stop_gradient({"square": x * x, "count": 2})

@@ -14,7 +14,7 @@ from autodiff.checks import (
     leaves,
     noise_like,
 )
-from autodiff.expressions import EXPRESSIONS, STRAIGHT_THROUGH, function_of
+from autodiff.expressions import EXPRESSIONS, STRAIGHT_THROUGH, WRITES, function_of
 from numpy_functions.calls import X, Y
 from support import assert_same_bits
 
@@ -62,18 +62,38 @@ def test_compiled_bf16_gradients_have_the_interpreters_bits(expression):
         assert_same_bits(got, wanted)
 
 
-NOT_IN_JAX = ("nc.", "like=", "stride_tricks", ".at(", "z[", "(z", "=z", "view =")
+NOT_IN_JAX = [
+    *("nc.", "like=", "stride_tricks", "nextafter", "spacing", "choose", "hypot.accumulate"),
+    *("'stable'", "interp(x, [", "[1, -1, 2, 9]", "[2, 0, 1], 0", "triu(x[0, 0])", "sparse="),
+]
+"""Functions and arguments that `jax.numpy` lacks, refuses or cannot differentiate."""
+IN_JAX = [x for x in EXPRESSIONS if x not in WRITES and not any(word in x for word in NOT_IN_JAX)]
+SPELLED_OTHERWISE = {
+    "nc.softmax(x, (0, 2))": "jax.nn.softmax(x, (0, 2))",
+    "[nc.log_softmax(x), nc.logsumexp(y)]": "[jax.nn.log_softmax(x), jax.nn.logsumexp(y, -1)]",
+    "[nc.gelu(x), nc.gelu(y, approximate=True)]": "[jax.nn.gelu(x, False), jax.nn.gelu(y)]",
+    "nc.layer_norm(x, y[0, 0])": "jax.nn.standardize(x, epsilon=1e-5) * y[0, 0]",
+    "[nc.erf(x), nc.sigmoid(y)]": "[jax.lax.erf(x), jax.nn.sigmoid(y)]",
+    "nc.rsqrt(abs(x))": "jax.lax.rsqrt(abs(x))",
+    "nc.conv(x, y[..., :2], stride=2, padding=1)": (
+        "jax.lax.conv_with_general_padding(x, y[..., :2], [2], [(1, 1)], None, None)"
+    ),
+    "z[ROWS, COLUMNS] += y[0, 0]": "x.at[ROWS, COLUMNS].set(x[ROWS, COLUMNS] + y[0, 0])",
+    "np.add.at(z, (ROWS, COLUMNS), y[:, :, :1])": "x.at[ROWS, COLUMNS].add(y[:, :, :1])",
+    "np.maximum.at(z, (ROWS, COLUMNS), y[:, :, :1])": "x.at[ROWS, COLUMNS].max(y[:, :, :1])",
+    "nc.scan(lambda c, r: (c * r + 1, c / r), x[0], y, reverse=True)": (
+        "jax.lax.scan(lambda c, r: (c * r + 1, c / r), x[0], y, reverse=True)"
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    "expression", sampled([x for x in EXPRESSIONS if not any(word in x for word in NOT_IN_JAX)], 20)
-)
+@pytest.mark.parametrize("expression", [*sampled(IN_JAX, 20), *SPELLED_OTHERWISE])
 def test_gradients_agree_with_jax(expression):
     jax = pytest.importorskip("jax")
+    function = function_of(SPELLED_OTHERWISE.get(expression, expression), np=jax.numpy, jax=jax)
 
     def theirs(x, y):
-        results = jax.tree.leaves(function_of(expression, jax.numpy)(x, y))
-        return [result for result in results if result.dtype == np.float64]
+        return [result for result in jax.tree.leaves(function(x, y)) if result.dtype == np.float64]
 
     with jax.enable_x64():
         weights = list(noise_like(jax.eval_shape(theirs, X, Y), 0))

@@ -26,7 +26,7 @@ def cond(
     pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
 ) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Only one of them runs."""
-    call = called("cond")
+    call = called("cond", true_fun, false_fun)
 
     def traced(pred: Any, operands: Any) -> Any:
         flag, (leaves, structure) = _flag(call, pred), flatten(operands)
@@ -61,7 +61,7 @@ def scan(
 
     Returns the last carry and the stacked `y`s. `unroll` is a hint, and is ignored.
     """
-    call = called("scan")
+    call = called("scan", f)
 
     def step(_: Tracer, carry: Any, x: Any) -> tuple[Any, Any]:
         pair = f(carry, x)
@@ -82,7 +82,7 @@ def while_loop(
     cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
 ) -> Any:
     """Loop `value = body_fun(value)` while `cond_fun(value)`. Reverse mode cannot pass through."""
-    call = called("while_loop")
+    call = called("while_loop", cond_fun, body_fun)
     return staged(call, partial(_while, call, cond_fun, body_fun), init_val)
 
 
@@ -91,7 +91,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
 
     Reverse mode passes through it if the bounds are not traced.
     """
-    call = called("fori_loop")
+    call = called("fori_loop", body_fun)
     start, stop = lifted(call, (lower, upper))
     dtype = common_type(start, stop)
     if kind(dtype) not in "iu" or start.shape or stop.shape:

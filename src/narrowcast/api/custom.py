@@ -43,7 +43,7 @@ class custom_vjp:
         self._rules = fwd, bwd
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = called(getattr(self, "__name__", "custom_vjp"))
+        call = called(getattr(self, "__name__", "custom_vjp"), self._function, *self._rules or ())
         if self._rules is None:
             raise ArgumentError(f"{call}: expected defvjp(fwd, bwd) before the first call")
         args = _by_position(call, self._function, args, kwargs)

@@ -65,7 +65,7 @@ def hessian(f: Function, argnums: ArgumentNumbers = 0, has_aux: bool = False) ->
 
 def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
     """`f(*primals)`, and its derivative in the direction of `tangents`."""
-    call = called("jvp")
+    call = called("jvp", f)
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise OperandTypeError(f"{call}: expected the primals and tangents as tuples, such as (x,)")
 
@@ -79,7 +79,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     """`f(*primals)`, and a function from a cotangent of it to a tuple of those of `primals`."""
-    call, found = called("vjp"), []
+    call, found = called("vjp", f), []
 
     def forward(primals: Any) -> Any:
         function = Differentiable(call, lambda arguments: f(*arguments), primals, has_aux)
@@ -147,11 +147,9 @@ def _by_arguments(
     """A function that calls `traced(call, function, primal)`, with `f` a function of `argnums`."""
     is_single = not isinstance(argnums, Sequence)
     given: Sequence[Any] = argnums if isinstance(argnums, Sequence) else [argnums]
-    if not (callable(f) and all(hasattr(number, "__index__") for number in given)):
-        raise OperandTypeError(
-            f"{called(name)}: expected a function, and integers as argnums; "
-            f"got {type(f).__name__} and {argnums!r}"
-        )
+    made = called(name, f)
+    if not all(hasattr(number, "__index__") for number in given):
+        raise OperandTypeError(f"{made}: expected integers as argnums; got {argnums!r}")
     numbers = list(map(operator.index, given))
 
     @functools.wraps(f, updated=())

@@ -13,9 +13,13 @@ from narrowcast.trace.context import user_line
 from narrowcast.trace.tree import Structure, flatten, unflatten
 
 
-def called(name: str) -> str:
-    """How an error names the call that the user is making."""
-    return f"{name} at {user_line()}"
+def called(name: str, *functions: object) -> str:
+    """How an error names the call that the user is making. It checks the call's `functions`."""
+    call = f"{name} at {user_line()}"
+    for function in functions:
+        if not callable(function):
+            raise OperandTypeError(f"{call}: expected a function; got {type(function).__name__}")
+    return call
 
 
 def staged(call: str, function: Callable[..., Any], *arguments: Any, others: Any = ()) -> Any:
@@ -25,14 +29,14 @@ def staged(call: str, function: Callable[..., Any], *arguments: Any, others: Any
     runs where `arguments` and `others` are. Its kernels are still compiled only once.
     """
     leaves, structure = flatten(arguments)
-    if active_trace():
-        return function(*unflatten(lifted(call, leaves), structure))
+    if active_trace():  # Two results may be one tracer, and the user may write to either.
+        return private(function(*unflatten(lifted(call, leaves), structure)))
     _convert_all(call, stored, leaves)
     return Jitted(function, (), device_of([*leaves, *flatten(others)[0]]))(*arguments)
 
 
 def private(tree: Any) -> Any:
-    """`tree` with a copy of each tracer in it, for a function that may write to its arguments."""
+    """`tree` with a copy of each tracer in it, for code that may write to them."""
     leaves, structure = flatten(tree)
     if not any(isinstance(leaf, Tracer) for leaf in leaves):
         return tree

@@ -9,10 +9,10 @@ import numpy as np
 from narrowcast.api.staging import called, nesting, private, staged, trace_closure
 from narrowcast.autodiff.batch_rules import Value
 from narrowcast.autodiff.batching import Batch
-from narrowcast.errors import ArgumentError, IndexRangeError, ShapeError
+from narrowcast.errors import ArgumentError, IndexRangeError, OperandTypeError, ShapeError
 from narrowcast.library.control import row_of
 from narrowcast.library.shapes import moveaxis
-from narrowcast.trace import Tracer, lift
+from narrowcast.trace import Tracer
 from narrowcast.trace.tree import flatten, unflatten
 
 
@@ -24,6 +24,9 @@ def vmap(
     `in_axes` and `out_axes` are an axis, None for what is not mapped, or nested like the arguments
     and results. Keyword arguments are mapped over their first axis.
     """
+    made = called("vmap", f)
+    if not (axis_size is None or isinstance(axis_size, int | np.integer)):
+        raise OperandTypeError(f"{made}: expected an integer as axis_size; got {axis_size!r}")
 
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +57,7 @@ def vmap(
 
 
 def _size(call: str, arrays: Sequence[Tracer], axis_size: int | None) -> int:
-    sizes = {x.shape[0] for x in arrays} | ({axis_size} if axis_size is not None else set())
+    sizes = {x.shape[0] for x in arrays} | ({int(axis_size)} if axis_size is not None else set())
     if len(sizes) != 1 or min(sizes) < 0:
         raise ShapeError(f"{call}: expected mapped axes of one size; got sizes {sorted(sizes)}")
     return sizes.pop()
@@ -72,7 +75,7 @@ def _moved(call: str, x: Tracer, source: int, destination: int) -> Tracer:
     axis = source or destination
     if not -x.ndim <= axis < x.ndim:
         raise IndexRangeError(f"{call}: expected an axis of shape {x.shape} to map; got {axis}")
-    return lift(moveaxis(x, source, destination)) if axis else x
+    return moveaxis(x, source, destination) if axis else x
 
 
 def _axes(call: str, name: str, axes: Any, tree: Any) -> list[int | None]:

@@ -84,15 +84,12 @@ class Batch(NamedTuple):
 
     def _call(self, node: Node, operands: list[Value]) -> list[Tracer]:
         flags, mask = tuple(x.batched for x in operands), self._mask_for(node)
-        composite = _batched(
-            node["composite"], flags, self.size, bool(mask), bool(derivative_of(node))
-        )
+        elementwise = derivative_of(node) is not None
+        composite = _batched(node["composite"], flags, self.size, bool(mask), elementwise)
         pairs = zip([*(x.tracer for x in operands), *mask], composite.body.inputs, strict=True)
         nodes = [reshaped(x, parameter.shape).node for x, parameter in pairs]
-        return [
-            Tracer(x)
-            for x in results(make("call", *nodes, composite=composite, source=node.source))
-        ]
+        call = make("call", *nodes, composite=composite, source=node.source)
+        return list(map(Tracer, results(call)))
 
     def _custom(self, node: Node, rule: CustomRule, operands: list[Value]) -> list[Tracer]:
         """A marker again, whose rule is mapped. It takes the live elements as its last operand."""
