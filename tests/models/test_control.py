@@ -67,10 +67,10 @@ def test_narrow_keep_and_grad_reach_into_a_branch():
     assert_same_bits(gradient(X, np.False_), -np.ones(4))
 
 
-def test_verify_notes_a_constant_that_is_clamped_in_a_branch():
+def test_verify_finds_a_constant_that_is_clamped_in_a_branch():
     model = nc.onnx.load(branching([node("Div", "x huge", "t")], [NEGATE]))
-    (note,) = nc.verify(model, {"x": X, "flag": True}, "f16").notes
-    assert note.startswith("Div at t reads a constant of magnitude 1e+09")
+    (finding,) = nc.verify(model, {"x": X, "flag": True}, "f16").findings
+    assert (finding.node, finding.kind, finding.value) == ("t", "constant", 1e9)
 
 
 MULTIPLY = [node("Mul", "old x", "new")]
@@ -202,6 +202,12 @@ def test_narrow_and_grad_through_a_scan():
     assert_same_bits(nc.narrow(model, "bf16")({"x": X, "rows": rows})["y"], expected)
     gradient = nc.grad(lambda rows: model({"x": X, "rows": rows})["y"].sum())(rows)
     np.testing.assert_allclose(gradient, X * rows.prod(0) / rows, rtol=1e-5)
+
+
+def test_a_loop_that_would_repeat_its_random_numbers_is_refused():
+    step = [node("RandomNormalLike", "old", "new")]
+    with pytest.raises(NotImplementedError, match=r"RandomNormalLike at new .* inside Loop at y"):
+        nc.onnx.load(looping(step, ALWAYS))
 
 
 def test_a_subgraph_with_too_few_inputs():

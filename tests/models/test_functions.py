@@ -134,6 +134,14 @@ def test_a_float_that_a_body_uses_as_a_size_stays_wide():
     assert outputs["y"].shape == (289,)
 
 
+def test_a_float_that_a_body_uses_as_an_index_stays_wide():
+    nodes = [node("Cast", "n", "at", to=TensorProto.INT64), node("Gather", "a at", "b")]
+    inputs = {"n": ("float32", []), "x": ("float32", [300])}
+    functions = [function("Pick", "n a", "b", nodes)]
+    model = nc.onnx.load(model_of([call("Pick", "n x", "y")], inputs, functions=functions))
+    assert nc.narrow(model, "bf16")({"n": 289, "x": np.arange(300) - 280})["y"].item() == 9
+
+
 def test_each_call_of_a_random_function_has_its_own_stream():
     functions = [function("Noise", "a", "b", [node("RandomUniformLike", "a", "b")])]
     nodes = [call("Noise", "x", name) for name in "yz"]

@@ -91,9 +91,8 @@ def test_a_constant_from_before_a_split_is_still_clamped():
 
 
 def test_verify_looks_at_every_segment():
-    first, second = nc.verify(masked(), MASKED, "f16").notes
-    assert first.startswith("Mul at z is the first to give Inf")
-    assert second.startswith("Add at y reads a constant of magnitude 3e+38")
+    findings = nc.verify(masked(), MASKED, "f16").findings
+    assert {(x.node, x.kind) for x in findings} == {("y", "constant"), ("z", "overflow")}
 
 
 def test_perf_looks_at_every_segment(tmp_path, capsys):

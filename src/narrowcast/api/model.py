@@ -6,6 +6,7 @@ Where a shape depends on the values of the inputs, the model is several programs
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -78,9 +79,8 @@ class Model:
         given = conform_feeds(self.source, feeds)
         if any(isinstance(value, Tracer) for value in given.values()):
             return dict(zip(names, self._spliced(given, names), strict=True))
-        for stage in self.stages(given, names):  # noqa: B007  (each is dropped once it has run)
-            pass
-        results = as_arrays(stage.compiled()(stage.arguments), self._device(given))
+        (last,) = deque(self.stages(given, names), maxlen=1)
+        results = as_arrays(last.compiled()(last.arguments), self._device(given))
         return dict(zip(names, results, strict=True))
 
     def stages(self, given: Mapping[str, Any], names: tuple[str, ...]) -> Iterator[Stage]:

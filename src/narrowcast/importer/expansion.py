@@ -5,9 +5,11 @@ once. A body may need the values of things that it computes from its operands. E
 then a call of its own, whose answer is a static argument of the next attempt.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache, partial
 
 from narrowcast.formats import DType, Format, wide
 from narrowcast.importer.binding import Binder, Needed, is_half, substituted, tensor, tensors_in
@@ -15,7 +17,7 @@ from narrowcast.importer.calls import FOLD_LIMIT, recorded
 from narrowcast.importer.nodes import Body, Known, SourceNode, Value
 from narrowcast.ir import Node, Source, TensorType
 from narrowcast.library.core import convert
-from narrowcast.trace import Form, Operation, Tracer
+from narrowcast.trace import Form, Indices, Operation, Tracer
 
 Argument = TensorType | Known | None
 """What a body knows of an input: its type, its value if that may be a shape, or its absence."""
@@ -29,34 +31,37 @@ class Function:
     body_for: Callable[[tuple[TensorType | None, ...]], Body]
     """ONNX writes some bodies for the types of their inputs."""
     positions: frozenset[int]
+    """Which inputs feed only shapes, indices and sizes."""
+
+    def operand_order(self, arguments: Sequence[Argument]) -> list[int]:
+        """The inputs that are operands of the call: first the data, and then the positions."""
+        traced = (at for at, argument in enumerate(arguments) if isinstance(argument, TensorType))
+        return sorted(traced, key=self.positions.__contains__)
 
     def run(self, binder: Binder, node: SourceNode) -> Sequence[Value]:
         values = [None if x is None else tensor(x) for x in binder.read(node.inputs)]
         arguments = tuple(map(_argument, values))
-        pairs = zip(values, arguments, strict=True)
-        operands = [Tracer(x) for x, how in pairs if x and isinstance(how, TensorType)]
+        order = self.operand_order(arguments)
+        operands = [Tracer(tensor(values[at])) for at in order]
+        count = len(self.positions.intersection(order))
+        layout = (("data", len(order) - count), ("positions", count))
         answers: list[Known] = []
 
-        def attempt(source: Source, *, asking: bool) -> list[Node]:
-            statics = {
-                "function": self,
-                "arguments": arguments,
-                "answers": tuple(answers),
-                "asking": asking,
-            }
-            layout = (("operands", len(operands)),)
-            form = Form(_operation(self.name), layout, tuple(statics.items()))
+        def attempt(source: Source, asking: bool) -> list[Node]:
+            statics = {"function": self, "arguments": arguments, "answers": tuple(answers)}
+            form = Form(_operation(self.name), layout, (*statics.items(), ("asking", asking)))
             return recorded(form, operands, source)
+
+        def question(of_data: bool) -> Node:
+            # A float that only feeds a shape stays wide, and no format is assigned to the id -1.
+            return attempt(node.source if of_data else node.source._replace(id=-1), True)[0]
 
         while True:
             try:
-                return attempt(node.source, asking=False)
+                return attempt(node.source, False)
             except Needed as needed:
-                of_data = needed.of_data
-            # A float that only feeds a shape stays wide, and no format is assigned to this id.
-            source = node.source if of_data else node.source._replace(id=-1)
-            answer = binder.ask(lambda: attempt(source, asking=True)[0], of_data=of_data)  # noqa: B023
-            answers.append(Known.of(answer["value"].data, answer.dtype))
+                answer = binder.ask(partial(question, needed.of_data), of_data=needed.of_data)
+                answers.append(Known.of(answer["value"].data, answer.dtype))
 
 
 def _argument(value: Node | None) -> Argument:
@@ -67,19 +72,21 @@ def _argument(value: Node | None) -> Argument:
     return value.type
 
 
-@cache
+@lru_cache(maxsize=256)
 def _operation(name: str) -> Operation[tuple[Tracer, ...]]:
     return Operation(_expand, name=name)
 
 
 def _expand(
-    operands: Sequence[Tracer],
+    data: Sequence[Tracer],
+    positions: Sequence[Indices],
     function: Function,
     arguments: tuple[Argument, ...],
     answers: tuple[Known, ...],
     asking: bool,
 ) -> tuple[Tracer, ...]:
     """The function's results, or if `asking`, the first value that it needs and has not got."""
+    operands = dict(zip(function.operand_order(arguments), (*data, *positions), strict=True))
     remaining = iter(answers)
     try:
         # As it is written, the body says which types the results have.
@@ -95,20 +102,19 @@ def _expand(
 
 
 def _inputs(
-    operands: Sequence[Tracer], arguments: tuple[Argument, ...], widened: bool
+    operands: Mapping[int, Tracer], arguments: tuple[Argument, ...], widened: bool
 ) -> list[Node | None]:
     """`narrow` may have changed the operands' formats, which the body knows nothing of."""
-    remaining = iter(operands)
 
     def working(dtype: DType) -> DType:
         return wide(dtype) if widened and is_half(dtype) else dtype
 
-    def value(argument: Argument) -> Node | None:
+    def value(at: int, argument: Argument) -> Node | None:
         if isinstance(argument, TensorType):
-            return convert(next(remaining), working(argument.dtype)).node
+            return convert(operands[at], working(argument.dtype)).node
         return argument.as_constant() if argument else None
 
-    return list(map(value, arguments))
+    return [value(at, argument) for at, argument in enumerate(arguments)]
 
 
 def _run(

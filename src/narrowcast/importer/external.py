@@ -3,6 +3,7 @@
 The model names those files, and may come from anyone, so nothing outside its folder is opened.
 """
 
+import errno
 import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -23,6 +24,8 @@ class ExternalData:
         """`download` fetches a file into `folder`, given its path from there."""
         self._folder, self._download = folder.absolute(), download
         self._files: dict[str, Data] = {}
+        self.paths: list[Path] = []
+        """The files that have been mapped, with links resolved."""
 
     def contents(self, tensor: TensorProto, size: int) -> Data:
         """The `size` bytes of a tensor."""
@@ -53,10 +56,11 @@ class ExternalData:
         path = Path(os.path.realpath(self._folder / location))
         if not any(map(path.is_relative_to, _trusted(self._folder.resolve()))):
             raise refusal
+        self.paths.append(path)
         try:
             size = path.stat().st_size
-            if not path.is_file():
-                raise FileError(0, "it is not a regular file")
+            if not path.is_file():  # Opening a pipe would wait for ever.
+                raise OSError(errno.EINVAL, "it is not a regular file")
             return np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
         except FileNotFoundError:
             raise MissingFileError(f"cannot read the model's data {path}: no such file") from None

@@ -38,9 +38,9 @@ class Reader:
         }
         self._ids, self._scopes = itertools.count(), itertools.count()
         self._shared: dict[object, Function] = {}
-        self._calls: list[str] = []
-        self._has_identity = False
-        """Whether a node that was just read depends on its id, as random operators do."""
+        self._depth = 0
+        self._random: list[Source] = []
+        """The nodes so far that take a random stream from their id."""
 
     def main_graph(self) -> Body:
         opsets = opsets_of(self._model)
@@ -144,14 +144,20 @@ class Reader:
             function = self._function(_anonymous(node, inputs), found, opsets)
             given = tuple(name for name in outputs if name != ABSENT)
             return SourceNode(source, function.run, inputs, given, {}, function.positions)
+        earlier = len(self._random)
         attributes: dict[str, Any] = {
             each.name: self._graph(each.g, opsets, scope)
             if each.type == AttributeProto.GRAPH
             else attribute_value(each, self._external)
             for each in node.attribute
         }
+        # A node draws the same numbers each time that it runs. Dropout usually draws none.
+        repeated = [each for each in self._random[earlier:] if each.op != "Dropout"]
+        if repeated and node.op_type != "If":
+            raise UnsupportedError(f"{repeated[0]} is not supported inside {source}")
         result = operator_node(found(attributes), source, inputs, outputs, attributes)
-        self._has_identity |= "source_id" in result.attributes
+        if "source_id" in result.attributes:
+            self._random.append(source)
         return result
 
     def _function(
@@ -161,15 +167,14 @@ class Reader:
         key = (call.SerializeToString(), *opsets.items())
         if function := self._shared.get(key):
             return function
-        before, self._has_identity = self._has_identity, False
+        earlier = len(self._random)
         if isinstance(definition, FunctionProto):
             body = self._body(definition, call, call.attribute, opsets)
             function = Function(call.op_type, lambda _: body, position_inputs(body))
         else:
             function = self._standard(definition, call, opsets)
-        if not self._has_identity:
+        if len(self._random) == earlier:
             self._shared[key] = function
-        self._has_identity |= before
         return function
 
     def _standard(self, schema: OpSchema, call: NodeProto, opsets: Opsets) -> Function:
@@ -190,7 +195,7 @@ class Reader:
         attributes: Iterable[AttributeProto],
         opsets: Opsets,
     ) -> Body:
-        if len(self._calls) == DEEPEST_CALL:
+        if self._depth == DEEPEST_CALL:
             raise ModelError(f"function {call.op_type} calls itself, or calls nest too deeply")
         if len(call.input) > len(function.input) or any(call.output[len(function.output) :]):
             raise ModelError(
@@ -204,9 +209,9 @@ class Reader:
         pairs = itertools.zip_longest(function.input, call.input)
         scope = ChainMap({name: (number, name) if given else ABSENT for name, given in pairs})
         inputs, constants = tuple(scope[name] for name in function.input), dict[Name, Node]()
-        self._calls.append(call.op_type)
+        self._depth += 1
         nodes = self._nodes(protos, opsets, scope, number, constants)
-        self._calls.pop()
+        self._depth -= 1
         wanted = zip(function.output, call.output, strict=False)
         outputs = _outputs([name for name, given in wanted if given], scope)
         reads_bits = any(node.op_type == "BitCast" for node in every_node(protos))

@@ -114,7 +114,8 @@ def _carried(live: Sequence[Node], asked: set[Node]) -> tuple[Node, ...]:
 
 def _sources_of_elements(node: Node) -> Sequence[Node]:
     """A node's operands, less the indices with which it picks floats."""
-    if node.op == "call" and (composite := node["composite"]).role == "move":  # noqa: SIM102
-        if all(isinstance(output.dtype, Format) for output in composite.body.outputs):
-            return [x for at, x in enumerate(node.inputs) if at not in composite.indices]
-    return node.inputs
+    if node.op != "call" or (composite := node["composite"]).role != "move":
+        return node.inputs
+    gives_floats = all(isinstance(output.dtype, Format) for output in composite.body.outputs)
+    indices = composite.indices if gives_floats else ()
+    return [x for at, x in enumerate(node.inputs) if at not in indices]
