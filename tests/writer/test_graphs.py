@@ -42,6 +42,15 @@ def test_a_cast_to_float_becomes_a_cast_to_the_format(fmt):
 
 
 @both_formats
+@pytest.mark.parametrize("to", ["INT64", "BOOL", "FLOAT16", "DOUBLE"])
+@pytest.mark.parametrize("keep", [(), ("Cast",)])
+def test_a_cast_to_another_type(fmt, to, keep):
+    cast = node("Cast", "scaled", "y", to=TensorProto.DataType.Value(to))
+    proto = model_of([node("Mul", "x k", "scaled"), cast], X, weights={"k": np.float32(999)})
+    checked(proto, FEEDS, fmt, keep=keep)
+
+
+@both_formats
 def test_the_scales_of_a_resize_stay_wide(fmt):
     scales = np.float32([1, 1, 1, 1.99999])
     nodes = [node("Mul", "half two", "scales"), node("Resize", "x  scales", "y", mode="linear")]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, MutableMapping, Sequence
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
 
+from narrowcast.analysis.writer.weights import numpy_type
 from narrowcast.errors import ModelError
 from narrowcast.formats import DType, Format
 from narrowcast.importer import functions
@@ -98,7 +99,7 @@ def local_name(name: Name) -> str:
 
 
 def type_code(dtype: DType) -> int:
-    return helper.np_dtype_to_tensor_dtype(dtype.dtype if isinstance(dtype, Format) else dtype)
+    return helper.np_dtype_to_tensor_dtype(numpy_type(dtype))
 
 
 def parameter_at(

@@ -34,8 +34,10 @@ class ValueWriter:
         return next(iter(forms.values())) if form == Form.ANY else forms[form]
 
     def dtype(self, name: Name, form: Form) -> DType:
-        declared = self._plan.program.types.element(name) or FLOAT32
-        return declared if form == Form.DECLARED else self._plan.fmt
+        """The element type of a value in a form. For a sequence it has no meaning."""
+        declared = self._plan.program.types.element(name)
+        is_declared = self._plan.form_of(name, form) == Form.DECLARED
+        return declared if is_declared and declared is not None else self._plan.fmt
 
     def reserve(self, name: Name, form: Form) -> str:
         """The name under which a node gives a value: its own, unless an output needs that."""
@@ -124,7 +126,10 @@ class ValueWriter:
             codes, scale = None, stored_scale(self._scales[text], plan.fmt, plan.operands, text)
         grid = [stored(scale, "scale"), stored(np.zeros((), plan.operands.dtype), "zero_point")]
         if codes is None:
-            source = self.read(name, plan.rounding_of(name))
+            # This Min changes nothing. Where QuantizeLinear directly follows a layer, onnxruntime
+            # takes the codes for integers: it drops a Relu, and rounds a bias to their steps.
+            unlimited = stored(np.array(np.inf, plan.fmt.dtype), "limit")
+            source = nodes.add("Min", [self.read(name, plan.rounding_of(name)), unlimited])
             coded = nodes.add("QuantizeLinear", [source, *grid], self._names.fresh(f"{text}_codes"))
         else:
             coded = stored(codes, "codes")

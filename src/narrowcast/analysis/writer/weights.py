@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from narrowcast.formats import FLOAT32, FLOAT64, Format
+from narrowcast.formats import FLOAT32, FLOAT64, DType, Format
 from narrowcast.formats.rounding import round_to
 from narrowcast.ir import Node
 
@@ -19,11 +19,17 @@ class Extremes(NamedTuple):
     has_infinity: bool
 
 
+def numpy_type(dtype: DType) -> np.dtype[Any]:
+    """Every type that ONNX has, NumPy or ml_dtypes has too."""
+    found = dtype.dtype if isinstance(dtype, Format) else dtype
+    assert found is not None
+    return found
+
+
 def values_of(literal: Node) -> Values:
     """A view of a constant, in the NumPy or ml_dtypes type that ONNX knows it by."""
-    dtype = literal.dtype
     data: Values = literal["value"].data
-    return data.view(dtype.dtype if isinstance(dtype, Format) else dtype)
+    return data.view(numpy_type(literal.dtype))
 
 
 def extremes(values: Values) -> Extremes:

@@ -1,0 +1,91 @@
+"""Operands in 8 bits, as QuantizeLinear and DequantizeLinear nodes."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx_models import model_of, node, onnxruntime_session, relative_error
+from written_models import narrowing_for, normal, operators, opset, weight_types, weights
+
+import narrowcast as nc
+from narrowcast.analysis.writer import quantized_values, write
+from narrowcast.api.narrow import narrowed_by
+
+FEEDS = {"x": normal(1, 4, 6, 6)}
+NODES = [
+    node("Conv", "x kernel bias", "features"),
+    node("Relu", "features", "active"),
+    node("Transpose", "w", "turned"),
+    node("MatMul", "active turned", "mixed"),
+    node("MatMul", "mixed active", "y"),
+]
+CONSTANTS = {"kernel": normal(3, 4, 3, 3) / 6, "bias": normal(3), "w": normal(4, 4)}
+
+
+def calibrated(proto, feeds, fmt, operands, **options):
+    model = nc.onnx.load(proto, device="reference")
+    narrowing = narrowing_for(model, fmt, operands=operands, **options)
+    samples = model(feeds, quantized_values(model, narrowing))
+    scales = {
+        name: np.abs(np.asarray(x)).max() / narrowing.operands.max for name, x in samples.items()
+    }
+    written = write(model, narrowing, scales)
+    onnx.checker.check_model(written, full_check=True)
+    return model, narrowing, written
+
+
+def network():
+    return model_of(NODES, {"x": (np.float32, [1, 4, 6, 6])}, weights=CONSTANTS, opset=11)
+
+
+@pytest.mark.parametrize("fmt", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("operands", ["e4m3fn", "e5m2"])
+def test_products_are_as_accurate_as_narrow_says(fmt, operands):
+    model, narrowing, written = calibrated(network(), FEEDS, fmt, operands)
+    assert sorted(quantized_values(model, narrowing)) == ["active", "mixed", "x"]
+    assert opset(written) == (22 if fmt == "bf16" else 19)
+    assert operators(written).count("QuantizeLinear") == 3
+    assert operators(written).count("DequantizeLinear") == 5
+    types = weight_types(written)
+    assert types["kernel_codes"] == types["turned_codes"] == f"float8_{operands}"
+    assert types.keys().isdisjoint(["kernel", "w"])
+    wide, y = model(FEEDS)["y"], nc.onnx.load(written, device="reference")(FEEDS)["y"]
+    simulated = relative_error(narrowed_by(model, narrowing)(FEEDS)["y"], wide)
+    assert simulated / 2 < relative_error(y, wide) < simulated * 2
+    if fmt != "bf16":
+        theirs = onnxruntime_session(written).run(None, FEEDS)[0]
+        assert relative_error(theirs, y) < simulated
+
+
+def test_the_given_scale_is_used_and_saturates():
+    proto = model_of(
+        [node("MatMul", "x w", "y")],
+        {"x": (np.float32, [1, 4])},
+        weights={"w": np.eye(4, dtype=np.float32) * 448},
+    )
+    model, x = nc.onnx.load(proto), np.float32([[0.3, -1.7, 1000, 0]])
+    written = write(model, narrowing_for(model, "f16", operands="e4m3fn"), {"x": 0.25})
+    codes = np.clip(x * 4, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    np.testing.assert_array_equal(nc.onnx.load(written)({"x": x})["y"], codes / 4 * 448)
+
+
+def test_a_kept_product_reads_the_original_weights():
+    model, narrowing, written = calibrated(network(), FEEDS, "f16", "e4m3fn", keep=("Conv",))
+    assert "x" not in quantized_values(model, narrowing)
+    np.testing.assert_array_equal(weights(written)["kernel"], CONSTANTS["kernel"])
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-12, 1e9])
+def test_a_scale_that_f16_cannot_hold_gives_no_nan(scale):
+    model = nc.onnx.load(
+        model_of(NODES[:1], {"x": (np.float32, [1, 4, 6, 6])}, ("features",), CONSTANTS)
+    )
+    written = write(model, narrowing_for(model, "f16", operands="e5m2"), {"x": scale})
+    assert np.isfinite(np.asarray(nc.onnx.load(written)(FEEDS)["features"])).all()
+
+
+@pytest.mark.parametrize("scales", [{}, dict.fromkeys(["x", "active", "mixed"], np.inf)])
+def test_scales_must_be_given_and_finite(scales):
+    model = nc.onnx.load(network())
+    with pytest.raises(nc.Error, match=r"expected a .*scale"):
+        write(model, narrowing_for(model, "f16", operands="e4m3fn"), scales)

@@ -1,0 +1,147 @@
+"""How constants are stored: narrow, rounded once, clamped, and no more than once."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from onnx_models import model_of, node
+from written_models import checked, normal, operators, weight_types, weights
+
+import narrowcast as nc
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:numpy")
+both_formats = pytest.mark.parametrize("fmt", ["f16", "bf16"])
+X = {"x": (np.float32, ["batch", 16])}
+IDS = {"ids": (np.int64, ["batch"])}
+FEEDS = {"x": normal(3, 16)}
+ROWS = {"ids": np.array([0, 5, 1])}
+
+
+def test_a_float64_weight_is_rounded_once():
+    proto = model_of(
+        [node("Mul", "x w", "y")], {"x": (np.float64, [])}, weights={"w": 1 + 2**-8 + 2**-40}
+    )
+    assert weights(checked(proto, {"x": np.array(1.0)}, "bf16"))["w"] == 1.0078125
+
+
+@both_formats
+def test_a_constant_that_would_overflow_is_clamped_and_an_inf_stays(fmt):
+    mask = np.float32([-3.4e38, 3.4e38, -np.inf, np.nan] * 4)
+    written = checked(model_of([node("Add", "x m", "y")], X, weights={"m": mask}), FEEDS, fmt)
+    largest = float(nc.finfo(fmt).max)
+    stored = weights(written)["m"][:4].astype(np.float64)
+    np.testing.assert_array_equal(stored, [-largest, largest, -np.inf, np.nan])
+
+
+def test_a_constant_subgraph_is_folded_wide():
+    nodes = [node("Mul", "w w", "square"), node("Sqrt", "square", "k"), node("Add", "x k", "y")]
+    written = checked(model_of(nodes, X, weights={"w": np.full(16, 1000, np.float32)}), FEEDS)
+    assert operators(written) == ["Cast", "Add", "Cast"]
+    assert {name: set(x.tolist()) for name, x in weights(written).items()} == {"k": {1000}}
+
+
+def test_quantized_weights_are_not_folded_into_larger_ones():
+    nodes = [node("DequantizeLinear", "codes step", "w"), node("MatMul", "x w", "y")]
+    constants = {"codes": (normal(16, 16) * 30).astype(np.int8), "step": np.float32(0.013)}
+    written = checked(model_of(nodes, X, weights=constants), FEEDS)
+    assert weight_types(written) == {"codes": "int8", "step": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("fmt", "opset", "code"),
+    [
+        ("f16", 11, TensorProto.FLOAT16),
+        ("bf16", 20, TensorProto.BFLOAT16),
+        ("bf16", 13, TensorProto.FLOAT),
+    ],
+)
+def test_constant_nodes_and_fillers(fmt, opset, code):
+    lowest = numpy_helper.from_array(np.float32([-3.4e38]))
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("ConstantOfShape", "shape", "mask", value=lowest),
+        node("Constant", "", "half", value=numpy_helper.from_array(np.float32(0.5))),
+        node("Mul", "mask half", "y"),
+    ]
+    written = checked(model_of(nodes, X, opset=opset), FEEDS, fmt)
+    values = {x.name: x.attribute[0].t for x in written.graph.node if "Constant" in x.op_type}
+    assert values["mask"].data_type == code
+    assert len(values["half"].raw_data) == 2
+
+
+@both_formats
+@pytest.mark.parametrize(("keep", "size"), [((), 2), (("y",), 4)])
+def test_a_table_is_narrow_if_all_its_readers_are(fmt, keep, size):
+    nodes = [
+        node("Gather", "table ids", "rows"),
+        node("Exp", "rows", "y"),
+        node("Neg", "rows", "z"),
+    ]
+    proto = model_of(nodes, IDS, ("y", "z"), {"table": normal(9, 16)})
+    stored = weights(checked(proto, ROWS, fmt, keep=keep))
+    assert {name: x.itemsize for name, x in stored.items()} == {"table": size}
+
+
+def test_tied_duplicate_and_unused_weights():
+    table = normal(9, 16)
+    nodes = [
+        node("Gather", "table ids", "rows"),
+        node("Transpose", "table", "turned"),
+        node("MatMul", "rows turned", "logits"),
+        node("MatMul", "logits copy", "y"),
+    ]
+    constants = {"table": table, "copy": table.copy(), "unused": normal(99)}
+    written = checked(model_of(nodes, IDS, weights=constants), ROWS)
+    assert weight_types(written) == {"table": "float16"}
+
+
+@pytest.mark.parametrize("opset", [7, 13])
+def test_a_weight_that_a_kept_node_shares_is_stored_once_as_it_was(opset):
+    weight = normal(9, 16)
+    weight[0, :4] = [1e9, -np.inf, -0.0, np.nan]
+    nodes = [node("Mul", "x w", "y"), node("Mul", "w x", "z")]
+    proto = model_of(nodes, X, ("y", "z"), {"w": weight}, opset)
+    written = checked(proto, {"x": np.ones((1, 16), np.float32)}, keep=("y",))
+    assert {name: x.tobytes() for name, x in weights(written).items()} == {"w": weight.tobytes()}
+
+
+@pytest.mark.parametrize(("ir_version", "inputs"), [(3, ["x"]), (8, ["x", "gain"])])
+def test_initialisers_that_are_inputs(ir_version, inputs):
+    constants = {"w": normal(16, 16), "gain": np.float32(3)}
+    nodes = [node("MatMul", "x w", "a"), node("Exp", "gain", "k"), node("Mul", "a k", "y")]
+    proto = model_of(nodes, X, weights=constants, opset=8)
+    proto.ir_version = ir_version
+    for name, values in constants.items():
+        proto.graph.input.append(
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, values.shape)
+        )
+    written = checked(proto, FEEDS)
+    assert [each.name for each in written.graph.input] == inputs
+    assert weight_types(written)["w"] == "float16"
+    if "gain" in inputs:
+        model = nc.onnx.load(written)
+        silent = model(FEEDS | {"gain": np.float32(-np.inf)})["y"]
+        assert not np.asarray(silent).any()
+
+
+def test_external_data_comes_inside(tmp_path):
+    nodes = [
+        node("Constant", "", "bias", value=numpy_helper.from_array(normal(16))),
+        node("Gemm", "x w bias", "a"),
+        node("Shape", "a", "shape"),
+        node("ConstantOfShape", "shape", "ones", value=numpy_helper.from_array(normal(1))),
+        node("Add", "a ones", "y"),
+    ]
+    path = tmp_path / "model.onnx"
+    options = {"size_threshold": 0, "convert_attribute": True}
+    proto = model_of(nodes, X, weights={"w": normal(16, 16)})
+    onnx.save(proto, path, save_as_external_data=True, **options)
+    assert weight_types(checked(path, FEEDS, keep=("y",))) == {"w": "float16"}
+
+
+def test_a_sparse_weight():
+    proto = model_of([node("Add", "x w", "y")], X)
+    values, at = numpy_helper.from_array(normal(2), "w"), numpy_helper.from_array(np.array([1, 7]))
+    proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, at, [16]))
+    proto.graph.output[0].type.CopyFrom(proto.graph.input[0].type)
+    assert np.count_nonzero(weights(checked(proto, FEEDS))["w"]) == 2

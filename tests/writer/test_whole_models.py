@@ -1,0 +1,87 @@
+"""Models that people use, written whole. The exports are those of tests/real_models."""
+
+import json
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import MINILM, onnxruntime_session, relative_error
+from written_models import assert_same_bits, narrowing_for, normal, opset
+
+import narrowcast as nc
+from narrowcast.analysis.writer import quantized_values, write
+from narrowcast.api.narrow import narrowed_by
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+SENTENCES = json.loads((ROOT / "examples" / "sentences.json").read_text())
+INPUTS = {name: np.array(rows)[1:3] for name, rows in SENTENCES.items()}
+INPUTS["pixel_values"] = normal(1, 3, 224, 224)
+
+
+def check(model, fmt, kept_share=0.0):
+    """The written file, and the feeds on which it gave the bits of `narrow`."""
+    generator = random.Random(0)
+    kept = {x.source.id for x in model.source.body.nodes if generator.random() < kept_share}
+    start = time.perf_counter()
+    narrowing = narrowing_for(model, fmt, kept_ids=kept)
+    written = write(model, narrowing)
+    print(f"\n{fmt}: {time.perf_counter() - start:.1f} s, opset {opset(written)}")
+    onnx.checker.check_model(written, full_check=True)
+    original = model.source.proto.graph
+    assert (written.graph.input, written.graph.output) == (original.input, original.output)
+    feeds = {name: INPUTS[name] for name in model.inputs}
+    assert_same_bits(nc.onnx.load(written)(feeds), narrowed_by(model, narrowing)(feeds))
+    return written, feeds
+
+
+@pytest.mark.parametrize("fmt", ["f16", "bf16"])
+@pytest.mark.parametrize("kept_share", [0, 0.2])
+def test_minilm(fmt, kept_share):
+    model = nc.onnx.load(MINILM)
+    written, feeds = check(model, fmt, kept_share)
+    assert opset(written) == {"f16": 11, "bf16": 15}[fmt]  # Where Pow takes a bf16 exponent.
+    names = [{node.name for node in x.graph.node} for x in (written, model.source.proto)]
+    assert names[0] >= names[1]
+    if not kept_share:
+        assert written.ByteSize() < 0.51 * model.source.proto.ByteSize()
+    if fmt == "f16":
+        theirs = onnxruntime_session(written).run(None, feeds)[0]
+        assert relative_error(theirs, model(feeds)[model.outputs[0]]) < 0.01
+
+
+def test_minilm_with_operands_in_8_bits():
+    model = nc.onnx.load(MINILM)
+    feeds, output = {name: INPUTS[name] for name in model.inputs}, model.outputs[0]
+    narrowing = narrowing_for(model, "f16", operands="e4m3fn")
+    samples = model(feeds, quantized_values(model, narrowing))
+    scales = {name: np.abs(np.asarray(x)).max() / 448 for name, x in samples.items()}
+    written = write(model, narrowing, scales)
+    onnx.checker.check_model(written, full_check=True)
+    wide = model(feeds)[output]
+    simulated = relative_error(narrowed_by(model, narrowing)(feeds)[output], wide)
+    ours = relative_error(nc.onnx.load(written)(feeds)[output], wide)
+    theirs = relative_error(onnxruntime_session(written).run(None, feeds)[0], wide)
+    share = written.ByteSize() / model.source.proto.ByteSize()
+    print(f"\nfp8: {simulated:.3f} by narrow, {ours:.3f} written, {theirs:.3f} in onnxruntime")
+    assert max(ours, theirs) < 1.25 * simulated
+    assert share < 0.4
+
+
+@pytest.mark.parametrize("fmt", ["f16", "bf16"])
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize("name", ["t5-small", "flan-t5-small", "distilgpt2", "resnet-50"])
+def test_an_export_from_pytorch(name, exporter, fmt):
+    path = ROOT / "build" / "models" / f"{name}.{exporter}.onnx"
+    if not path.exists():
+        pytest.skip(f"run scripts/export_models.py to make {path.name}")
+    written, feeds = check(nc.onnx.load(path), fmt)
+    share = written.ByteSize() / sum(x.stat().st_size for x in path.parent.glob(f"{path.name}*"))
+    print(f"{path.stem}: {share:.1%} of its size")
+    assert share < 0.55
+    if fmt == "f16":
+        onnxruntime_session(written).run(None, feeds)
