@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from narrowcast.analysis.convert import convert
 from narrowcast.analysis.sweep import sweep
 from narrowcast.analysis.verify import verify
 from narrowcast.api.array import Array
@@ -41,7 +42,7 @@ from narrowcast.api.jit import jit
 from narrowcast.api.narrow import narrow
 from narrowcast.api.ranges import arange, linspace
 from narrowcast.api.vmap import vmap
-from narrowcast.errors import Error
+from narrowcast.errors import Error, ToleranceError
 from narrowcast.formats import Format, finfo
 from narrowcast.ir import math_mode
 from narrowcast.runtime.pool import set_num_threads
@@ -54,11 +55,13 @@ __all__ = [
     "BlockArray",
     "Error",
     "Format",
+    "ToleranceError",
     "arange",
     "asarray",
     "cast",
     "cond",
     "conv",
+    "convert",
     "cumsum",
     "custom_vjp",
     "erf",

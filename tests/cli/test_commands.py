@@ -76,7 +76,7 @@ def test_overflow_is_null_in_json_and_names_stay_text(command):
     status, output, _ = command("verify model.onnx --inputs big.json --format f16 --json")
     assert (status, json.loads(output)["error"]) == (1, None)
     assert (
-        r"Mul at [b]\x1b[31m is the first"
+        r"overflow: Mul at [b]\x1b[31m"
         in command("verify model.onnx --inputs big.json --format f16")[1]
     )
 

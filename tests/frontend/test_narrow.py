@@ -1,10 +1,11 @@
-"""`narrow` and `verify` on functions, against ml_dtypes."""
+"""`narrow` on functions, against ml_dtypes."""
 
 import inspect
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
+from onnx_models import model_of, node
 from support import assert_same_bits
 
 import narrowcast as nc
@@ -143,47 +144,7 @@ def test_only_the_narrowed_part_of_a_function_rounds():
     assert_same_bits(nc.jit(outer)(X, Y), expected)
 
 
-def test_verify_reports_the_largest_relative_error():
-    samples = [(X, Y), (Y, X)]
-    errors = [
-        np.linalg.norm(chain(x.astype(bfloat16), y.astype(bfloat16)).astype("f8") - chain(x, y))
-        / np.linalg.norm(chain(x, y).astype("f8"))
-        for x, y in samples
-    ]
-    report = nc.verify(chain, iter(samples), "bf16")
-    assert report.error == pytest.approx(max(errors))
-    assert (report.passed, report.tolerance, report.samples) == (True, 0.05, 2)
-    assert not nc.verify(chain, samples[0], "bf16", tolerance=min(errors) / 2).passed
-    assert nc.verify(chain, samples, "bf16", metric=lambda narrow, wide: 0.5).error == 0.5
-
-
-def test_verify_counts_changed_elements_of_other_types():
-    report = nc.verify(lambda x: {"above": x > 1}, np.float32([0, 1.001, 2, 3]), "bf16")
-    assert report.outputs == {"above": 0.25}
-
-
-def test_verify_names_where_values_stop_being_finite():
-    report = nc.verify(lambda x: (np.log(x * 0), np.square(x) + 1), np.float32([888]), "f16")
-    assert (report.error, report.passed, report.tolerance) == (None, False, 0.01)
-    assert report.notes[0].startswith("square at test_narrow.py:")
-
-
-def test_verify_does_not_pass_what_it_cannot_compare():
-    report = nc.verify(np.sqrt, np.float32([4, -1]), "f16")
-    assert (report.error, report.notes[0].split(" in ")[0]) == (0, "output 0 has Inf or NaN")
-    with pytest.raises(ValueError, match="for sample 2, even the wide run"):
-        nc.verify(np.sqrt, [np.float32([4]), np.float32([-1])], "f16")
-
-
-def test_verify_says_that_a_constant_was_clamped():
-    (note,) = nc.verify(lambda x: np.where(x > 0, x, -1e9) * (x < 1e7), X, "f16").notes
-    assert "where at" in note
-    assert "1e+09" in note
-
-
-@pytest.mark.parametrize(
-    ("inputs", "options"), [([], {}), (X, {"tolerance": -1}), (X, {"tolerance": np.nan})]
-)
-def test_verify_refuses(inputs, options):
-    with pytest.raises(nc.Error, match="expected"):
-        nc.verify(np.abs, inputs, "bf16", **options)
+def test_a_size_is_no_constant_and_so_overflows():
+    nodes = [node("Shape", "x", "shape"), node("Cast", "shape", "y", to=1)]
+    model = nc.narrow(nc.onnx.load(model_of(nodes, {"x": ("bool", ["length"])})), "f16")
+    assert model({"x": np.ones(70_000, bool)})["y"].tolist() == [np.inf]

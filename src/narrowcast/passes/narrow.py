@@ -88,10 +88,13 @@ def constant_values(graph: Graph, assignment: Assignment) -> set[Node]:
         if node.op == "call" and node.source:
             composite = node["composite"]
             data = [x for at, x in enumerate(node.inputs) if at not in composite.indices]
-            moves_constants = composite.role == "move" and constants.issuperset(data)
+            moves_constants = composite.role == "move" and data and constants.issuperset(data)
             if moves_constants or node.source.id in assignment.constants:
                 constants.add(node)
-        elif node.op == "const" or (node.op == "result" and node.inputs[0] in constants):
+        elif node.op == "const":
+            if isinstance(node.dtype, Format):  # An integer may have come from a shape.
+                constants.add(node)
+        elif node.op == "result" and node.inputs[0] in constants:
             constants.add(node)
     return constants
 
