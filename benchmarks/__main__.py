@@ -1,6 +1,6 @@
 import sys
 
-from benchmarks import elementwise, models, order, products
+from benchmarks import elementwise, gradients, models, order, products
 from narrowcast.runtime.pool import thread_count
 from narrowcast.targets import host
 
@@ -11,6 +11,8 @@ SECTIONS = {
     "functions": elementwise.functions,
     "matmul": products.matmul,
     "matvec": products.matrix_vector,
+    "gradient": gradients.network_gradient,
+    "loop": gradients.compensated_sum,
     "minilm": models.minilm,
 }
 ON_REQUEST = {"order": order.written_order}

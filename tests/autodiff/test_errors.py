@@ -1,7 +1,9 @@
 """Each mistake is a narrowcast error of the fitting built-in kind, and names the user's line."""
 
+import ml_dtypes
 import numpy as np
 import pytest
+from onnx_models import model_of, node
 
 import narrowcast as nc
 
@@ -113,3 +115,16 @@ def test_a_value_cannot_escape_from_a_body(run):
 
     with pytest.raises(nc.Error, match=r"test_errors.py:\d+.*traced value"):
         nc.jit(leaking, device="reference")(np.ones(3))
+
+
+@pytest.mark.parametrize("zero_point", [np.int8(0), ml_dtypes.float8_e4m3fn(0)])
+def test_quantisation_in_a_model_never_gives_a_silent_zero(zero_point):
+    nodes = [node("QuantizeLinear", "x s z", "q"), node("DequantizeLinear", "q s z", "y")]
+    weights = {"s": np.float32(0.5), "z": zero_point}
+    model = nc.onnx.load(model_of(nodes, {"x": ("float32", [2])}, weights=weights, opset=21))
+    gradient = nc.grad(lambda x: model({"x": x})["y"].sum())
+    if zero_point.dtype == np.int8:
+        with pytest.raises(nc.Error, match="derivative"):
+            gradient(np.float32([1, 2]))
+    else:
+        assert gradient(np.float32([1, 2])).tolist() == [1, 1]

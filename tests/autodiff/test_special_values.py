@@ -52,3 +52,13 @@ def test_both_modes(expression, point, expected, fmt):
     arguments = nc.asarray(point, fmt), nc.asarray(np.eye(len(point)), fmt)
     for gradient in nc.jit(both, device="reference")(*arguments):
         np.testing.assert_allclose(gradient.tolist(), expected, rtol=1e-12, atol=1e-15)
+
+
+@pytest.mark.parametrize("block_format", ["mxfp8_e4m3", "mxfp4", "nvfp4"])
+def test_the_tiny_scale_of_a_block_of_zeros_loses_no_derivative(block_format):
+    def function(x):
+        return nc.quantize(x, block_format).dequantize()
+
+    x, change = (nc.asarray(row, "f32", device="reference") for row in ([0, 0], [1e-9, 100]))
+    assert nc.vjp(function, x)[1](change)[0].tolist() == change.tolist()
+    assert nc.jvp(function, (x,), (change,))[1].tolist() == change.tolist()

@@ -55,10 +55,13 @@ def quantize(
         scales = (_power_of_two_scales(peaks, fmt, scale_rounding),)
         divisors = convert(scales[0], values.dtype) * fmt.unit
     divisors = expand_dims(divisors, axis + 1)
-    elements = _elements(        _joined(_divided(blocks, divisors), x.shape[axis], axis), fmt, rounding, seed
+    elements = _elements(
+        _joined(_divided(blocks, divisors), x.shape[axis], axis), fmt, rounding, seed
     )
-    # Rounding has derivative 1, and the scales count as constants.
-    return straight_through(elements, _joined(blocks / divisors, x.shape[axis], axis)), *scales
+    # Rounding has derivative 1, and the scales count as constants. A block of zeros has so small a
+    # scale that only float64 holds the derivatives of its elements.
+    smooth = _joined(convert(blocks, FLOAT64) / divisors, x.shape[axis], axis)
+    return straight_through(elements, smooth), *scales
 
 
 @operation(role="move")  # It only decodes, so `narrow` must leave its scales as they are.
@@ -81,7 +84,8 @@ def dequantize(
         raise ShapeError(f"expected scales of shape {expected}; got {scales.shape}")
     factors = convert(scales, work) * fmt.unit
     factors = factors if tensor_scale is None else factors * tensor_scale
-    values = blocks * expand_dims(factors, axis + 1)
+    factors = expand_dims(factors, axis + 1)
+    values = straight_through(blocks * factors, convert(blocks, FLOAT64) * factors)
     return convert(_joined(values, elements.shape[axis], axis), result)
 
 

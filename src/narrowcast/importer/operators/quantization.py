@@ -15,6 +15,7 @@ from narrowcast.importer.operators.casts import InputTypes, converted
 from narrowcast.importer.registry import operator
 from narrowcast.importer.tensors import element_type
 from narrowcast.library.core import convert, normalize_axis, reshaped, widen
+from narrowcast.library.gradients import straight_through
 from narrowcast.library.logic import where
 from narrowcast.library.rearranging import repeat
 from narrowcast.library.reductions import max_, min_
@@ -44,10 +45,12 @@ def spread(parameter: Tracer, x: Tracer, axis: int, block_size: int = 0) -> Trac
 
 def codes_of(steps: Tracer, zero_point: Tracer | None, dtype: DType, saturate: int = 1) -> Tracer:
     """The codes for a float number of steps from the zero point. In an integer type, NaN is 0."""
-    steps = widen(steps) if isinstance(dtype, Format) else rint(widen(steps))
+    rounded = widen(steps) if isinstance(dtype, Format) else rint(widen(steps))
     if zero_point is not None:
-        steps = steps + convert(zero_point, steps.dtype)
-    return converted(steps, dtype, saturate)
+        rounded = rounded + convert(zero_point, rounded.dtype)
+    codes = converted(rounded, dtype, saturate)
+    # Integers cannot carry a derivative. This makes asking for one an error, not a silent zero.
+    return codes if isinstance(dtype, Format) else straight_through(codes, steps)
 
 
 def centred(codes: Tracer, zero_point: Tracer | None, dtype: DType) -> Tracer:
