@@ -115,6 +115,17 @@ def test_rounding_that_adds_up():
     assert finding.message.startswith("Rounding adds up over")
 
 
+def test_a_mask_does_not_stand_for_the_rounding_around_it():
+    def creep(x):
+        x = np.maximum(x + np.float32([0, -3.4e38]), 1)
+        for _ in range(8):
+            x = x + 0.003
+        return x
+
+    (finding,) = nc.verify(creep, np.float32([1.003, 1]), "bf16", tolerance=0.01).findings
+    assert (finding.kind, finding.value < 2) == ("precision", True)
+
+
 def test_harmless_infinities_before_the_cause_are_not_findings():
     def attention(scores, x):
         weights = nc.softmax(scores + np.float32([-1e9, 0]))
@@ -229,6 +240,11 @@ def test_programs_that_are_narrow_already():
     assert [(each.fmt, each.error) for each in reports] == [(np.float16, 1)] * 4
     assert list(map(causes, reports)) == [[(op, "overflow")] for op in ["square"] * 2 + ["Mul"] * 2]
     assert nc.verify(rms_norm, LARGE.astype(bfloat16)).passed
+
+
+def test_a_narrow_output_that_overflows_is_not_excused_by_its_type():
+    report = nc.verify(np.square, np.float16([888, 1]))
+    assert (report.error, causes(report)) == (None, [("square", "overflow")])
 
 
 def test_a_written_cast_is_the_cause_in_a_mixed_program():

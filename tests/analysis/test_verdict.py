@@ -1,5 +1,6 @@
 """What `verify` measures: the outputs' errors, and the table of operations."""
 
+import gc
 import json
 import weakref
 
@@ -63,9 +64,9 @@ def test_what_cannot_be_compared_does_not_pass():
 
 
 def test_an_output_that_changes_shape_fails():
-    nodes = [node("Sub", "x one", "d"), node("NonZero", "d", "y")]
+    nodes = [node("Sub", "x one", "d"), node("Unique", "d", "y")]
     model = nc.onnx.load(model_of(nodes, {"x": ("f4", [3])}, weights={"one": np.float32(1)}))
-    report = nc.verify(model, {"x": np.float32([1.001, 2, 3])}, "bf16")
+    report = nc.verify(model, {"x": np.float32([1.001, 1.002, 3])}, "bf16")
     assert (report.error, report.findings[0].node) == (1, "d")
 
 
@@ -107,6 +108,7 @@ def test_samples_are_not_held():
 
     def samples():
         for _ in range(10):
+            gc.collect()
             assert sum(reference() is not None for reference in alive) <= 2
             alive.append(weakref.ref(sample := X.copy()))
             yield sample

@@ -142,7 +142,8 @@ def _rounding_causes(survey: Survey, operations: list[Operation], search: _Searc
         causes.append(Cause(operation, None, damage, 1, frozenset(chain)))
     shared = [each for blame in blames if len(blame.suspects) > 1 for each in blame.suspects]
     for group in _grouped(shared, lambda each: each.op):
-        roughest = max(group, key=lambda each: severity(each.own_error))
+        # A mask has a large error of its own, and has been cleared already.
+        roughest = max(group, key=lambda each: (each.stays_in_range, severity(each.own_error)))
         ids = frozenset(each.id for each in group)
         causes.append(Cause(roughest, None, error(group), len(group), ids))
     return sorted(causes, key=lambda cause: (cause.among > 1, -severity(cause.error)))

@@ -52,6 +52,12 @@ class Experiments:
         return sample_error(actual, self._expected, self._metric)
 
 
+def unrounded_outputs(versions: Versions, bound: Bound, like: Any) -> Any:
+    """The wide outputs of a program that is narrow already, before they take its output types."""
+    versions.assign(bound.outline)
+    return unflatten(as_arrays(bound.run(_Trial(versions, {})), "cpu"), flatten(like)[1])
+
+
 class _Trial:
     def __init__(self, versions: Versions, plan: Plan) -> None:
         self._versions, self._plan = versions, plan

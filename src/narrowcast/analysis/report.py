@@ -63,6 +63,11 @@ class Operation:
         """How many times larger its results could be. Below 1, they overflow."""
         return min(self.fmt.max / self.peak, 1e300) if self.fmt and self.peak else None
 
+    @property
+    def stays_in_range(self) -> bool:
+        fits = not self.fmt or max(self.peak, self.operand_peak) < self.fmt.max
+        return fits and self.own_error is not None
+
     def to_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name not in ("id", "fmt")}
         return fields | {"format": self.fmt and str(self.fmt), "headroom": self.headroom}
@@ -166,10 +171,7 @@ def _extremes(operations: list[Operation]) -> list[str]:
     rounded = [
         (each, each.headroom, each.own_error)
         for each in operations
-        if each.fmt
-        and each.headroom is not None
-        and each.own_error is not None
-        and max(each.peak, each.operand_peak) < each.fmt.max
+        if each.stays_in_range and each.headroom is not None and each.own_error is not None
     ]
     if not rounded:
         return []

@@ -19,7 +19,15 @@ from narrowcast.analysis.report import Operation
 from narrowcast.analysis.statistics import Extent, extent, relative_error
 from narrowcast.analysis.steps import step_through
 from narrowcast.analysis.subject import Bound
-from narrowcast.analysis.versions import NARROW, Body, Plan, Versions, computes, rounded_operands
+from narrowcast.analysis.versions import (
+    NARROW,
+    Body,
+    Plan,
+    Versions,
+    computes,
+    constant_operands,
+    rounded_operands,
+)
 from narrowcast.errors import IndexRangeError
 from narrowcast.formats import Format, storage
 from narrowcast.ir import Graph, Node
@@ -101,7 +109,8 @@ class Survey:
             x.error if mine is x.narrow else relative_error(mine, x.wide, x.extent.peak)
             for mine, x in zip(own, values, strict=True)
         )
-        rounded = [(operands[at], node.inputs[at] in constants) for at in rounded_operands(node)]
+        is_constant = constant_operands(node, constants)
+        rounded = [(operands[at], is_constant[at]) for at in rounded_operands(node)]
         self._record(
             Operation(
                 id=source.id,

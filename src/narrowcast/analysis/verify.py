@@ -9,9 +9,10 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from narrowcast.analysis import causes, wording
-from narrowcast.analysis.experiments import Experiments
+from narrowcast.analysis.experiments import Experiments, unrounded_outputs
 from narrowcast.analysis.metrics import Metric, Tally, default_tolerance, sample_error, severity
 from narrowcast.analysis.report import Report
+from narrowcast.analysis.statistics import extent
 from narrowcast.analysis.subject import Subject, snapshot
 from narrowcast.analysis.survey import EVERY_TRIP_UNTIL, Survey
 from narrowcast.analysis.timing import best_seconds
@@ -22,6 +23,7 @@ from narrowcast.errors import ArgumentError
 from narrowcast.formats import Format, FormatLike
 from narrowcast.passes.assign import WIDENING, Narrowing
 from narrowcast.passes.widen import narrow_formats
+from narrowcast.trace import stored
 
 Progress = Callable[[str], None]
 
@@ -93,9 +95,17 @@ def verify_narrowing(
 
     tally, survey, worst = Tally(), Survey(Versions(narrowing)), _Worst(-math.inf, None)
     seconds: list[float] = []
+
+    def reference(sample: Any) -> Any:
+        """Widening keeps the outputs' types, which must not excuse an output that overflows."""
+        outputs = wide(sample)
+        if narrowing or not any(extent(stored(x)).unmeasured for x in wide.named(outputs).values()):
+            return outputs
+        return unrounded_outputs(survey.versions, subject.bound(sample), outputs)
+
     for number, sample in enumerate(itertools.chain([first], samples), start=1):
         progress(f"sample {number}: running wide and narrow")
-        error = _compare(narrow, wide, sample, tally, metric)
+        error = _compare(subject, reference(sample), narrow(sample), tally, metric)
         if severity(error) > severity(worst.error):
             worst = _Worst(error, snapshot(sample) if diagnose else None)
         seconds = seconds or [best_seconds(partial(run, sample)) for run in (wide, narrow)]
@@ -118,17 +128,16 @@ def verify_narrowing(
     )
     diagnosis = None
     if diagnose and not report.passed:
-        bound, expected = subject.bound(worst.sample), wide(worst.sample)
+        bound, expected = subject.bound(worst.sample), reference(worst.sample)
         experiments = Experiments(survey.versions, bound, expected, metric, progress)
         diagnosis = causes.diagnose(survey, experiments, report.tolerance)
     return _explained(report, survey, diagnosis)
 
 
 def _compare(
-    narrow: Subject, wide: Subject, sample: Any, tally: Tally, metric: Metric | None
+    subject: Subject, expected: Any, actual: Any, tally: Tally, metric: Metric | None
 ) -> float | None:
-    expected, actual = wide(sample), narrow(sample)
-    tally.add(narrow.named(actual), wide.named(expected))
+    tally.add(subject.named(actual), subject.named(expected))
     return sample_error(actual, expected, metric)
 
 

@@ -87,7 +87,7 @@ class Versions:
         self, node: Node, operands: Sequence[Stored], constants: set[Node], plan: Plan
     ) -> list[Stored]:
         harms = self._harms(node, plan)
-        is_constant = tuple(x in constants for x in node.inputs)
+        is_constant = constant_operands(node, constants)
 
         def traced() -> Traced:
             inputs = [placeholder(x.dtype, x.data.shape) for x in operands]
@@ -139,7 +139,7 @@ class Versions:
         def rule(node: Node, operands: list[Node]) -> Rewritten:
             if node.op == "const":
                 return _cast(node, self._wide_type(node.dtype))
-            values = self._build(node, operands, [x in constants for x in node.inputs], plan)
+            values = self._build(node, operands, constant_operands(node, constants), plan)
             return values if node.op in BUNDLES else values[0]
 
         inputs = tuple(placeholder(self._wide_type(x.dtype), x.shape) for x in graph.inputs)
@@ -210,6 +210,11 @@ def rounded_operands(node: Node) -> list[int]:
         if at not in composite.indices
         and (gives_floats if composite.weak[at] else isinstance(x.dtype, Format))
     ]
+
+
+def constant_operands(node: Node, constants: set[Node]) -> tuple[bool, ...]:
+    numbers = _numbers(node) if node.op == "call" else {}
+    return tuple(x in constants or at in numbers for at, x in enumerate(node.inputs))
 
 
 def _identity(node: Node) -> Hashable:

@@ -97,7 +97,9 @@ def _damage(cause: Cause) -> str:
 
 def _remedy(cause: Cause, others: list[Operation], narrowing: Narrowing | None) -> str:
     remedy = "Keep it wide"
-    if others:
+    if cause.hazard is None and cause.among > 1:
+        remedy = "Keep them wide"
+    elif others:
         names = [f"{each.op} at {each.node}" for each in others[:_NAMES_SHOWN]]
         more = [f"{len(others) - _NAMES_SHOWN} more"] if others[_NAMES_SHOWN:] else []
         remedy += f", with {', '.join(names + more)}"
