@@ -50,6 +50,28 @@ def test_a_cast_to_another_type(fmt, to, keep):
     checked(proto, FEEDS, fmt, keep=keep)
 
 
+def test_a_kept_cast_reads_a_narrow_value_as_it_is():
+    nodes = [node("Exp", "x", "a"), node("Cast", "a", "y", to=TensorProto.INT64)]
+    assert operators(checked(model_of(nodes, X), FEEDS, keep=("Cast",))) == ["Cast", "Exp", "Cast"]
+
+
+@both_formats
+def test_a_scan_and_sequences(fmt):
+    row = (TensorProto.FLOAT, [4])
+    steps = [node("Add", "total row", "next"), node("Mul", "next w", "out")]
+    body = subgraph(steps, {"total": row, "row": row}, {"next": row, "out": row})
+    nodes = [
+        node("Scan", "w x", "last rows", body=body, num_scan_inputs=1),
+        node("Exp", "rows", "a"),
+        node("SequenceConstruct", "a x", "pair"),
+        node("ConcatFromSequence", "pair", "joined", axis=0),
+        node("Neg", "joined", "y"),
+    ]
+    proto = model_of(nodes, X, weights={"w": normal(4)})
+    proto.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", TensorProto.FLOAT, [None, 4]))
+    checked(proto, FEEDS, fmt)
+
+
 @both_formats
 def test_the_scales_of_a_resize_stay_wide(fmt):
     scales = np.float32([1, 1, 1, 1.99999])

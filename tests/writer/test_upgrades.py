@@ -32,7 +32,7 @@ OLD_NODES = [
     (9, [node("TopK", "x", "y places", k=2)]),
     (9, [node("Scatter", "x at updates", "y", axis=3)]),
     (9, [node("Dropout", "x", "y", ratio=0.3)]),
-    (9, [node("Dropout", "x", "y mask", ratio=0.3)]),
+    (9, [node("Dropout", "x", "a mask", ratio=0.3), node("Add", "a mask", "y")]),
     (10, [node("Clip", "x", "y", max=0.3)]),
     (10, [node("Pad", "x", "y", pads=[0, 0, 1, 0, 0, 0, 0, 2], value=0.1)]),
     (10, [node("Resize", "x scales", "y")]),
@@ -90,8 +90,14 @@ def test_a_softmax_over_the_last_axis_stays_one_node():
     assert operators(checked(proto, FEEDS, "bf16")) == ["Cast", "Softmax", "Cast"]
 
 
-def test_a_node_that_later_opsets_cannot_express():
-    nodes = [node("BatchNormalization", "x s s s s", "y", spatial=0)]
-    model = nc.onnx.load(model_of(nodes, X, weights={"s": normal(4, 3, 6)}, opset=7))
-    with pytest.raises(nc.Error, match="cannot raise the opset of BatchNormalization 'y'"):
+@pytest.mark.parametrize(
+    ("old", "gone"),
+    [
+        (7, node("BatchNormalization", "x s s s s", "y", spatial=0)),
+        (11, node("Resize", "x s s", "y", coordinate_transformation_mode="tf_half_pixel_for_nn")),
+    ],
+)
+def test_a_node_that_later_opsets_cannot_express(old, gone):
+    model = nc.onnx.load(model_of([gone], X, weights={"s": normal(4, 3, 6)}, opset=old))
+    with pytest.raises(nc.Error, match=f"cannot raise the opset of {gone.op_type} 'y'"):
         write(model, narrowing_for(model, "bf16"))

@@ -26,8 +26,11 @@ def write(
 ) -> onnx.ModelProto:
     """`model` as `narrowing` narrows it, with all its weights inside.
 
-    `scales` has the size of one unit of `narrowing.operands` for each of `quantized_values`. They
-    are fixed where the compiler finds them anew for each input, so then the bits differ.
+    An initialiser that is also an input stays one only if it is small; a weight becomes a constant,
+    so that it can be stored narrow. Nodes that no output needs, and `value_info`, are dropped.
+
+    `scales` has the size of one unit of `narrowing.operands` for each of `quantized_values`. The
+    compiler finds its scales anew for each input, so with `operands` the bits differ from its.
     """
     plan, scales = _plan(model, narrowing), scales or {}
     if missing := [name for name in plan.calibrated if name not in scales]:

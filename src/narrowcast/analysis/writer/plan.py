@@ -209,6 +209,8 @@ class Plan:
         name = operation.node.inputs[at]
         if operation.proto.op_type in ("Shape", "Size"):
             return Form.ANY
+        if operation.role == "cast" and name in self._narrow and not self.is_copy(operation):
+            return self.rounding_of(name)  # Even if it is kept, it has no use for a widened input.
         if form == Form.DECLARED or at in operation.node.positions:
             return Form.DECLARED
         if at < 2 and operation in self.narrowed and self._quantized(operation):

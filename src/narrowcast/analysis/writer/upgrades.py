@@ -15,6 +15,7 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from narrowcast.analysis.writer.builder import Nodes
+from narrowcast.analysis.writer.element_types import type_code
 from narrowcast.analysis.writer.weights import Values, rounded
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import FLOAT32, DType, Format
@@ -35,8 +36,7 @@ class Upgrade:
     """The element type of the node's first input."""
     rank: int | None = None
     """The rank of its first input, if that is known."""
-    reshaped: tuple[str, str] | None = field(default=None, init=False)
-    """A shape that the node's result must be given, and the name that it then has."""
+    _afterward: list[Callable[[], object]] = field(default_factory=list)
 
     def between(self, old: int, new: int) -> None:
         """Add the node, which is written for opset `old`, as it is written for opset `new`."""
@@ -44,9 +44,14 @@ class Upgrade:
             if step := _STEPS[opset].get(self.node.op_type):
                 step(self)
         self.nodes.written.append(self.node)
-        if self.reshaped:
-            shape, output = self.reshaped
-            self.nodes.add("Reshape", [self.node.output[0], shape], output)
+        for add in self._afterward:
+            add()
+
+    def follow(self, at: int, op: str, *others: str, **attributes: Any) -> None:
+        """Pass an output through one more node, which takes over its name."""
+        output, inner = self.node.output[at], self.nodes.names.fresh(self.node.output[at])
+        self.node.output[at] = inner
+        self._afterward.append(lambda: self.nodes.add(op, [inner, *others], output, **attributes))
 
     def pop(self, name: str, default: Any = None) -> Any:
         """Remove an attribute, and return its value."""
@@ -121,6 +126,12 @@ def _scales_as_input(upgrade: Upgrade) -> None:
     upgrade.give(1, upgrade.constant(np.array(upgrade.pop("scales"), np.float32), "scales"))
 
 
+@_step(10, "Dropout")
+def _mask_as_bool(upgrade: Upgrade) -> None:
+    if any(upgrade.node.output[1:]):
+        upgrade.follow(1, "Cast", to=type_code(upgrade.dtype))
+
+
 @_step(10, "Slice")
 def _bounds_as_inputs(upgrade: Upgrade) -> None:
     for at, name in enumerate(("starts", "ends", "axes"), 1):
@@ -185,6 +196,12 @@ def _axes_as_input(upgrade: Upgrade) -> None:
     upgrade.integers_to_input("axes", 1)
 
 
+@_step(13, "Resize")
+def _fewer_coordinate_modes(upgrade: Upgrade) -> None:
+    if any(each.s == b"tf_half_pixel_for_nn" for each in upgrade.node.attribute):
+        raise upgrade.refusal("later opsets have no tf_half_pixel_for_nn")
+
+
 @_step(13, "Split")
 def _sizes_as_input(upgrade: Upgrade) -> None:
     upgrade.integers_to_input("split", 1)
@@ -196,9 +213,8 @@ def _along_one_axis(upgrade: Upgrade) -> None:
     node, nodes, axis = upgrade.node, upgrade.nodes, upgrade.pop("axis", 1)
     upgrade.set(axis=-1)
     if axis != -1 and axis + 1 != upgrade.rank:
-        upgrade.reshaped = nodes.add("Shape", node.input), node.output[0]
+        upgrade.follow(0, "Reshape", nodes.add("Shape", node.input))
         node.input[0] = nodes.add("Flatten", node.input, axis=axis)
-        node.output[0] = nodes.names.fresh(f"{node.output[0]}_rows")
 
 
 @_step(16, "RoiAlign")
