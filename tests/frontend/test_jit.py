@@ -1,7 +1,9 @@
 """How `jit` treats arguments, results, closures and modes."""
 
 import collections
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -33,6 +35,19 @@ def test_results_never_share_memory_with_arguments():
     x[0] = 9
     assert first.tolist() == second.tolist() == [0, 1, 2]
     assert not np.shares_memory(np.asarray(first), np.asarray(second))
+
+
+def test_arguments_are_released_without_the_cycle_collector():
+    negate, x = nc.jit(np.negative), np.ones(3)
+    negate(x.copy())
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        negate(x)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_python_numbers_are_traced_and_weak():

@@ -37,7 +37,7 @@ def _rule(node: Node, inputs: list[Node]) -> Rewritten:
     if node.op == "call":
         return _call(node, inputs)
     if node.op in ("cond", "loop"):
-        return with_subgraphs(node, inputs, _wide_throughout)
+        return with_subgraphs(node, inputs, wide_throughout)
     if node.op == "cast" and isinstance(node.dtype, Format):
         return _cast(inputs[0], node.dtype.wide)
     return make(node.op, *inputs, source=node.source, **node.attributes)
@@ -60,7 +60,7 @@ _READ_THE_FORMAT = ("to_bits", "BitCast")
 """These would mean something else in a wider format, rather than be more precise."""
 
 
-def _wide_throughout(graph: Graph) -> Graph:
+def wide_throughout(graph: Graph) -> Graph:
     inputs = tuple(placeholder(wide(x.dtype), x.shape) for x in graph.inputs)
     return Graph(inputs, tuple(replay(graph, inputs, _rule)))
 

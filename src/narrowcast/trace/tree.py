@@ -16,22 +16,23 @@ class Record:
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
+    return leaves, _walk(tree, leaves)
 
-    def walk(value: Any) -> Structure:
-        if isinstance(value, tuple | list):
-            return type(value), None, tuple(map(walk, value))
-        if isinstance(value, dict):
-            return dict, tuple(value), tuple(map(walk, value.values()))
-        if value is None:
-            return ()
-        if isinstance(value, Record):
-            arrays = dict(vars(value))
-            statics = tuple((name, arrays.pop(name)) for name in value.static_fields)
-            return type(value), statics, (walk(arrays),)
-        leaves.append(value)
-        return None
 
-    return leaves, walk(tree)
+def _walk(value: Any, leaves: list[Any]) -> Structure:
+    """Not a closure: one that calls itself is a cycle, which would keep the arrays alive."""
+    if isinstance(value, tuple | list):
+        return type(value), None, tuple(_walk(child, leaves) for child in value)
+    if isinstance(value, dict):
+        return dict, tuple(value), tuple(_walk(child, leaves) for child in value.values())
+    if value is None:
+        return ()
+    if isinstance(value, Record):
+        arrays = dict(vars(value))
+        statics = tuple((name, arrays.pop(name)) for name in value.static_fields)
+        return type(value), statics, (_walk(arrays, leaves),)
+    leaves.append(value)
+    return None
 
 
 def unflatten(leaves: Iterable[Any], structure: Structure) -> Any:
