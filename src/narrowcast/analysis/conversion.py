@@ -19,6 +19,8 @@ class Kept:
     op: str
     kind: Kind | Literal["headroom", "unsupported", "asked"]
     reason: str
+    value: float | None = None
+    """The figure in `reason`: a magnitude, or a share of the squared error."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ class Conversion:
             types = [f"{count} {op}" for op, count in counts[:TYPES_SHOWN]]
             rest = sum(count for _, count in counts[TYPES_SHOWN:])
             lines.append(f"  {kind}: {', '.join(types)}{f' and {rest} more' if rest else ''}")
-            lines.append(f"    such as {nodes[0].node}: {nodes[0].reason}")
+            # The first overflow is the cause of those after it, but roundings only add up.
+            shown = max(nodes, key=lambda x: x.value or 0) if kind == "precision" else nodes[0]
+            lines.append(f"    such as {shown.node}: {shown.reason}")
         return lines
 
 

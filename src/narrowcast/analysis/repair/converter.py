@@ -13,6 +13,7 @@ from narrowcast.analysis.metrics import Metric, sample_error, severity
 from narrowcast.analysis.repair.calibration import calibrate
 from narrowcast.analysis.repair.plan import Planner
 from narrowcast.analysis.repair.scaling import scale_products
+from narrowcast.analysis.repair.tables import narrow_tables
 from narrowcast.analysis.repair.trials import Trials
 from narrowcast.analysis.report import Report, counted, described
 from narrowcast.analysis.sample_store import SampleStore
@@ -49,17 +50,21 @@ class Converter:
 
     def conversion(self) -> Conversion:
         aim = target = MARGIN * self._tolerance
+        round_tables = True
         for remaining in reversed(range(ROUNDS)):
             kept = self._keep_set(target)
-            written = self._written(kept)
+            written = self._written(kept, round_tables)
             report, errors = self._measured(written)
             if max(errors) <= aim or (report.passed and not remaining):
                 return self._described(written, kept, report)
             del written  # The next one is as large.
             self._trials.add(self._samples[int(np.argmax(errors))])
-            # Fixed scales make a file differ from its trial, which must then do better.
             if (tried := self._trials.error(kept)) <= target:
-                target = tried * min(max(aim / max(errors), 0.25), 0.9)
+                # The file is worse than its trial, which has exact tables and no fixed scales.
+                if round_tables and not self._narrowing.operands:
+                    round_tables = False
+                else:
+                    target = tried * min(max(aim / max(errors), 0.25), 0.9)
         raise ToleranceError(
             f"the last of {ROUNDS} attempts in {self._narrowing.fmt} still gives "
             f"{described(report.error)}, and the tolerance is {self._tolerance:g}"
@@ -81,13 +86,14 @@ class Converter:
             )
         return kept
 
-    def _written(self, kept: Set[int]) -> Model:
+    def _written(self, kept: Set[int], round_tables: bool) -> Model:
         narrowing, scales = replace(self._narrowing, kept_ids=frozenset(kept)), self._scales
         self._trials.release()
         self._progress(f"converting, with {counted(len(kept), 'node')} wide")
         proto = writer.write(self._model, narrowing, scales)
-        if products := self._planner.scaled(kept):
-            scale_products(proto.graph, products, narrowing.fmt)
+        scale_products(proto.graph, self._planner.scaled(kept), narrowing.fmt)
+        if round_tables:
+            narrow_tables(proto.graph, self._planner.exact_values(kept), narrowing.fmt)
         return Model(SourceGraph(proto), self._model.device)
 
     @cached_property

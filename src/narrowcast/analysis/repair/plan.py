@@ -10,13 +10,17 @@ from narrowcast.analysis.repair.ranking import shares
 from narrowcast.analysis.repair.scaling import SCALE, scalable
 from narrowcast.analysis.repair.search import Candidates, fewest
 from narrowcast.analysis.repair.sensitivity import Rounding, roundings
+from narrowcast.analysis.repair.tables import read_exactly
 from narrowcast.analysis.repair.trials import Trials
-from narrowcast.analysis.repair.work import product_work
+from narrowcast.analysis.repair.work import product_work, weight_shares
 from narrowcast.analysis.report import Operation, Report
 from narrowcast.analysis.subject import Subject
 from narrowcast.analysis.writer import unwritable
 from narrowcast.api.model import Model
 from narrowcast.passes.assign import Narrowing, assign
+
+WEIGHT_PRICE = 100
+"""Leaving a hundredth of the weights wide is as bad as keeping one more node."""
 
 
 class Planner:
@@ -29,13 +33,15 @@ class Planner:
         progress: Callable[[str], object],
     ) -> None:
         self._wide, self._outline, self._narrowing = Subject(model), model.source.outline, narrowing
-        self._trials, self._progress = trials, progress
+        self._source, self._trials, self._progress = model.source, trials, progress
         self._operations = {each.id: each for each in diagnosis.operations}
-        self._findings = {x: each for each in reversed(diagnosis.findings) for x in each.ids}
+        faults = [each for each in diagnosis.findings if each.kind != "precision"]
+        self._findings = {x: each for each in reversed(faults) for x in each.ids}
         self._narrow = {each.id for each in diagnosis.operations if each.fmt}
         narrowable = assign(self._outline, replace(narrowing, keep=())).formats
         self._asked = narrowable.keys() - assign(self._outline, narrowing).formats.keys()
         self._work = product_work(graph for graph, _ in self._wide.graphs(trials.hardest))
+        self._weights = weight_shares(model.source, self._operations)
         near = near_the_limit(self._outline, self._operations, narrowing.fmt)
         self._large = {each.id for each in near} & self._narrow
         self._scaled = scalable(model, self._operations, self._large, narrowing)
@@ -45,8 +51,10 @@ class Planner:
     def keep_set(self, target: float) -> set[int] | None:
         """What to keep wide, for the trials' error to be at most `target`."""
         candidates = Candidates(
-            suspects={x for x, each in self._findings.items() if each.kind != "precision"},
-            others=self._narrow - self._work.keys(),
+            suspects=self._findings.keys(),
+            others={
+                x: 1 + WEIGHT_PRICE * self._weights[x] for x in self._narrow - self._work.keys()
+            },
             products={x: work or 1 for x, work in self._work.items() if x in self._narrow},
             roundings=lambda: self._roundings,
         )
@@ -74,6 +82,10 @@ class Planner:
     def scaled(self, kept: Set[int]) -> set[str]:
         """The names of the products that get their headroom from a scale."""
         return {name for x, name in self._scaled.items() if x not in kept}
+
+    def exact_values(self, kept: Set[int]) -> set[Hashable]:
+        """What must not be rounded, since its reader is wide for another reason than range."""
+        return read_exactly(self._source, self._operations, self._asked | (kept - self._large))
 
     @cached_property
     def _roundings(self) -> list[Rounding]:
@@ -120,8 +132,12 @@ class Planner:
             access = f"{'gives' if writes else 'reads'} {peak:.3g}"
             limit = f"the largest {fmt} value, {fmt.max:.5g}"
             if peak > fmt.max:
-                return Kept(node, op, "overflow", f"{access}, above {limit}")
-            return Kept(node, op, "headroom", f"{access}, within {HEADROOM:g}x of {limit}")
+                return Kept(node, op, "overflow", f"{access}, above {limit}", peak)
+            if peak * HEADROOM > fmt.max:
+                reason = f"{access}, within {HEADROOM:g}x of {limit}"
+            else:
+                reason = f"{access}, which comes from values near or above {limit}"
+            return Kept(node, op, "headroom", reason, peak)
         if finding := self._findings.get(operation.id):
             if finding.node == node:
                 return Kept(node, op, finding.kind, finding.message)
@@ -130,4 +146,4 @@ class Planner:
         if blame is None:
             return Kept(node, op, "precision", "the error is too large with it narrow")
         reason = f"its roundings cause about {100 * blame:.2g}% of the squared error"
-        return Kept(node, op, "precision", reason)
+        return Kept(node, op, "precision", reason, blame)

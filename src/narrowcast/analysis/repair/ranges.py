@@ -10,9 +10,14 @@ from collections.abc import Hashable, Iterator, Mapping
 from narrowcast.analysis.report import Operation
 from narrowcast.formats import Format
 from narrowcast.ir import Outline, Step
+from narrowcast.passes.options import is_product
 
 HEADROOM = 2.0
 """How many times larger than in the samples a narrow value may become."""
+
+HEADROOM_AFTERWARD = 32.0
+"""The same, for a value computed from some that lack headroom. Those are outliers, and a mean of
+their squares can be fifteen times larger on the next input."""
 
 _CHOOSE = {"Where", "Min", "Max", "Clip"}
 _CARRY_MASKS = {*_CHOOSE, "Add", "Sub", "Sum", "Mul", "Cast", "CastLike"}
@@ -30,17 +35,20 @@ def near_the_limit(
     """Those that read or write a value with too little headroom or none, masks aside."""
     limit = fmt.max / HEADROOM
     exposed = _exposed(outline, operations, limit)
-    large: set[Hashable] = set()  # The values that are above the limit, and are not masks.
+    large: set[Hashable] = set()  # The values that must not be rounded.
     for step in outline.steps:
         reads_large = not large.isdisjoint(step.data)
         if not (step.source and (operation := operations.get(step.source.id))):
             large.update(step.results if reads_large else ())
-        elif max(operation.peak, operation.operand_peak) > limit and (
+            continue
+        follows = reads_large and not is_product(step.source)
+        own_limit = fmt.max / HEADROOM_AFTERWARD if follows else limit
+        if max(operation.peak, operation.operand_peak) > own_limit and (
             reads_large
             or _grows(operation, limit)
             or not _hides_masks(step, operation, exposed, limit)
         ):
-            large.update(step.results if operation.peak > limit else ())
+            large.update(step.results if operation.peak > own_limit else ())
             yield operation
 
 

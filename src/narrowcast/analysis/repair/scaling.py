@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Mapping, Set
 
 import numpy as np
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, helper
 
+from narrowcast.analysis.repair.editing import rebuilt
 from narrowcast.analysis.repair.ranges import HEADROOM
 from narrowcast.analysis.report import Operation
-from narrowcast.analysis.writer.builder import Names, Nodes
 from narrowcast.api.model import Model
 from narrowcast.formats import Format
 from narrowcast.importer.nodes import SourceNode
@@ -55,20 +55,17 @@ def _reads_data(node: SourceNode) -> bool:
 
 def scale_products(graph: GraphProto, products: Set[str], fmt: Format) -> None:
     """Edit a written graph, in which a cast takes each of `products` to its wide readers."""
-    taken = [value.name for value in (*graph.input, *graph.initializer)]
-    nodes, results = Nodes(Names(graph.node, taken)), set()
-    for old in graph.node:
-        node = NodeProto()
-        node.CopyFrom(old)
-        if node.name in products:
-            factor = nodes.constant(np.array(1 / SCALE, fmt.dtype), f"{node.name}/scale")
-            node.input[0] = nodes.add("Mul", [node.input[0], factor])
-            results.add(node.output[0])
-        nodes.written.append(node)
-        if node.op_type == "Cast" and node.input[0] in results:
-            whole, node.output[0] = node.output[0], nodes.names.fresh(f"{node.output[0]}_scaled")
-            dtype = helper.tensor_dtype_to_np_dtype(helper.get_node_attr_value(node, "to"))
-            factor = nodes.constant(np.array(SCALE, dtype), f"{node.name}/scale")
-            nodes.add("Mul", [node.output[0], factor], whole)
-    del graph.node[:]
-    graph.node.extend(nodes.written)
+    results = set()
+    with rebuilt(graph) as (old, nodes):
+        for node in old:
+            if node.name in products:
+                factor = nodes.constant(np.array(1 / SCALE, fmt.dtype), f"{node.name}/scale")
+                node.input[0] = nodes.add("Mul", [node.input[0], factor])
+                results.add(node.output[0])
+            nodes.written.append(node)
+            if node.op_type == "Cast" and node.input[0] in results:
+                whole = node.output[0]
+                node.output[0] = nodes.names.fresh(f"{whole}_scaled")
+                dtype = helper.tensor_dtype_to_np_dtype(helper.get_node_attr_value(node, "to"))
+                factor = nodes.constant(np.array(SCALE, dtype), f"{node.name}/scale")
+                nodes.add("Mul", [node.output[0], factor], whole)

@@ -18,8 +18,8 @@ FAILED_PRUNINGS = 12
 class Candidates(NamedTuple):
     suspects: Set[int]
     """What the diagnosis blames. They are tried first, since they need no estimates."""
-    others: Set[int]
-    """Every operation that could be kept and is not a product."""
+    others: Mapping[int, float]
+    """Every operation that could be kept and is not a product, with the price of keeping it."""
     products: Mapping[int, float]
     """The work that each does."""
     roundings: Callable[[], list[Rounding]]
@@ -29,10 +29,10 @@ def fewest(required: Set[int], candidates: Candidates, passes: Passes) -> set[in
     """`required`, and as little else as passes. None if even all the candidates do not."""
     if passes(required):
         return set(required)
-    suspects = (candidates.suspects & candidates.others) - required
+    suspects = (candidates.suspects & candidates.others.keys()) - required
     if passes(required | suspects):
         return _pruned(required, sorted(suspects), passes)
-    others = candidates.others - required
+    others = candidates.others.keys() - required
     everything = required | others | candidates.products.keys()
     if not passes(required | others):
         if not passes(everything):
@@ -41,7 +41,8 @@ def fewest(required: Set[int], candidates: Candidates, passes: Passes) -> set[in
         order = ranked(products, required | others, candidates.roundings())
         required = required | (_enough(required | others, order, passes) - others)
     # A fault that turns a value to zero or NaN is beyond a first-order estimate.
-    rest = ranked(dict.fromkeys(others - suspects, 1), required | suspects, candidates.roundings())
+    prices = {x: candidates.others[x] for x in others - suspects}
+    rest = ranked(prices, required | suspects, candidates.roundings())
     return _enough(required, [*sorted(suspects), *rest], passes)
 
 

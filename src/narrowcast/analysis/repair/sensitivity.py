@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.analysis.subject import Subject
+from narrowcast.analysis.subject import Subject, run_graph
 from narrowcast.api.programs import Programs, Traced
 from narrowcast.autodiff.reverse import pull_back
 from narrowcast.errors import UnsupportedError
@@ -38,8 +38,8 @@ class Rounding(NamedTuple):
 
 
 def roundings(wide: Subject, sample: Any, narrowing: Narrowing) -> list[Rounding]:
-    """Those that can be estimated: none in a subgraph, or before a shape that depends on data."""
-    *_, (graph, arguments) = wide.graphs(sample)
+    """Those that can be estimated: none inside a subgraph, and none that only decide a shape."""
+    graph, arguments = _joined(wide, sample)
     with tracing():
         dials = _Dials(graph, wide.assignment(graph, sample, narrowing), narrowing)
         outputs = dials.outputs()
@@ -60,6 +60,33 @@ def roundings(wide: Subject, sample: Any, narrowing: Narrowing) -> list[Rounding
     zeros = [_stored(np.zeros(()), dial) for dial in dials.operations]
     costs = _mean_squares(program, [*arguments, *zeros], probes)
     return [Rounding(dials.operations[x], cost) for x, cost in zip(found, costs, strict=True)]
+
+
+def _joined(wide: Subject, sample: Any) -> tuple[Graph, list[Stored]]:
+    """The segments that a sample goes through as one graph, and its arguments."""
+    joiner = _Joiner()
+    outputs = tuple(node for node, _ in wide.bound(sample).run(joiner))
+    return Graph(tuple(joiner.inputs), outputs), list(joiner.inputs.values())
+
+
+class _Joiner:
+    """An evaluator that also records where each value comes from."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[Node, Stored] = {}
+
+    def given(self, array: Stored) -> tuple[Node, Stored]:
+        node = placeholder(array.dtype, array.data.shape)
+        self.inputs[node] = array
+        return node, array
+
+    def array(self, value: tuple[Node, Stored]) -> Stored:
+        return value[1]
+
+    def run(self, graph: Graph, arguments: list[tuple[Node, Stored]]) -> list[tuple[Node, Stored]]:
+        nodes = replay(graph, [node for node, _ in arguments])
+        arrays = run_graph(graph, [array for _, array in arguments]) if nodes else []
+        return list(zip(nodes, arrays, strict=True))
 
 
 def _mean_squares(program: Graph, arguments: list[Stored], probes: list[Node]) -> list[float]:

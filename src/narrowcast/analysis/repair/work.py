@@ -1,8 +1,9 @@
-"""How much of a model's arithmetic each of its products does."""
+"""What an operation costs if it stays wide: its arithmetic, and the weights that it reads."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Hashable, Iterable
 
+from narrowcast.importer.source_graph import SourceGraph
 from narrowcast.ir import Graph, Source, subgraphs
 from narrowcast.passes.options import is_product
 
@@ -26,3 +27,16 @@ def product_work(graphs: Iterable[Graph]) -> Counter[int]:
     for graph in graphs:
         add(graph, None)
     return work
+
+
+def weight_shares(source: SourceGraph, computing: Container[int]) -> dict[int, float]:
+    """The share of the weights that each operation reads, directly or through a lookup or view."""
+    sizes: dict[Hashable, int] = {name: x.size for name, x in source.body.constants.items()}
+    total, shares = max(sum(sizes.values()), 1), {}
+    for step in source.outline.steps:
+        size = sum(sizes.get(name, 0) for name in set(step.data))
+        if step.source and step.source.id in computing:
+            shares[step.source.id] = size / total
+        else:
+            sizes |= dict.fromkeys(step.results, min(size, total))
+    return shares
