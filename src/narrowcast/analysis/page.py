@@ -90,7 +90,11 @@ def _outputs(report: Report) -> Element:
 
 def _finding(group: Sequence[Finding]) -> Element:
     first, *repeats = group
-    parts = [element("b", first.kind), f" in {first.op} at ", element("code", first.node)]
+    parts: list[Element | str] = [
+        element("b", first.kind),
+        f" in {first.op} at ",
+        element("code", first.node),
+    ]
     parts += [element("div", first.message)]
     if repeats:
         others = (element("li", element("code", x.node), f": {x.message}") for x in repeats)

@@ -20,6 +20,7 @@ from narrowcast.formats import (
     FormatLike,
     as_dtype,
     as_format,
+    storage,
     wide,
 )
 from narrowcast.formats.dtypes import integer_limits
@@ -119,7 +120,7 @@ def _rounded(numbers: list[Fraction | int | float], dtype: DType) -> Data:
         return encode(round_numbers(numbers, dtype), dtype)
     if dtype == BOOL:
         return np.array([number != 0 for number in numbers], BOOL)
-    return encode(np.array([_truncated(x, dtype) for x in numbers], wide(dtype)), dtype)
+    return encode(np.array([_truncated(x, dtype) for x in numbers], storage(wide(dtype))), dtype)
 
 
 def _truncated(number: Fraction | int | float, dtype: np.dtype[Any]) -> int:

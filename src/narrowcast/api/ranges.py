@@ -9,7 +9,6 @@ from narrowcast.api.array import Array
 from narrowcast.api.creation import asarray
 from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError, TraceError
 from narrowcast.formats import FLOAT64, INT64, DType, Format, FormatLike, as_dtype, promote
-from narrowcast.formats.dtypes import integer_limits
 from narrowcast.library import ranges
 from narrowcast.trace import Operation, Tracer, active_trace, implements, stored
 from narrowcast.trace.values import check_fits, is_number
@@ -101,7 +100,7 @@ def _default_type(arguments: tuple[Any, ...], whole: bool) -> DType:
 def _as_integers(ends: list[int], step: int) -> Any:
     """The first value and the step, in a type that holds both ends. The step may wrap."""
     for dtype in (np.int64, np.uint64):
-        if integer_limits(dtype)[0] <= min(ends) and max(ends) <= integer_limits(dtype)[1]:
+        if np.iinfo(dtype).min <= min(ends) and max(ends) <= np.iinfo(dtype).max:
             return np.array([ends[0] % 2**64, step % 2**64], np.uint64).view(dtype)
     raise IntegerRangeError(
         f"expected integers that fit in 64 bits; got {ends[0]} to {ends[1]}. Write them as floats"

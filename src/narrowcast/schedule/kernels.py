@@ -97,7 +97,7 @@ class SortKernel:
 
 @dataclass(frozen=True)
 class LoopKernel:
-    """Runs its bodies in order, on one element each, until the last one stores false or time is up."""
+    """Repeats its bodies, on one element each, until the last stores false or time is up."""
 
     bodies: tuple[Body, ...]
     registers: tuple[int | None, ...]
