@@ -49,6 +49,12 @@ def test_a_function_rounds_once_in_a_narrow_model():
     assert_same_bits(y, (x * x * x + np.float32(np.float16(0.1))).astype(np.float16))
 
 
+def test_a_narrow_model_in_another_format_rounds_only_to_that():
+    x = X.astype(bfloat16).astype(np.float32)
+    y = nc.narrow(cubic(np.float16), "bf16")({"x": x})["y"]
+    assert_same_bits(y, (x * x * x + np.float32(np.float16(0.1))).astype(bfloat16))
+
+
 def test_grad_through_a_function():
     model = cubic(np.float32)
     np.testing.assert_allclose(nc.grad(lambda x: model({"x": x})["y"].sum())(X), 3 * X**2, 1e-6)

@@ -98,6 +98,9 @@ def _expand(
         if asking:
             return (Tracer(needed.nodes[0]),)
         raise
+    declared = {at: argument.dtype for at, argument in enumerate(arguments) if argument}
+    if any(operand.dtype != declared[at] for at, operand in operands.items()):
+        return tuple(results)  # `narrow` traced this again, and rounds to its own format.
     return tuple(convert(x, like.dtype) for x, like in zip(results, written, strict=True))
 
 
