@@ -11,8 +11,9 @@ from narrowcast.analysis.repair.sensitivity import Rounding
 Passes = Callable[[Set[int]], bool]
 """Whether the model meets the target with these operations wide. Each call is a costly trial."""
 
+PRUNINGS = 40
 FAILED_PRUNINGS = 12
-"""After this many attempts to narrow a part of the set again, the rest of it stays."""
+"""After this many attempts to narrow a part of the set again, or failed ones, the rest stays."""
 
 
 class Candidates(NamedTuple):
@@ -56,7 +57,9 @@ def _pruned(required: Set[int], chosen: list[int], passes: Passes) -> set[int]:
     """Narrow again whatever can be spared: halves of `chosen`, then quarters, and so on."""
     kept, failures = {*required, *chosen}, 0
     parts = deque(_halves(chosen))
-    while parts and failures < FAILED_PRUNINGS:
+    for _ in range(PRUNINGS):
+        if not parts or failures >= FAILED_PRUNINGS:
+            break
         part = parts.popleft()
         if passes(kept - set(part)):
             kept -= set(part)
