@@ -66,7 +66,7 @@ class Conversion:
         kinds: dict[str, list[Kept]] = defaultdict(list)
         for each in self.kept.values():
             kinds[each.kind].append(each)
-        for kind, nodes in kinds.items():
+        for kind, nodes in sorted(kinds.items(), key=lambda item: item[0] == "headroom"):
             counts = Counter(each.op for each in nodes).most_common()
             types = [f"{count} {op}" for op, count in counts[:TYPES_SHOWN]]
             rest = sum(count for _, count in counts[TYPES_SHOWN:])

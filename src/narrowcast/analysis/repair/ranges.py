@@ -48,7 +48,9 @@ def near_the_limit(
             or _grows(operation, limit)
             or not _hides_masks(step, operation, exposed, limit)
         ):
-            large.update(step.results if operation.peak > own_limit else ())
+            # A root undoes the squaring that made the values vary so much.
+            result_limit = limit if operation.op == "Sqrt" else own_limit
+            large.update(step.results if operation.peak > result_limit else ())
             yield operation
 
 
