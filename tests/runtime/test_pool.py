@@ -123,3 +123,24 @@ def test_importing_loads_neither_llvm_nor_onnx():
         run_python("import sys; print('onnx' in sys.modules, 'llvmlite' in sys.modules)")
         == ["False"] * 2
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
+def test_kernels_load_into_a_fragmented_address_space():
+    """With one free page here and the next 4 GB away, code must still reach its constants."""
+    output = run_python("""
+        import ctypes, mmap
+        from narrowcast.runtime.loader import Library
+        code = nc.jit(np.tanh).lower(nc.asarray(np.ones(99), "bf16")).object
+        libraries = [Library(code, "kernel0")]
+        address = lambda block: ctypes.addressof(ctypes.c_char.from_buffer(block))
+        unreserved = 0x4000
+        gulf, pages = mmap.mmap(-1, 2**32, mmap.MAP_PRIVATE | unreserved), []
+        while not pages or address(pages[-1]) > address(gulf):
+            pages.append(mmap.mmap(-1, mmap.PAGESIZE))
+        for page in pages[:3]:
+            page.close()
+            libraries.append(Library(code, "kernel0"))
+        print(len(libraries))
+    """)
+    assert output == ["4"]

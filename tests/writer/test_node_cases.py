@@ -29,9 +29,6 @@ def test_every_operator(fmt):
     for case in cases().values():
         if "expanded" in case.name or not any(x.dtype == "float32" for x in case.inputs):
             continue
-        is_half = case.name.startswith("linear_attention") and case.inputs[0].dtype == "float16"
-        if is_half and fmt == "bf16":
-            continue  # `narrow` rounds this function's results to f16 on their way to bf16.
         proto = case.proto
         feeds = {x.name: value for x, value in zip(proto.graph.input, case.inputs, strict=True)}
         if not succeeds(onnx.checker.check_model, proto, True):

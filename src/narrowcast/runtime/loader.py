@@ -27,4 +27,6 @@ class Library:
 
 @cache
 def _engine() -> Any:
-    return llvm.binding().create_lljit_compiler()
+    # JITLink gives an object one block of memory. The older linker maps each section on its own,
+    # and ends the process if they happen to land more than 2 GB apart.
+    return llvm.binding().create_lljit_compiler(use_jit_link=True)
