@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +44,7 @@ def convert(
     _check_destination(output, [Path(source), *inputs])
     model = options.load_model(source, device, threads)
     _check_destination(output, model.source.external.paths if model.source.external else [])
-    samples = (sample for path in inputs for sample in read_samples(path, model))
+    samples = chain.from_iterable([read_samples(path, model) for path in inputs])
     diagnoses: list[Report] = []
 
     def diagnosed(diagnosis: Report) -> None:
@@ -67,6 +68,7 @@ def convert(
             print(json.dumps(diagnoses[0].to_json() | refusal, allow_nan=False))
         print(printable(f"nothing written: {error}"), file=sys.stderr)
         raise typer.Exit(1) from None
+    del model  # Serialising takes two more copies of the new weights; the old ones make room.
     options.progress(f"writing {output}")
     conversion.model.save(output)
     if as_json:
