@@ -1,11 +1,10 @@
 """`verify` on models that people use. The exports are kept in build/models."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from exports import exported
 from onnx_models import MINILM
 
 import narrowcast as nc
@@ -24,10 +23,7 @@ EXPORTERS = ("torchscript", "dynamo")
 
 def verified(name, exporter):
     transformers = pytest.importorskip("transformers")
-    path = ROOT / "build" / "models" / f"{name}.{exporter}.onnx"
-    if not path.exists():
-        script = ROOT / "scripts" / "export_models.py"
-        subprocess.run([sys.executable, script, path.parent, name], check=True)
+    path = exported(name, exporter)
     tokenizer = transformers.AutoTokenizer.from_pretrained(REPOSITORIES[name])
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model, tokens = nc.onnx.load(path), tokenizer(SENTENCES["sentences"], padding=True)

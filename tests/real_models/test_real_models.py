@@ -1,8 +1,6 @@
-"""Whole models that people use, against onnxruntime. The exports are kept in build/models."""
+"""Whole models that people use, against onnxruntime."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -10,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from exports import exported
 from onnx_models import onnxruntime_session, relative_error
 
 import narrowcast as nc
@@ -42,13 +41,7 @@ def in_onnxruntime(path, feeds):
 
 @pytest.mark.parametrize("name", FEEDS)
 def test_an_export_from_pytorch(name):
-    pytest.importorskip("transformers")
-    folder = ROOT / "build" / "models"
-    paths = [folder / f"{name}.{exporter}.onnx" for exporter in ("torchscript", "dynamo")]
-    if not all(path.exists() for path in paths):
-        script = ROOT / "scripts" / "export_models.py"
-        subprocess.run([sys.executable, script, folder, name], check=True)
-    for path in paths:
+    for path in (exported(name, exporter) for exporter in ("torchscript", "dynamo")):
         model, expected = nc.onnx.load(path), in_onnxruntime(path, FEEDS[name])
         wide = relative_error(first_output(model, FEEDS[name]), expected)
         narrow = relative_error(first_output(nc.narrow(model, "bf16"), FEEDS[name]), expected)
@@ -121,3 +114,13 @@ def test_kokoro():
     assert waveform.shape == expected[0].shape
     assert np.isfinite(waveform).all()
     assert relative_error(ours, expected[1]) < 5e-3
+
+
+def test_the_gradient_of_a_whole_model_is_pytorchs():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model, pixels = nc.onnx.load(exported("resnet-50", "dynamo")), IMAGES["pixel_values"]
+    gradient = nc.grad(lambda x: model({"pixel_values": x})["output"][0, 7])(pixels)
+    original = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    tensor = torch.tensor(pixels, requires_grad=True)
+    original.eval()(tensor).logits[0, 7].backward()
+    assert relative_error(gradient, tensor.grad) < 1e-2  # A few ReLUs fall on the other side of 0.

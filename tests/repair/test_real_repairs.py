@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from exports import exported
 from onnx_models import relative_error
 
 import narrowcast as nc
@@ -46,15 +47,6 @@ def tokens(repository, sentences):
         "attention_mask": np.array([each.attention_mask for each in encodings]),
         "token_type_ids": np.array([each.type_ids for each in encodings]),
     }
-
-
-def exported(name, exporter):
-    path = ROOT / "build" / "models" / f"{name}.{exporter}.onnx"
-    if not path.exists():
-        pytest.importorskip("transformers")
-        script = ROOT / "scripts" / "export_models.py"
-        subprocess.run([sys.executable, script, path.parent, name], check=True)
-    return path
 
 
 def size_of(path):

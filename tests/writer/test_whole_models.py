@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from exports import exported
 from onnx_models import MINILM, onnxruntime_session, relative_error
 from written_models import assert_same_bits, narrowing_for, normal, opset
 
@@ -76,9 +77,7 @@ def test_minilm_with_operands_in_8_bits():
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 @pytest.mark.parametrize("name", ["t5-small", "flan-t5-small", "distilgpt2", "resnet-50"])
 def test_an_export_from_pytorch(name, exporter, fmt):
-    path = ROOT / "build" / "models" / f"{name}.{exporter}.onnx"
-    if not path.exists():
-        pytest.skip(f"run scripts/export_models.py to make {path.name}")
+    path = exported(name, exporter)
     written, feeds = check(nc.onnx.load(path), fmt)
     share = written.ByteSize() / sum(x.stat().st_size for x in path.parent.glob(f"{path.name}*"))
     print(f"{path.stem}: {share:.1%} of its size")
