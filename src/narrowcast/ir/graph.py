@@ -35,6 +35,10 @@ class Source(NamedTuple):
     op: str
     name: str
     """The ONNX node's name, or `file:line`."""
+    callers: tuple[Source, ...] = ()
+    """The calls of a model's own functions that it stands inside, the outermost first."""
+    layer: str = ""
+    """The path of the part of the model that it belongs to, such as `encoder/layer.2/output`."""
 
     def __str__(self) -> str:
         return f"{self.op} at {self.name}" if self.name else self.op

@@ -65,9 +65,10 @@ def _matching(patterns: Sequence[str], sources: list[Source]) -> set[int]:
         found = {
             source.id
             for source in sources
-            if pattern.lower() == source.op.lower()
-            or pattern == source.name
-            or fnmatchcase(source.name, pattern)
+            for named in (source, *source.callers)
+            if pattern.lower() == named.op.lower()
+            or pattern == named.name
+            or fnmatchcase(named.name, pattern)
         }
         if not found:
             types = ", ".join(sorted({source.op for source in sources}))
