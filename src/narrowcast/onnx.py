@@ -11,7 +11,7 @@ with default_mode():  # Modules compute constants as they load.
     from narrowcast.api.model import Model
     from narrowcast.driver.pipeline import check_device
     from narrowcast.errors import ModelError, OperandTypeError
-    from narrowcast.importer.files import read_model
+    from narrowcast.importer.files import copy_model, read_model
     from narrowcast.importer.source_graph import SourceGraph
 
 __all__ = ["Backend", "Model", "load"]
@@ -26,9 +26,7 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None
     """
     device = device and check_device(device)
     if isinstance(source, onnx.ModelProto):
-        proto = onnx.ModelProto()
-        proto.CopyFrom(source)
-        return Model(SourceGraph(proto), device)
+        return Model(SourceGraph(*copy_model(source)), device)
     if not isinstance(source, str | os.PathLike):
         raise OperandTypeError(f"expected a path or a ModelProto; got {type(source).__name__}")
     proto, external = read_model(source)

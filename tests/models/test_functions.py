@@ -1,6 +1,9 @@
 """Nodes that are defined by functions: ONNX's own, and the model's."""
 
+import pickle
+
 import numpy as np
+import onnx
 import pytest
 from ml_dtypes import bfloat16
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
@@ -14,15 +17,15 @@ X = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
 MATRIX = {"x": ("float32", X.shape)}
 
 
-def function(name, inputs, outputs, nodes, **options):
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("my", 1)]
+def function(name, inputs, outputs, nodes, opset=18, **options):
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("my", 1)]
     return helper.make_function(
         "my", name, inputs.split(), outputs.split(), nodes, opsets, **options
     )
 
 
-def call(name, inputs, outputs, **attributes):
-    return node(name, inputs, outputs, domain="my", **attributes)
+def call(op, inputs, outputs, **attributes):
+    return node(op, inputs, outputs, domain="my", **attributes)
 
 
 def cubic(dtype):
@@ -35,24 +38,32 @@ def cubic(dtype):
     )
 
 
-def test_a_function_rounds_once_under_narrow():
-    model, x = cubic(np.float32), X.astype(bfloat16).astype(np.float32)
-    expected = (x * x * x + np.float32(0.1)).astype(bfloat16)
-    assert_same_bits(nc.narrow(model, "bf16")({"x": X})["y"], expected)
-    assert_same_bits(nc.narrow(model, "bf16", keep="Cubic")({"x": X})["y"], model({"x": X})["y"])
+def test_narrow_rounds_each_node_of_a_function():
+    model, x = cubic(np.float32), X.astype(bfloat16)
+    assert_same_bits(nc.narrow(model, "bf16")({"x": X})["y"], x * x * x + bfloat16(0.1))
+    for keep in ("Cubic", "y", "y/*"):
+        assert_same_bits(nc.narrow(model, "bf16", keep=keep)({"x": X})["y"], model({"x": X})["y"])
+    y = nc.narrow(model, "bf16", keep="y/d")({"x": X})["y"]
+    assert_same_bits(y, (x * x * x).astype(np.float32) + np.float32(0.1))
 
 
-def test_a_function_rounds_once_in_a_narrow_model():
-    x = X.astype(np.float16).astype(np.float32)
-    y = cubic(np.float16)({"x": x})["y"]
-    assert y.dtype == np.float16
-    assert_same_bits(y, (x * x * x + np.float32(np.float16(0.1))).astype(np.float16))
+def test_a_narrow_model_computes_narrow_inside_a_function():
+    nodes = [node("Mul", "a a", "q"), node("Sqrt", "q", "s"), node("Div", "a s", "b")]
+    inputs, functions = {"x": ("float16", [2])}, [function("Norm", "a", "b", nodes)]
+    model = nc.onnx.load(model_of([call("Norm", "x", "y")], inputs, functions=functions))
+    feeds = {"x": np.float16([888, 2])}
+    assert model(feeds)["y"].tolist() == [0, 1]
+    report = nc.verify(model, feeds)
+    assert not report.passed and report.findings[0].node == "y/q"
 
 
-def test_a_narrow_model_in_another_format_rounds_only_to_that():
-    x = X.astype(bfloat16).astype(np.float32)
-    y = nc.narrow(cubic(np.float16), "bf16")({"x": x})["y"]
-    assert_same_bits(y, (x * x * x + np.float32(np.float16(0.1))).astype(bfloat16))
+def test_convert_writes_the_body_of_a_function_narrow():
+    written = nc.convert(cubic(np.float32), [{"x": X}], "f16").model.source.whole_proto()
+    assert not written.functions
+    inferred = onnx.shape_inference.infer_shapes(written).graph.value_info
+    types = {each.name: each.type.tensor_type.elem_type for each in inferred}
+    products = [each.output[0] for each in written.graph.node if each.op_type == "Mul"]
+    assert [types[name] for name in products] == [TensorProto.FLOAT16] * 2
 
 
 def test_grad_through_a_function():
@@ -153,6 +164,127 @@ def test_each_call_of_a_random_function_has_its_own_stream():
     nodes = [call("Noise", "x", name) for name in "yz"]
     y, z = nc.onnx.load(model_of(nodes, MATRIX, "yz", functions=functions))({"x": X}).values()
     assert np.mean(np.asarray(y) == np.asarray(z)) < 0.1
+
+
+def test_inner_nodes_are_named_after_their_callers():
+    functions = [
+        function("Norm", "a", "b", [node("Abs", "a", "b", name="")]),
+        function("Block", "a", "b", [call("Norm", "a", "n", name="norm"), node("Neg", "n", "b")]),
+    ]
+    nodes = [call("Block", "x", "t", name="/blocks.0/Block"), call("Norm", "t", "y", name="")]
+    model = nc.onnx.load(model_of(nodes, MATRIX, functions=functions))
+    sources = [each.source for each in model.source.body.nodes]
+    assert [(x.name, [caller.op for caller in x.callers], x.layer) for x in sources] == [
+        ("/blocks.0/Block/norm/Abs#2", ["Block", "Norm"], "blocks.0/norm"),
+        ("/blocks.0/Block/b", ["Block"], "blocks.0"),
+        ("Norm#4/Abs#5", ["Norm"], "Norm#4"),
+    ]
+
+
+def test_the_names_of_a_body_hide_none_of_the_model():
+    """The calls have one name, which the model also uses, and each branch reuses its output's."""
+    branches = {
+        "then_branch": graph_of([node("Mul", "a k", "b")], {}, ["b"], {"k": np.float32(2)}),
+        "else_branch": graph_of([node("Neg", "a", "b")], {}, ["b"]),
+    }
+    body = [node("If", "flag", "t", **branches), node("Add", "t a", "b")]
+    nodes = [
+        node("Exp", "x", "f/t"),
+        call("F", "f/t yes", "b", name="f"),
+        call("F", "x no", "a", name="f"),
+        node("Sum", "a b f/t", "y"),
+    ]
+    weights, functions = {"yes": True, "no": False}, [function("F", "a flag", "b", body)]
+    model = nc.onnx.load(model_of(nodes, MATRIX, weights=weights, functions=functions))
+    np.testing.assert_allclose(model({"x": X})["y"], 4 * np.exp(X), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ([node("Neg", "x", "b")], "y/b reads 'y/x', which no earlier node defines"),
+        ([node("Neg", "a", "a"), node("Neg", "a", "b")], "F at y defines 'a'"),
+        ([node("Neg", "a", "c")], "reads 'y/b'"),
+    ],
+)
+def test_a_body_reaches_nothing_around_its_call(body, message):
+    proto = model_of([call("F", "x", "y")], MATRIX, functions=[function("F", "a", "b", body)])
+    with pytest.raises(nc.Error, match=message):
+        nc.onnx.load(proto)
+
+
+def test_a_graph_that_is_passed_reads_the_values_of_its_caller():
+    choice = node("If", "a", "b")
+    for name in ("then_branch", "else_branch"):
+        choice.attribute.add(name=name, type=AttributeProto.GRAPH, ref_attr_name="g")
+    passed = graph_of([node("Neg", "a", "n")], {}, ["n"])
+    nodes = [node("Exp", "x", "a"), call("F", "yes", "y", g=passed)]
+    functions = [function("F", "a", "b", [choice], attributes=["g"])]
+    model = nc.onnx.load(model_of(nodes, MATRIX, weights={"yes": True}, functions=functions))
+    np.testing.assert_allclose(model({"x": X})["y"], -np.exp(X), 1e-6)
+
+
+def test_outputs_that_are_inputs_constants_or_repeated():
+    body = [node("Neg", "a", "b"), node("Constant", "", "c", value_float=3.0)]
+    functions = [function("F", "a", "a b b c", body)]
+    proto = model_of([call("F", "x", "v w y z")], MATRIX, "vwyz", functions=functions)
+    for actual, expected in zip(
+        nc.onnx.load(proto)({"x": X}).values(), (X, -X, -X, 3), strict=True
+    ):
+        assert_same_bits(actual, np.float32(expected))
+
+
+def test_overloads():
+    functions = [
+        function("F", "a", "b", [node(op, "a", "b")], overload=op) for op in ("Abs", "Neg")
+    ]
+    nodes = [call("F", "x", "t", overload="Abs"), call("F", "t", "y", overload="Neg")]
+    model = nc.onnx.load(model_of(nodes, MATRIX, functions=functions))
+    assert_same_bits(model({"x": X})["y"], -abs(X))
+
+
+def test_a_sequence_passes_between_functions():
+    functions = [
+        function("Rows", "a", "b", [node("SplitToSequence", "a", "b")]),
+        function("Joined", "a", "b", [node("ConcatFromSequence", "a", "b", axis=1)]),
+    ]
+    nodes = [call("Rows", "x", "rows"), call("Joined", "rows", "y")]
+    assert_like_onnxruntime(nc.onnx.load(model_of(nodes, MATRIX, functions=functions)), {"x": X})
+
+
+@pytest.mark.parametrize(("own", "outer"), [(11, 18), (18, 11)])
+def test_a_body_means_what_its_own_opset_says(own, outer):
+    """Before opset 13, a softmax works on all the axes but the first."""
+    x, functions = X.reshape(8, 4, 4), [function("F", "a", "b", [node("Softmax", "a", "b")], own)]
+    nodes = [call("F", "x", "y"), node("Softmax", "x", "z")]
+    proto = model_of(nodes, {"x": ("float32", x.shape)}, "yz", opset=outer, functions=functions)
+    model = nc.onnx.load(proto)
+    for each in (model, nc.convert(model, [{"x": x}], "f16").model):
+        totals = [np.asarray(y).sum() for y in each({"x": x}).values()]
+        assert totals == pytest.approx([8, 32] if own == 11 else [32, 8], rel=1e-3)
+
+
+def test_a_domain_that_only_a_function_imports():
+    gelu = function("F", "a", "b", [node("Gelu", "a", "b", domain="com.microsoft")])
+    gelu.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    model = nc.onnx.load(model_of([call("F", "x", "y")], MATRIX, functions=[gelu]))
+    assert_like_onnxruntime(model, {"x": X})
+    assert "com.microsoft" in {each.domain for each in model.source.bare.opset_import}
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_weights_are_not_copied_and_the_model_is_saved_as_it_came(from_file, tmp_path):
+    w, path = np.ones((16, 1024), np.float32), tmp_path / "model.onnx"
+    body = [node("Constant", "", "c", value=numpy_helper.from_array(w)), node("Add", "a c", "b")]
+    nodes = [call("F", "t", "y"), call("F", "w", "t")]
+    proto = model_of(nodes, {}, weights={"w": w}, functions=[function("F", "a", "b", body)])
+    onnx.save(proto, path)
+    model = nc.onnx.load(path if from_file else proto)
+    assert model.source.bare.ByteSize() < 1000 and len(model.source.body.constants) == 2
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert_same_bits(each({})["y"], 3 * w)
+        each.save(path)
+        assert onnx.load(path) == proto
 
 
 def test_all_unsupported_operators_are_listed_at_once():

@@ -185,7 +185,7 @@ def test_metadata_is_kept_and_stale_annotations_are_not():
 
 
 @both_formats
-def test_a_function_of_the_model_is_one_operation(fmt):
+def test_a_function_of_the_model_is_written_out(fmt):
     mean = node("ReduceMean", "shifted", "mean")
     mean.attribute.append(helper.make_attribute_ref("axes", onnx.AttributeProto.INTS))
     mean.attribute[0].ref_attr_name = "axes"

@@ -10,6 +10,7 @@ from onnx.backend import base
 from narrowcast.api.model import Model
 from narrowcast.driver.pipeline import HOST_DEVICES, check_device
 from narrowcast.errors import ArgumentError, Error
+from narrowcast.importer.files import copy_model
 from narrowcast.importer.source_graph import SourceGraph
 from narrowcast.runtime.gpu import open_device
 
@@ -46,9 +47,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-        copy = onnx.ModelProto()
-        copy.CopyFrom(model)
-        return PreparedModel(Model(SourceGraph(copy), check_device(_device(device))))
+        return PreparedModel(Model(SourceGraph(*copy_model(model)), check_device(_device(device))))
 
     @classmethod
     def run_node(

@@ -1,4 +1,4 @@
-"""Import a node that is defined by a function: ONNX's own, or one in the model.
+"""Import a node whose operator is defined by one of ONNX's standard functions.
 
 The node is one source operation, like any other. Its body runs wide, and its results are rounded
 once. A body may need the values of things that it computes from its operands. Each such value is

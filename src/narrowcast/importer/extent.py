@@ -5,13 +5,14 @@ imported by recursion. Invariant: a model that passes is within these limits, an
 calls. Measuring takes time in proportion to the file.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx import AttributeProto, ModelProto, NodeProto
 
 from narrowcast.errors import LimitError, ModelError
 from narrowcast.importer.functions import Opsets, opsets_of
+from narrowcast.importer.inlining import OwnFunctions
 
 MOST_NODES = 1_000_000
 DEEPEST = 24
@@ -37,10 +38,8 @@ def require_at_most(limit: int, count: int, what: str) -> None:
         raise LimitError(f"expected at most {limit:,} {what}; got more")
 
 
-def check_extent(
-    nodes: Sequence[NodeProto], opsets: Opsets, definition: Callable[[NodeProto, Opsets], object]
-) -> None:
-    """`definition` gives a `FunctionProto` for a node that calls one of the model's functions."""
+def check_extent(model: ModelProto) -> None:
+    functions = OwnFunctions(model)
     measured: dict[object, _Extent | None] = {}
 
     def of_nodes(nodes: Sequence[NodeProto], opsets: Opsets, level: int) -> _Extent:
@@ -61,8 +60,8 @@ def check_extent(
         return total
 
     def of_node(node: NodeProto, opsets: Opsets, level: int) -> _Extent:
-        function = definition(node, opsets)
-        if not isinstance(function, FunctionProto):
+        function = functions.called_by(node, opsets)
+        if function is None:
             nodes, depth, loops = of_attributes(node.attribute, opsets, level)
             return _Extent(nodes + 1, depth, loops + (node.op_type in ("Loop", "Scan")))
         opsets = {**opsets, **opsets_of(function)}
@@ -77,7 +76,7 @@ def check_extent(
         nodes, depth, loops = of_attributes(passed, opsets, level)
         return _Extent(1 + body.nodes * (1 + nodes), 1 + body.depth + depth, body.loops + loops)
 
-    of_nodes(nodes, opsets, 0)
+    of_nodes(model.graph.node, opsets_of(model), 0)
 
 
 def _check(extent: _Extent) -> None:

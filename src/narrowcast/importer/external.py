@@ -21,9 +21,14 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 class ExternalData:
-    def __init__(self, folder: Path, download: Callable[[str], object] | None = None) -> None:
-        """`download` fetches a file into `folder`, given its path from there."""
-        self._folder, self._download = folder.absolute(), download
+    def __init__(
+        self, folder: Path | None, download: Callable[[str], object] | None = None
+    ) -> None:
+        """`download` fetches a file into `folder`, given its path from there.
+
+        A model that came from memory has no folder.
+        """
+        self._folder, self._download = folder and folder.absolute(), download
         self._files: dict[str, Data] = {}
         self.paths: list[Path] = []
         """The files that have been mapped, with links resolved."""
@@ -59,6 +64,8 @@ class ExternalData:
         return file[offset : offset + size]
 
     def _map(self, location: str, name: str) -> Data:
+        if self._folder is None:
+            raise ModelError(f"tensor {name!r} has external data; load the model by its path")
         refusal = FileError(
             f"tensor {name!r}: expected its data to be in the model's folder; got {location!r}"
         )

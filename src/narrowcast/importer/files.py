@@ -1,5 +1,6 @@
-"""Find and read a model: on disk, or on the Hugging Face Hub."""
+"""Find and read a model: in memory, on disk, or on the Hugging Face Hub."""
 
+import copy
 import os
 import posixpath
 from contextlib import suppress
@@ -12,7 +13,15 @@ from google.protobuf.message import DecodeError
 from narrowcast.errors import ArgumentError, FileError, MissingFileError, ModelError
 from narrowcast.formats import Data
 from narrowcast.importer.external import ExternalData
-from narrowcast.importer.setting_aside import read_setting_aside
+from narrowcast.importer.setting_aside import move_aside, read_setting_aside
+from narrowcast.importer.tensors import every_tensor
+
+
+def copy_model(model: onnx.ModelProto) -> tuple[onnx.ModelProto, ExternalData]:
+    """What `read_model` gives for a file, for a model that is in memory."""
+    external = ExternalData(None)
+    model, external.set_aside = _lightened(copy.deepcopy(model))
+    return model, external
 
 
 def read_model(source: str | os.PathLike[str]) -> tuple[onnx.ModelProto, ExternalData]:
@@ -32,7 +41,7 @@ def read_model(source: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Externa
         raise MissingFileError(f"cannot read the model {location}: no such file") from None
     except OSError as error:
         raise FileError(f"cannot read the model {location}: {error.strerror}") from None
-    except (DecodeError, ValueError) as error:
+    except (DecodeError, ValueError, RecursionError) as error:
         raise ModelError(f"{location} is damaged, or is not an ONNX model: {error}") from None
 
 
@@ -42,7 +51,12 @@ def _read(file: IO[bytes]) -> tuple[onnx.ModelProto, Data | None]:
         with suppress(OSError):
             return read_setting_aside(file, os.fstat(file.fileno()).st_size)
         file.seek(0)
-    return onnx.ModelProto.FromString(file.read()), None
+    return _lightened(onnx.ModelProto.FromString(file.read()))
+
+
+def _lightened(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Data | None]:
+    aside = move_aside(every_tensor(model))
+    return copy.deepcopy(model), aside  # A message holds on to the memory of a cleared field.
 
 
 def _download(address: str, beside: Path | None = None) -> Path:

@@ -1,11 +1,11 @@
-"""Find the function that defines a node, in the model or in ONNX, and fill in its attributes."""
+"""Look into ONNX's graphs, and find the function by which ONNX defines an operator."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from narrowcast.errors import ModelError
@@ -94,9 +94,24 @@ def filled_in(function: FunctionProto, attributes: Iterable[AttributeProto]) -> 
 
 
 def every_node(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """The nodes, and those in their subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.GRAPH:
-                yield from every_node(attribute.g.node)
+    """The nodes, each followed by those in its subgraphs, however deep those go."""
+    pending = list(nodes)[::-1]
+    while pending:
+        yield (node := pending.pop())
+        pending += [inner for graph in subgraphs_of(node) for inner in graph.node][::-1]
+
+
+def subgraphs_of(node: NodeProto) -> list[GraphProto]:
+    return [each.g for each in node.attribute if each.HasField("g")]
+
+
+def given_to(graph: GraphProto) -> list[str]:
+    """The names of its inputs and initialisers."""
+    sparse = (each.values for each in graph.sparse_initializer)
+    return [each.name for each in (*graph.input, *graph.initializer, *sparse)]
+
+
+def defined_in(graph: GraphProto) -> list[str]:
+    """The names of its own values, without those of its subgraphs."""
+    computed = (name for node in graph.node for name in node.output if name)
+    return list(dict.fromkeys([*given_to(graph), *computed]))

@@ -76,6 +76,8 @@ class SourceNode:
     attributes: Mapping[str, Any]
     positions: frozenset[int] = frozenset()
     """Which inputs it reads only as shapes, indices or sizes."""
+    opset: int = 0
+    """The version of its domain. A node from one of the model's functions has that function's."""
 
     @cached_property
     def bodies(self) -> list[Body]:
@@ -89,7 +91,7 @@ class SourceNode:
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """The main graph, a subgraph, or a function."""
+    """The main graph, a subgraph, or one of ONNX's functions."""
 
     inputs: tuple[Name, ...]
     constants: Mapping[Name, Node]

@@ -35,13 +35,3 @@ def _step(node: SourceNode) -> Step:
     positions = tuple(name for is_position, name in given if is_position)
     results = tuple(name for name in node.outputs if name != ABSENT)
     return Step(None if node.bodies else node.source, tuple(data), positions, results)
-
-
-def position_inputs(body: Body) -> frozenset[int]:
-    """Which inputs of a function feed only shapes, indices and sizes."""
-    outline = outline_of(body)
-    as_data = set(outline.outputs)
-    for step in reversed(outline.steps):
-        if not as_data.isdisjoint(step.results):
-            as_data.update(step.data)
-    return frozenset(at for at, name in enumerate(body.inputs) if name not in as_data)

@@ -1,8 +1,12 @@
-"""Read and check a model's graphs and functions, before anything is known of its inputs."""
+"""Read and check a model's graphs, before anything is known of its inputs.
+
+The model's own functions must have been written out, and its nodes put in order.
+"""
 
 import itertools
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,11 +19,11 @@ from narrowcast.errors import ModelError, UnsupportedError
 from narrowcast.importer import functions
 from narrowcast.importer.calls import operator_node
 from narrowcast.importer.expansion import Function
-from narrowcast.importer.extent import check_extent
 from narrowcast.importer.external import ExternalData
 from narrowcast.importer.functions import Opsets, domain_name, every_node, find_schema, opsets_of
+from narrowcast.importer.inlining import Origin
+from narrowcast.importer.layers import layer_of
 from narrowcast.importer.nodes import ABSENT, Body, Name, SourceNode, needed
-from narrowcast.importer.outlines import position_inputs
 from narrowcast.importer.registry import OPERATORS, Definition, find_operator
 from narrowcast.importer.tensors import attribute_value, constant_of, declared_type, initializers
 from narrowcast.ir import Node, Source, TensorType
@@ -30,54 +34,29 @@ Scope = ChainMap[str, Name]
 
 
 class Reader:
-    def __init__(self, model: onnx.ModelProto, external: ExternalData | None) -> None:
-        self._model, self._external = model, external
-        self._own: dict[tuple[str, str, str], FunctionProto] = {
-            (domain_name(x.domain), x.name, x.overload): x for x in model.functions
-        }
+    def __init__(self, external: ExternalData | None, origins: Mapping[str, Origin]) -> None:
+        self._external, self._origins = external, origins
         self._ids, self._scopes = itertools.count(), itertools.count()
         self._shared: dict[object, Function] = {}
         self._random: list[Source] = []
         """The nodes so far that take a random stream from their id."""
 
-    def main_graph(self) -> Body:
-        opsets = opsets_of(self._model)
-        check_extent(self._model.graph.node, opsets, self._definition)
-        if missing := self._missing(self._model.graph.node, opsets):
+    def main_graph(self, model: onnx.ModelProto) -> Body:
+        opsets = opsets_of(model)
+        if missing := self._missing(model.graph.node, opsets):
             listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
             raise UnsupportedError(f"the model uses operators that are not supported: {listed}")
-        return self._graph(self._model.graph, opsets, None)
-
-    def _definition(
-        self, node: NodeProto, opsets: Opsets
-    ) -> Definition | FunctionProto | OpSchema | None:
-        domain = domain_name(node.domain)
-        if domain or (domain, node.op_type, node.overload) in self._own:
-            opset = opsets.get(domain, 1)  # onnxruntime's optimiser does not list its own domain.
-        else:
-            opset = _standard_opset(node.op_type, opsets.get(domain, 0))
-        if found := find_operator(domain, node.op_type, opset):
-            return found
-        if own := self._own.get((domain, node.op_type, node.overload)):
-            return own
-        schema = find_schema(domain, node.op_type, opset)
-        return schema if schema and functions.function_versions(schema) else None
+        return self._graph(model.graph, opsets, None)
 
     def _missing(self, nodes: Iterable[NodeProto], opsets: Opsets) -> Counter[str]:
-        """How often each operator that we lack is written, in any graph or function in use."""
+        """How often each operator that we lack is used."""
         missing: Counter[str] = Counter()
-        pending, seen = [(nodes, opsets)], set()
-        while pending:
-            nodes, opsets = pending.pop()
-            for node in every_node(nodes):
-                found = self._definition(node, opsets)
-                name = f"{node.domain}.{node.op_type}" if domain_name(node.domain) else node.op_type
-                if found is None and name != "Constant":
-                    later = OPERATORS.get((domain_name(node.domain), node.op_type))
-                    missing[f"{name} before opset {min(later)}" if later else str(name)] += 1
-                elif isinstance(found, FunctionProto) and (name, node.overload) not in seen:
-                    seen.add((name, node.overload))
-                    pending.append((found.node, {**opsets, **opsets_of(found)}))
+        for node in every_node(nodes):
+            origin = self._origins.get(node.name)
+            name = f"{node.domain}.{node.op_type}" if domain_name(node.domain) else node.op_type
+            if not _definition(node, origin.opsets if origin else opsets) and name != "Constant":
+                later = OPERATORS.get((domain_name(node.domain), node.op_type))
+                missing[f"{name} before opset {min(later)}" if later else str(name)] += 1
         return missing
 
     def _graph(self, graph: GraphProto, opsets: Opsets, outer: Scope | None) -> Body:
@@ -105,19 +84,21 @@ class Reader:
         constants: dict[Name, Node],
     ) -> list[SourceNode]:
         """Also adds what the nodes define to `scope`, and to `constants` if it is one."""
-        context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = onnx.IR_VERSION, _checkable(opsets)
         read = []
         for node in nodes:
-            position = next(self._ids)
-            source = Source(position, node.op_type, str(node.name) or f"{node.op_type}#{position}")
+            callers, own_opsets = self._origins.get(node.name, ((), opsets))
+            source = _source(node, next(self._ids), callers)
             if undefined := [name for name in node.input if name and name not in scope]:
                 raise ModelError(f"{source} reads {undefined[0]!r}, which no earlier node defines")
             inputs = tuple(scope[name] if name else ABSENT for name in node.input)
             outputs = tuple(_name(name, number) for name in node.output)
-            if found := self._definition(node, opsets):
-                _check(node, source, opsets, context)
-                read.append(self._node(node, found, source, inputs, outputs, opsets, scope))
+            if found := _definition(node, own_opsets):
+                _check(node, source, own_opsets)
+                if isinstance(found, OpSchema):
+                    made = self._function_node(node, found, source, inputs, outputs, own_opsets)
+                else:
+                    made = self._node(node, found, source, inputs, outputs, opsets, scope)
+                read.append(replace(made, opset=own_opsets.get(domain_name(node.domain), 1)))
             elif len(outputs) == 1:
                 constants[outputs[0]] = constant_of(node, self._external)
             else:
@@ -132,17 +113,13 @@ class Reader:
     def _node(
         self,
         node: NodeProto,
-        found: Definition | FunctionProto | OpSchema,
+        found: Definition,
         source: Source,
         inputs: tuple[Name, ...],
         outputs: tuple[Name, ...],
         opsets: Opsets,
         scope: Scope,
     ) -> SourceNode:
-        if isinstance(found, FunctionProto | OpSchema):
-            function = self._function(_anonymous(node, inputs), found, opsets)
-            given = tuple(name for name in outputs if name != ABSENT)
-            return SourceNode(source, function.run, inputs, given, {}, function.positions)
         earlier = len(self._random)
         attributes: dict[str, Any] = {
             each.name: self._graph(each.g, opsets, scope)
@@ -159,33 +136,31 @@ class Reader:
             self._random.append(source)
         return result
 
-    def _function(
-        self, call: NodeProto, definition: FunctionProto | OpSchema, opsets: Opsets
-    ) -> Function:
-        """Calls that differ only in their names share one, so repeated layers are traced once."""
+    def _function_node(
+        self,
+        node: NodeProto,
+        schema: OpSchema,
+        source: Source,
+        inputs: tuple[Name, ...],
+        outputs: tuple[Name, ...],
+        opsets: Opsets,
+    ) -> SourceNode:
+        """Nodes that differ only in names share a body, so repeated layers are traced once."""
+        call = _anonymous(node, inputs)
         key = (call.SerializeToString(), *opsets.items())
-        if function := self._shared.get(key):
-            return function
-        earlier = len(self._random)
-        if isinstance(definition, FunctionProto):
-            body = self._body(definition, call, call.attribute, opsets)
-            function = Function(call.op_type, lambda _: body, position_inputs(body))
-        else:
-            function = self._standard(definition, call, opsets)
-        if len(self._random) == earlier:
-            self._shared[key] = function
-        return function
+        if not (function := self._shared.get(key)):
+            function = self._shared[key] = self._function(schema, call, opsets)
+        given = tuple(name for name in outputs if name != ABSENT)
+        return SourceNode(source, function.run, inputs, given, {}, function.positions)
 
-    def _standard(self, schema: OpSchema, call: NodeProto, opsets: Opsets) -> Function:
+    def _function(self, schema: OpSchema, call: NodeProto, opsets: Opsets) -> Function:
         @lru_cache(maxsize=16)
         def body_for(types: tuple[TensorType | None, ...]) -> Body:
             opset = opsets.get(domain_name(call.domain), 1)
             function = functions.standard_function(schema, call, opset, types)
             attributes = [*functions.standard_defaults(schema), *call.attribute]
-            # A reader of its own, since models are called from many threads. It has none of the
-            # model's functions, one of which could otherwise call itself by way of ONNX's.
-            reader = Reader(onnx.ModelProto(), self._external)
-            return reader._body(function, call, attributes, opsets)
+            # A reader of its own, since models are called from many threads.
+            return Reader(self._external, {})._body(function, call, attributes, opsets)
 
         return Function(call.op_type, body_for, functions.integer_inputs(schema))
 
@@ -196,11 +171,6 @@ class Reader:
         attributes: Iterable[AttributeProto],
         opsets: Opsets,
     ) -> Body:
-        if len(call.input) > len(function.input) or any(call.output[len(function.output) :]):
-            raise ModelError(
-                f"function {call.op_type} has {len(function.input)} inputs and "
-                f"{len(function.output)} outputs; got {len(call.input)} and {len(call.output)}"
-            )
         opsets, number = {**opsets, **opsets_of(function)}, next(self._scopes)
         protos = functions.filled_in(function, attributes)
         if missing := self._missing(protos, opsets):
@@ -213,6 +183,24 @@ class Reader:
         outputs = _outputs([name for name, given in wanted if given], scope)
         reads_bits = any(node.op_type == "BitCast" for node in every_node(protos))
         return Body(inputs, constants, needed(nodes, outputs), outputs, reads_bits=reads_bits)
+
+
+def _definition(node: NodeProto, opsets: Opsets) -> Definition | OpSchema | None:
+    """Our own operator, or else ONNX's schema if that has a function."""
+    if domain := domain_name(node.domain):
+        opset = opsets.get(domain, 1)  # onnxruntime's optimiser does not list its own domain.
+    else:
+        opset = _standard_opset(node.op_type, opsets.get(domain, 0))
+    if found := find_operator(domain, node.op_type, opset):
+        return found
+    schema = find_schema(domain, node.op_type, opset)
+    return schema if schema and functions.function_versions(schema) else None
+
+
+def _source(node: NodeProto, position: int, callers: tuple[Source, ...]) -> Source:
+    name = str(node.name) or f"{node.op_type}#{position}"
+    layer = callers[-1].layer if callers else layer_of(node)
+    return Source(position, node.op_type, name, callers, layer)
 
 
 def _name(name: str, scope: int | None) -> Name:
@@ -238,16 +226,14 @@ def _standard_opset(name: str, opset: int) -> int:
     raise UnsupportedError(f"expected an ONNX opset from {OLDEST_OPSET} to {newest}; got {opset}")
 
 
-def _checkable(opsets: Opsets) -> dict[str, int]:
-    return {name: x for name, x in opsets.items() if isinstance(name, str) and 0 <= x < 2**31}
-
-
-def _check(node: NodeProto, source: Source, opsets: Opsets, context: Any) -> None:
+def _check(node: NodeProto, source: Source, opsets: Opsets) -> None:
     """Check a node against its schema. Other runtimes' operators have none."""
     domain = domain_name(node.domain)
     schema = find_schema(domain, node.op_type, opsets.get(domain, 0))
     if schema is None or schema.deprecated:
         return
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {domain: opsets[domain]}
     held = (AttributeProto.GRAPH, AttributeProto.TENSOR)
     try:
         if node.domain != domain or any(each.type in held for each in node.attribute):

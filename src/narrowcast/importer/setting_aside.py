@@ -8,8 +8,10 @@ A protocol buffer is a series of fields, each a number and a kind, then a value.
 another is a value that starts with its length.
 """
 
+import io
 import mmap
 import tempfile
+from collections.abc import Iterable
 from typing import IO, Any
 
 import numpy as np
@@ -23,7 +25,16 @@ SMALLEST_SET_ASIDE = 2**14
 _PLACE_KEY = "narrowcast.set_aside"
 """The key of the last `external_data` entry of a tensor that was set aside: `offset length`."""
 
-_WAYS_TO_TENSORS = {"graph", "initializer", "node", "attribute", "t"}
+_WAYS_TO_TENSORS = {
+    "graph",
+    "functions",
+    "initializer",
+    "node",
+    "attribute",
+    "attribute_proto",
+    "g",
+    "t",
+}
 _INTEGER, _WITH_LENGTH = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _ALIGNMENT, _COPIED_AT_A_TIME = 64, 2**20
@@ -37,6 +48,16 @@ def read_setting_aside(file: IO[bytes], size: int) -> tuple[ModelProto, Data | N
             return model, None
         aside.flush()
         return model, np.frombuffer(mmap.mmap(aside.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def move_aside(tensors: Iterable[TensorProto]) -> Data | None:
+    """Take the bytes out of the large ones among tensors that are in memory. They stay there."""
+    aside = io.BytesIO()
+    for tensor in tensors:
+        if len(contents := tensor.raw_data) >= SMALLEST_SET_ASIDE:
+            tensor.ClearField("raw_data")
+            tensor.MergeFromString(_set_aside(io.BytesIO(contents), len(contents), aside))
+    return np.frombuffer(aside.getvalue(), np.uint8) if aside.tell() else None
 
 
 def place_aside(tensor: TensorProto) -> slice | None:

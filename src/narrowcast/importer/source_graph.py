@@ -9,7 +9,10 @@ import onnx
 
 from narrowcast.errors import ModelError
 from narrowcast.float_mode import in_default_mode
+from narrowcast.importer.extent import check_extent
 from narrowcast.importer.external import ExternalData, is_external
+from narrowcast.importer.inlining import Origin, inline_functions
+from narrowcast.importer.ordering import is_in_order, put_in_order
 from narrowcast.importer.outlines import outline_of
 from narrowcast.importer.reading import Reader
 from narrowcast.importer.segments import Segments
@@ -20,12 +23,15 @@ from narrowcast.ir import Outline
 class SourceGraph:
     @in_default_mode
     def __init__(self, proto: onnx.ModelProto, external: ExternalData | None = None) -> None:
-        """`external` has the tensors that `proto` lacks."""
-        self.bare, self.external = proto, external
+        """`external` has the tensors that `proto` lacks. Neither may change afterward."""
+        self.original, self.external = proto, external
+        """The model as it came, which is what is saved and pickled."""
         if not proto.graph.output:
             raise ModelError("expected an ONNX model with outputs; got one without")
         try:
-            self.body = Reader(proto, external).main_graph()
+            self.bare, origins = _flattened(proto)
+            """The model as it is read: with no functions of its own, and its nodes in order."""
+            self.body = Reader(external, origins).main_graph(self.bare)
         except UnicodeError as error:
             raise ModelError(f"expected names in UTF-8: {error}") from None
         declared = {value.name: input_type(value) for value in proto.graph.input}
@@ -39,15 +45,15 @@ class SourceGraph:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is read again from the model, and takes all of the external data with it."""
         if self.external:
-            for tensor in filter(is_external, every_tensor(self.bare)):
+            for tensor in filter(is_external, every_tensor(self.original)):
                 self.external.contents(tensor, byte_count(tensor))
-        return SourceGraph, (self.bare, self.external)
+        return SourceGraph, (self.original, self.external)
 
     def whole_proto(self) -> onnx.ModelProto:
-        """The model as its own file had it. It has a second copy of the weights; `bare` has not."""
+        """The model as its own file had it, with a second copy of the weights."""
         if self.external is None or self.external.set_aside is None:
-            return self.bare
-        whole = copy.deepcopy(self.bare)
+            return self.original
+        whole = copy.deepcopy(self.original)
         for tensor in every_tensor(whole):
             if (contents := self.external.contents_aside(tensor)) is not None:
                 tensor.raw_data = contents.tobytes()
@@ -60,3 +66,13 @@ class SourceGraph:
 
     def outline_given(self, fed: Iterable[str]) -> Outline:
         return self.outline._replace(inputs=[*self.outline.inputs, *fed])
+
+
+def _flattened(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Origin]]:
+    check_extent(proto)
+    if not proto.functions and is_in_order(proto.graph):
+        return proto, {}
+    flat = copy.deepcopy(proto)  # Its weights were set aside, and are not copied.
+    origins = inline_functions(flat)
+    put_in_order(flat.graph)
+    return flat, origins

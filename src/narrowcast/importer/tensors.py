@@ -146,9 +146,11 @@ def constant_of(node: onnx.NodeProto, external: ExternalData | None) -> Node:
 
 
 def every_tensor(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    nodes = [*model.graph.node, *(node for each in model.functions for node in each.node)]
-    attributes = [each for node in every_node(nodes) for each in node.attribute]
-    graphs = [model.graph, *(each.g for each in attributes if each.type == AttributeProto.GRAPH)]
+    defaults = [each for function in model.functions for each in function.attribute_proto]
+    holders = (model.graph, *model.functions, *(each.g for each in defaults))
+    nodes = every_node(node for holder in holders for node in holder.node)
+    attributes = [*defaults, *(each for node in nodes for each in node.attribute)]
+    graphs = [model.graph, *(each.g for each in attributes if each.HasField("g"))]
     yield from (tensor for graph in graphs for tensor in graph.initializer)
     yield from (each.t for each in attributes if each.HasField("t"))
     sparse = [each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")]

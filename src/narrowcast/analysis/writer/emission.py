@@ -69,7 +69,7 @@ class GraphWriter:
             first = values.dtype(*taken[0]) if taken else plan.fmt
             rank = self._ranks.get(operation.node.inputs[0]) if taken else None
             upgrade = Upgrade(self._nodes, node, first, rank)
-            upgrade.between(plan.program.opsets.get("", 1), plan.opset)
+            upgrade.between(operation.node.opset, plan.opset)
         for name in operation.results:
             values.derive(self._nodes, name)
 

@@ -104,6 +104,7 @@ class Plan:
 
     def _oldest_opset(self) -> int:
         needs = [self.program.opsets.get("", 1)]
+        needs += [x.node.opset for x in self.program.operations if not x.proto.domain]
         for operation in sorted(self.narrowed, key=lambda x: x.node.source.id):
             if operation.role == "compute":
                 opset = first_opset(self.program, operation, self.fmt)
