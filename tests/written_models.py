@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 from onnx_models import onnxruntime_session
 
 import narrowcast as nc
@@ -19,10 +20,22 @@ def normal(*shape):
     return GENERATOR.standard_normal(shape, np.float32)
 
 
+def subgraph(nodes, inputs, outputs, constants=()):
+    def declared(types):
+        return [helper.make_tensor_value_info(name, *each) for name, each in types.items()]
+
+    tensors = [numpy_helper.from_array(x, name) for name, x in dict(constants).items()]
+    return helper.make_graph(nodes, "inner", declared(inputs), declared(outputs), tensors)
+
+
 def narrowing_for(model, fmt, keep=(), kept_ids=frozenset(), operands=None):
     fmt = as_format(fmt)
     kept = unwritable(model, fmt) | kept_ids
     return Narrowing(fmt, tuple(keep), kept_ids=kept, operands=operands and as_format(operands))
+
+
+def file_of(model, narrowing, **options):
+    return write(model, narrowing, **options).source.whole_proto()
 
 
 def assert_same_bits(actual, expected):
@@ -38,7 +51,7 @@ def checked(source, feeds, fmt="f16", *, device="reference", in_onnxruntime=True
     """The written file, once it is known to be valid and to give the bits of `narrow`."""
     model = nc.onnx.load(source, device=device)
     narrowing = narrowing_for(model, fmt, **options)
-    written = write(model, narrowing)
+    written = file_of(model, narrowing)
     onnx.checker.check_model(written, full_check=True)
     loaded = nc.onnx.load(written, device=device)
     assert loaded.inputs == model.inputs

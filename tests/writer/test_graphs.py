@@ -5,9 +5,19 @@ import random
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 from onnx_models import model_of, node, onnxruntime_session, relative_error
-from written_models import added_casts, checked, narrowing_for, normal, operators, opset, weights
+from written_models import (
+    added_casts,
+    checked,
+    file_of,
+    narrowing_for,
+    normal,
+    operators,
+    opset,
+    subgraph,
+    weights,
+)
 
 import narrowcast as nc
 from narrowcast.analysis.writer import unwritable, write
@@ -18,14 +28,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:numpy")
 both_formats = pytest.mark.parametrize("fmt", ["f16", "bf16"])
 X = {"x": (np.float32, ["batch", 4])}
 FEEDS = {"x": normal(3, 4)}
-
-
-def subgraph(nodes, inputs, outputs, constants=()):
-    def declared(types):
-        return [helper.make_tensor_value_info(name, *each) for name, each in types.items()]
-
-    tensors = [numpy_helper.from_array(x, name) for name, x in dict(constants).items()]
-    return helper.make_graph(nodes, "inner", declared(inputs), declared(outputs), tensors)
 
 
 @both_formats
@@ -255,7 +257,7 @@ def test_onnxruntime_computes_the_same_function():
     nodes = [node("MatMul", "x w", "a"), node("Softmax", "a", "y")]
     proto = model_of(nodes, X, weights={"w": normal(4, 4)})
     model = nc.onnx.load(proto)
-    written = write(model, narrowing_for(model, "f16"))
+    written = file_of(model, narrowing_for(model, "f16"))
     narrow, wide = (onnxruntime_session(each).run(None, FEEDS)[0] for each in (written, proto))
     assert 0 < relative_error(narrow, wide) < 5e-3
 

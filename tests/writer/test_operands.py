@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import model_of, node, onnxruntime_session, relative_error
-from written_models import narrowing_for, normal, operators, opset, weight_types, weights
+from written_models import file_of, narrowing_for, normal, operators, opset, weight_types, weights
 
 import narrowcast as nc
 from narrowcast.analysis.writer import quantized_values, write
@@ -29,7 +29,7 @@ def calibrated(proto, feeds, fmt, operands, **options):
     scales = {
         name: np.abs(np.asarray(x)).max() / narrowing.operands.max for name, x in samples.items()
     }
-    written = write(model, narrowing, scales)
+    written = file_of(model, narrowing, scales=scales)
     onnx.checker.check_model(written, full_check=True)
     return model, narrowing, written
 
@@ -64,7 +64,7 @@ def test_the_given_scale_is_used_and_saturates():
         weights={"w": np.eye(4, dtype=np.float32) * 448},
     )
     model, x = nc.onnx.load(proto), np.float32([[0.3, -1.7, 1000, 0]])
-    written = write(model, narrowing_for(model, "f16", operands="e4m3fn"), {"x": 0.25})
+    written = file_of(model, narrowing_for(model, "f16", operands="e4m3fn"), scales={"x": 0.25})
     codes = np.clip(x * 4, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
     np.testing.assert_array_equal(nc.onnx.load(written)({"x": x})["y"], codes / 4 * 448)
 
@@ -80,7 +80,7 @@ def test_a_scale_that_f16_cannot_hold_gives_no_nan(scale):
     model = nc.onnx.load(
         model_of(NODES[:1], {"x": (np.float32, [1, 4, 6, 6])}, ("features",), CONSTANTS)
     )
-    written = write(model, narrowing_for(model, "f16", operands="e5m2"), {"x": scale})
+    written = file_of(model, narrowing_for(model, "f16", operands="e5m2"), scales={"x": scale})
     assert np.isfinite(np.asarray(nc.onnx.load(written)(FEEDS)["features"])).all()
 
 
@@ -88,4 +88,4 @@ def test_a_scale_that_f16_cannot_hold_gives_no_nan(scale):
 def test_scales_must_be_given_and_finite(scales):
     model = nc.onnx.load(network())
     with pytest.raises(nc.Error, match=r"expected a .*scale"):
-        write(model, narrowing_for(model, "f16", operands="e4m3fn"), scales)
+        write(model, narrowing_for(model, "f16", operands="e4m3fn"), scales=scales)

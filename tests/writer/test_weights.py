@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx_models import model_of, node
+from onnx_models import model_of, node, onnxruntime_session, relative_error
 from written_models import checked, normal, operators, weight_types, weights
 
 import narrowcast as nc
@@ -118,23 +118,56 @@ def test_a_weight_that_a_kept_node_shares_is_stored_once_as_it_was(opset):
     assert {name: x.tobytes() for name, x in weights(written).items()} == {"w": weight.tobytes()}
 
 
-@pytest.mark.parametrize(("ir_version", "inputs"), [(3, ["x"]), (8, ["x", "gain"])])
-def test_initialisers_that_are_inputs(ir_version, inputs):
-    constants = {"w": normal(16, 16), "gain": np.float32(3)}
-    nodes = [node("MatMul", "x w", "a"), node("Exp", "gain", "k"), node("Mul", "a k", "y")]
+def with_listed_weights(nodes, constants, listed=None, ir_version=8):
     proto = model_of(nodes, X, weights=constants, opset=8)
     proto.ir_version = ir_version
-    for name, values in constants.items():
-        proto.graph.input.append(
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, values.shape)
-        )
+    for name in listed or constants:
+        shape = constants[name].shape
+        proto.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+    return proto
+
+
+@both_formats
+@pytest.mark.parametrize("rows", [1, 5, 4096])
+def test_an_input_with_an_initialiser_keeps_its_type_and_takes_a_feed(fmt, rows):
+    nodes = [node("Exp", "w", "k"), node("Gemm", "x k zero", "y", transB=1)]
+    constants = {"w": normal(rows, 16), "zero": np.float32([0])}
+    proto = with_listed_weights(nodes, constants, ["w"])
+    written = checked(proto, FEEDS, fmt)
+    assert written.graph.input == proto.graph.input
+    feeds = FEEDS | {"w": normal(rows, 16)}
+    expected = feeds["x"] @ np.exp(feeds["w"]).T
+    assert relative_error(nc.onnx.load(written)(feeds)["y"], expected) < 0.02
+    if fmt == "f16":
+        assert relative_error(onnxruntime_session(written).run(None, feeds)[0], expected) < 0.002
+
+
+def old_export(ir_version):
+    nodes = [node("MatMul", "x u", "a"), node("MatMul", "a v", "b"), node("MatMul", "b w", "c")]
+    constants = {"u": normal(16, 64), "v": normal(64, 64), "gain": np.float32(3)}
+    constants["w"] = constants["v"].copy()
+    return with_listed_weights([*nodes, node("Mul", "c gain", "y")], constants, None, ir_version)
+
+
+def test_weights_that_are_all_listed_as_inputs_are_narrow_and_take_feeds():
+    proto = old_export(4)
     written = checked(proto, FEEDS)
-    assert [each.name for each in written.graph.input] == inputs
-    assert weight_types(written)["w"] == "float16"
-    if "gain" in inputs:
-        model = nc.onnx.load(written)
-        silent = model(FEEDS | {"gain": np.float32(-np.inf)})["y"]
-        assert not np.asarray(silent).any()
+    assert [x.name for x in written.graph.input] == ["x", "u", "v", "gain", "w"]
+    assert weight_types(written) == dict.fromkeys("uvw", "float16") | {"gain": "float32"}
+    assert written.ByteSize() < 0.52 * proto.ByteSize()
+    feeds = FEEDS | {"w": np.eye(64, dtype=np.float32)}
+    expected = onnxruntime_session(proto).run(None, feeds)[0]
+    assert relative_error(nc.onnx.load(written)(feeds)["y"], expected) < 0.002
+    theirs = onnxruntime_session(written).run(None, feeds | {"w": np.float16(feeds["w"])})[0]
+    assert relative_error(theirs, expected) < 0.002
+
+
+def test_before_ir_4_an_initialiser_is_a_constant_as_in_onnxruntime():
+    proto = old_export(3)
+    assert not onnxruntime_session(proto).get_overridable_initializers()
+    written = checked(proto, FEEDS)
+    assert [x.name for x in written.graph.input] == ["x"]
+    assert set(weight_types(written).values()) == {"float16"}
 
 
 def test_external_data_comes_inside(tmp_path):

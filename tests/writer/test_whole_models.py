@@ -10,10 +10,10 @@ import onnx
 import pytest
 from exports import exported
 from onnx_models import MINILM, onnxruntime_session, relative_error
-from written_models import assert_same_bits, narrowing_for, normal, opset
+from written_models import assert_same_bits, file_of, narrowing_for, normal, opset
 
 import narrowcast as nc
-from narrowcast.analysis.writer import quantized_values, write
+from narrowcast.analysis.writer import quantized_values
 from narrowcast.api.narrow import narrowed_by
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ def check(model, fmt, kept_share=0.0):
     kept = {x.source.id for x in model.source.body.nodes if generator.random() < kept_share}
     start = time.perf_counter()
     narrowing = narrowing_for(model, fmt, kept_ids=kept)
-    written = write(model, narrowing)
+    written = file_of(model, narrowing)
     print(f"\n{fmt}: {time.perf_counter() - start:.1f} s, opset {opset(written)}")
     onnx.checker.check_model(written, full_check=True)
     original = model.source.whole_proto().graph
@@ -61,7 +61,7 @@ def test_minilm_with_operands_in_8_bits():
     narrowing = narrowing_for(model, "f16", operands="e4m3fn")
     samples = model(feeds, quantized_values(model, narrowing))
     scales = {name: np.abs(np.asarray(x)).max() / 448 for name, x in samples.items()}
-    written = write(model, narrowing, scales)
+    written = file_of(model, narrowing, scales=scales)
     onnx.checker.check_model(written, full_check=True)
     wide = model(feeds)[output]
     simulated = relative_error(narrowed_by(model, narrowing)(feeds)[output], wide)

@@ -44,10 +44,24 @@ def read_setting_aside(file: IO[bytes], size: int) -> tuple[ModelProto, Data | N
     """The model in the next `size` bytes, and the bytes of the tensors that it lacks."""
     with tempfile.TemporaryFile() as aside:
         model = ModelProto.FromString(_message(file, size, ModelProto.DESCRIPTOR, aside))
-        if not aside.tell():
-            return model, None
-        aside.flush()
-        return model, np.frombuffer(mmap.mmap(aside.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return model, mapped(aside)
+
+
+def set_aside(pieces: Iterable[bytes], aside: IO[bytes]) -> TensorProto:
+    """Append a tensor's bytes, and return a tensor that has only the place where they went."""
+    aside.write(bytes(-aside.tell() % _ALIGNMENT))
+    offset, marker = aside.tell(), TensorProto()
+    aside.writelines(pieces)
+    marker.external_data.add(key=_PLACE_KEY, value=f"{offset} {aside.tell() - offset}")
+    return marker
+
+
+def mapped(aside: IO[bytes]) -> Data | None:
+    """All that was set aside. It outlives the file's handle."""
+    if not aside.tell():
+        return None
+    aside.flush()
+    return np.frombuffer(mmap.mmap(aside.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 def move_aside(tensors: Iterable[TensorProto]) -> Data | None:
@@ -102,13 +116,8 @@ def _message(file: IO[bytes], size: int, descriptor: Any, aside: IO[bytes]) -> b
 
 def _set_aside(file: IO[bytes], length: int, aside: IO[bytes]) -> bytes:
     """Copy a tensor's bytes, and return the field that says where they went."""
-    aside.write(bytes(-aside.tell() % _ALIGNMENT))
-    offset = aside.tell()
-    for done in range(0, length, _COPIED_AT_A_TIME):
-        aside.write(file.read(min(_COPIED_AT_A_TIME, length - done)))
-    marker = TensorProto()
-    marker.external_data.add(key=_PLACE_KEY, value=f"{offset} {length}")
-    return bytes(marker.SerializeToString())
+    sizes = (min(_COPIED_AT_A_TIME, length - done) for done in range(0, length, _COPIED_AT_A_TIME))
+    return bytes(set_aside(map(file.read, sizes), aside).SerializeToString())
 
 
 def _read_integer(file: IO[bytes]) -> int:

@@ -12,8 +12,6 @@ from narrowcast.analysis.conversion import Conversion
 from narrowcast.analysis.metrics import Metric, severity
 from narrowcast.analysis.repair.calibration import calibrate
 from narrowcast.analysis.repair.plan import Planner
-from narrowcast.analysis.repair.scaling import scale_products
-from narrowcast.analysis.repair.tables import narrow_tables
 from narrowcast.analysis.repair.trials import Trials
 from narrowcast.analysis.report import Report
 from narrowcast.analysis.sample_store import SampleStore
@@ -24,7 +22,6 @@ from narrowcast.analysis.workers import Map, Progress
 from narrowcast.api.model import Model
 from narrowcast.errors import ToleranceError
 from narrowcast.formats import Format
-from narrowcast.importer.source_graph import SourceGraph
 from narrowcast.passes.assign import Narrowing
 
 MARGIN = 0.8
@@ -94,11 +91,9 @@ class Converter:
         narrowing, scales = replace(self._narrowing, kept_ids=frozenset(kept)), self._scales
         self._trials.release()
         self._progress(f"converting, with {counted(len(kept), 'node')} wide")
-        proto = writer.write(self._model, narrowing, scales)
-        scale_products(proto.graph, self._planner.scaled(kept), narrowing.fmt)
-        if round_tables:
-            narrow_tables(proto.graph, self._planner.exact_values(kept), narrowing.fmt)
-        return Model(SourceGraph(proto), self._model.device)
+        exact = self._planner.exact_values(kept) if round_tables else None
+        scaled = self._planner.scaled
+        return writer.write(self._model, narrowing, scales=scales, scaled=scaled, exact=exact)
 
     @cached_property
     def _scales(self) -> dict[str, float]:

@@ -7,16 +7,14 @@ from functools import cached_property
 from narrowcast.analysis.conversion import Kept
 from narrowcast.analysis.repair.ranges import HEADROOM, near_the_limit
 from narrowcast.analysis.repair.ranking import shares
-from narrowcast.analysis.repair.scaling import SCALE, scalable
 from narrowcast.analysis.repair.search import Candidates, fewest
 from narrowcast.analysis.repair.sensitivity import Rounding, roundings
-from narrowcast.analysis.repair.tables import read_exactly
 from narrowcast.analysis.repair.trials import Trials
 from narrowcast.analysis.repair.work import product_work, weight_shares
 from narrowcast.analysis.report import Operation, Report
 from narrowcast.analysis.subject import Subject
 from narrowcast.analysis.workers import Progress
-from narrowcast.analysis.writer import unwritable
+from narrowcast.analysis.writer import SCALE, read_exactly, scalable, unwritable
 from narrowcast.api.model import Model
 from narrowcast.passes.assign import Narrowing, assign
 
@@ -45,9 +43,15 @@ class Planner:
         self._weights = weight_shares(model.source, self._operations)
         near = near_the_limit(self._outline, self._operations, narrowing.fmt)
         self._large = {each.id for each in near} & self._narrow
-        self._scaled = scalable(model, self._operations, self._large, narrowing)
+        self.scaled = {
+            x
+            for x in scalable(model, narrowing, self._large)
+            if self._operations[x].peak <= narrowing.fmt.max
+            and self._operations[x].operand_peak <= narrowing.fmt.max / HEADROOM
+        }
+        """The products that get their headroom from a scale, unless they are kept."""
         self._unwritable = unwritable(model, narrowing.fmt) - self._asked
-        self._required = (self._large - self._scaled.keys()) | self._unwritable
+        self._required = (self._large - self.scaled) | self._unwritable
 
     def keep_set(self, target: float) -> set[int] | None:
         """What to keep wide, for the trials' error to be at most `target`."""
@@ -74,15 +78,11 @@ class Planner:
         fmt = self._narrowing.fmt
         if self._narrow <= kept:
             yield f"every computing node stays wide, so nothing is computed in {fmt}"
-        for product in (self._operations[x] for x in self._scaled if x not in kept):
+        for product in (self._operations[x] for x in sorted(self.scaled - kept)):
             yield (
                 f"{product.op} at {product.node} reaches {product.peak:.5g}, and {fmt} ends at "
                 f"{fmt.max:.5g}; it stays narrow and works at 1/{SCALE} scale"
             )
-
-    def scaled(self, kept: Set[int]) -> set[str]:
-        """The names of the products that get their headroom from a scale."""
-        return {name for x, name in self._scaled.items() if x not in kept}
 
     def exact_values(self, kept: Set[int]) -> set[Hashable]:
         """What must not be rounded, since its reader is wide for another reason than range."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, helper
 
+from narrowcast.analysis.writer.storage import Conversion, Storage
 from narrowcast.analysis.writer.weights import Values, tensor_of
 from narrowcast.importer.functions import every_node
 
@@ -30,7 +30,7 @@ class Names:
 
 
 class Nodes:
-    """The nodes of one graph or function, in order."""
+    """The nodes of one graph, in order."""
 
     def __init__(self, names: Names) -> None:
         self.names = names
@@ -50,18 +50,17 @@ class Nodes:
 class Initializers:
     """The main graph's initialisers, which its subgraphs can read too. Equal ones are shared."""
 
-    def __init__(self, graph: GraphProto) -> None:
-        self._graph = graph
-        self._by_contents: dict[tuple[object, ...], str] = {}
+    def __init__(self, graph: GraphProto, storage: Storage) -> None:
+        self._graph, self._storage = graph, storage
+        self._by_contents: dict[object, str] = {}
 
-    def add(self, values: Values, name: str) -> str:
-        self._graph.initializer.append(tensor_of(values, name))
+    def add(
+        self, values: Values, name: str, convert: Conversion = np.asarray, *, is_shared: bool = True
+    ) -> str:
+        """The name of an initialiser that has `convert(values)`, which is `name` if it is new."""
+        tensor, contents = self._storage.store(values, convert)
+        if is_shared and self._by_contents.setdefault(contents, name) != name:
+            return self._by_contents[contents]
+        self._graph.initializer.append(tensor)
+        self._graph.initializer[-1].name = name
         return name
-
-    def shared(self, values: Values, name: str) -> str:
-        """The name of an initialiser with these values, which is `name` if it is new."""
-        contents = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        key = (values.dtype, values.shape, hashlib.sha256(contents.data).digest())
-        if key not in self._by_contents:
-            self._by_contents[key] = self.add(values, name)
-        return self._by_contents[key]

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from narrowcast.analysis.writer.operations import Operation, Program
-from narrowcast.analysis.writer.weights import Extremes, Values, extremes, values_of
+from narrowcast.analysis.writer.operations import SMALL, Operation, Program
+from narrowcast.analysis.writer.weights import Extremes, Values, combined, extremes, values_of
 from narrowcast.importer.binding import Binder, evaluated, tensor
 from narrowcast.importer.nodes import Name, needed
 
@@ -19,9 +19,10 @@ class Constants:
         self.tables: dict[Name, frozenset[Name]] = dict(self.origins)
         """For each value whose elements are constants, the ones from which it picks them."""
         self._values = {name: values_of(literal) for name, literal in program.literals.items()}
+        self._sizes: dict[Name, int] = {}
         self._extremes: dict[Name, Extremes] = {}
         for operation in program.operations:
-            self._add(operation, operation.node.source.id in folded_ids)
+            self._add(operation, operation.id in folded_ids)
 
     def _add(self, operation: Operation, is_folded: bool) -> None:
         node, data, results = operation.node, operation.data, operation.results
@@ -32,6 +33,8 @@ class Constants:
         if is_steady and node.reads <= self.origins.keys():
             self.origins |= dict.fromkeys(results, _union(self.origins[x] for x in node.reads))
             self.tables |= {name: frozenset([name]) for name in results}
+            if operation.role == "cast" and self._program.is_exact(operation):
+                self.tables[results[0]] = self.tables[data[0]]
         if operation.proto.op_type == "ConstantOfShape":
             filler = (-1, f"filler {node.source.id}")
             self._values[filler] = filler_of(operation)
@@ -40,25 +43,30 @@ class Constants:
             self.tables |= dict.fromkeys(results, _union(self.tables[name] for name in data))
 
     def value(self, name: Name) -> Values:
-        """A constant, computed in the model's own types."""
+        """A constant, computed in the model's own types. A large one is not kept."""
         if name in self._values:
             return self._values[name]
         nodes = needed([operation.node for operation in self._program.operations], [name])
         binder = Binder(self._program.literals, nodes)
         binder.run()
-        self._values[name] = values_of(evaluated(tensor(binder.values[name])))
-        return self._values[name]
+        value = values_of(evaluated(tensor(binder.values[name])))
+        self._sizes[name] = value.size
+        if value.size <= SMALL:
+            self._values[name] = value
+        return value
+
+    def size(self, name: Name) -> int:
+        return self._sizes[name] if name in self._sizes else self.value(name).size
 
     def growth(self, name: Name) -> float:
         """How many more bytes a constant takes in 16 bits than what it is computed from."""
-        return 2 * self.value(name).size - sum(self.value(x).nbytes for x in self.origins[name])
+        return 2 * self.size(name) - sum(self.value(x).nbytes for x in self.origins[name])
 
     def extremes(self, name: Name) -> Extremes:
         """Of all the elements that a table may have."""
         for each in self.tables[name] - self._extremes.keys():
             self._extremes[each] = extremes(self.value(each))
-        found = [self._extremes[each] for each in self.tables[name]]
-        return Extremes(max(x.largest for x in found), any(x.has_infinity for x in found))
+        return combined(self._extremes[each] for each in self.tables[name])
 
 
 def filler_of(constant_of_shape: Operation) -> Values:

@@ -5,7 +5,7 @@ copies its weights, believes stale annotations, and gives up after another runti
 """
 
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
@@ -13,9 +13,8 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from narrowcast.analysis.writer.weights import numpy_type
 from narrowcast.errors import ModelError
 from narrowcast.formats import DType, Format
-from narrowcast.importer import functions
-from narrowcast.importer.functions import Opsets, domain_name, find_schema, opsets_of
-from narrowcast.importer.nodes import Body, Name
+from narrowcast.importer.functions import domain_name, find_schema
+from narrowcast.importer.nodes import Body, Name, SourceNode
 from narrowcast.importer.tensors import element_type
 
 Known = MutableMapping[str, TypeProto]
@@ -32,10 +31,8 @@ FIXED_OUTPUTS = {
 
 class Types:
     def __init__(self, model: onnx.ModelProto, body: Body) -> None:
-        self._functions = {(domain_name(x.domain), x.name, x.overload): x for x in model.functions}
         self._types: dict[Name, TypeProto] = {}
-        inputs = [_shapeless(x.type) for x in model.graph.input]
-        self._graph(model.graph, body, inputs, {}, opsets_of(model))
+        self._graph(model.graph, body, [_shapeless(x.type) for x in model.graph.input], {})
 
     def element(self, name: Name) -> DType | None:
         """None for a sequence, an optional, or a value that is absent."""
@@ -43,54 +40,41 @@ class Types:
         return element_type(code) if code else None
 
     def _graph(
-        self,
-        graph: GraphProto,
-        body: Body | None,
-        inputs: Sequence[TypeProto],
-        outer: Known,
-        opsets: Opsets,
+        self, graph: GraphProto, body: Body, inputs: Sequence[TypeProto], outer: Known
     ) -> list[TypeProto]:
-        """The types of its outputs. Inside a function there is no `body`, and nothing to record."""
-        known = ChainMap(
-            {x.name: each for x, each in zip(graph.input, inputs, strict=False)}, outer
-        )
-        for tensor in (*graph.initializer, *(x.values for x in graph.sparse_initializer)):
-            known[tensor.name] = _tensor(tensor.data_type)
-        self._nodes(graph.node, body, known, opsets)
-        if body:
-            names = (*body.inputs, *body.constants, *(y for x in body.nodes for y in x.outputs))
-            self._types.update({name: known[local_name(name)] for name in names if name})
+        """The types of its outputs."""
+        given = {x.name: each for x, each in zip(graph.input, inputs, strict=False)}
+        known = ChainMap(given, outer)
+        for name, literal in body.constants.items():
+            known[local_name(name)] = _tensor(type_code(literal.dtype))
+        for node, proto in with_protos(body, graph):
+            outputs = self._outputs(node, proto, known)
+            known.update((x, each) for x, each in zip(proto.output, outputs, strict=False) if x)
+        names = (*body.inputs, *body.constants, *(y for x in body.nodes for y in x.outputs))
+        self._types.update({name: known[local_name(name)] for name in names if name})
         return [known[x.name] for x in graph.output]
 
-    def _nodes(
-        self, nodes: Iterable[NodeProto], body: Body | None, known: Known, opsets: Opsets
-    ) -> None:
-        read = {local_name(y): x for x in (body.nodes if body else ()) for y in x.outputs if y}
-        for node in nodes:
-            inputs = [known.get(name, TypeProto()) for name in node.input]
-            if graphs := [x for x in node.attribute if x.type == AttributeProto.GRAPH]:
-                source = next((read[name] for name in node.output if name in read), None)
-                for graph in graphs:
-                    inner = source.attributes.get(graph.name) if source else None
-                    ends = self._graph(graph.g, inner, _entering(node, inputs), known, opsets)
-                outputs = _leaving(node, ends)
-            else:
-                outputs = self._outputs(node, inputs, opsets)
-            known.update((x, each) for x, each in zip(node.output, outputs, strict=False) if x)
-
-    def _outputs(self, node: NodeProto, inputs: list[TypeProto], opsets: Opsets) -> list[TypeProto]:
-        domain = domain_name(node.domain)
-        if function := self._functions.get((domain, node.op_type, node.overload)):
-            known = dict(zip(function.input, inputs, strict=False))
-            nodes = functions.filled_in(function, node.attribute)
-            self._nodes(nodes, None, known, {**opsets, **opsets_of(function)})
-            return [known[name] for name in function.output]
-        if schema := find_schema(domain, node.op_type, opsets.get(domain, 0)):
-            return _by_schema(schema, node, inputs)
+    def _outputs(self, node: SourceNode, proto: NodeProto, known: Known) -> list[TypeProto]:
+        inputs = [known.get(name, TypeProto()) for name in proto.input]
+        if graphs := [x for x in proto.attribute if x.type == AttributeProto.GRAPH]:
+            for graph in graphs:
+                inner = node.attributes[graph.name]
+                ends = self._graph(graph.g, inner, _entering(proto, inputs), known)
+            return _leaving(proto, ends)
+        if schema := find_schema(domain_name(proto.domain), proto.op_type, node.opset):
+            return _by_schema(schema, proto, inputs)
         codes = [code for x in inputs if (code := x.tensor_type.elem_type)]
         like = next((x for x in codes if isinstance(element_type(x), Format)), TensorProto.FLOAT)
-        fixed = FIXED_OUTPUTS.get(node.op_type, {})
-        return [_tensor(fixed.get(at, like)) for at in range(len(node.output))]
+        fixed = FIXED_OUTPUTS.get(proto.op_type, {})
+        return [_tensor(fixed.get(at, like)) for at in range(len(proto.output))]
+
+
+def with_protos(body: Body, graph: GraphProto) -> Iterator[tuple[SourceNode, NodeProto]]:
+    """Each node that was read and gives anything, with the proto that it came from."""
+    protos = {name: proto for proto in graph.node for name in proto.output}
+    for node in body.nodes:
+        if result := next(filter(None, node.outputs), None):
+            yield node, protos[local_name(result)]
 
 
 def local_name(name: Name) -> str:

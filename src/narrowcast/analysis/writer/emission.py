@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
 from narrowcast.analysis.writer.builder import Names, Nodes
@@ -10,9 +11,11 @@ from narrowcast.analysis.writer.element_types import local_name, type_code
 from narrowcast.analysis.writer.operations import Operation, Scope
 from narrowcast.analysis.writer.plan import Form, Plan
 from narrowcast.analysis.writer.protos import copy_fields
+from narrowcast.analysis.writer.repairs import SCALE
 from narrowcast.analysis.writer.upgrades import Upgrade
 from narrowcast.analysis.writer.values import ValueWriter
-from narrowcast.analysis.writer.weights import rounded, tensor_of
+from narrowcast.analysis.writer.weights import tensor_of
+from narrowcast.formats import Format
 from narrowcast.importer.nodes import Name
 
 
@@ -20,24 +23,25 @@ class GraphWriter:
     def __init__(
         self, plan: Plan, names: Names, values: ValueWriter, ranks: Mapping[Name, int]
     ) -> None:
-        """`ranks` has the rank of those values of the main graph whose upgrade depends on it."""
+        """`ranks` has the rank of those values whose upgrade depends on it."""
         self._plan, self._values, self._ranks = plan, values, ranks
         self._nodes = Nodes(names)
-        self._widened: dict[str, str] = {}
 
     def write(self, scope: Scope, graph: GraphProto) -> None:
         plan, values, nodes = self._plan, self._values, self._nodes
         rewritten = ("node", "initializer", "sparse_initializer", "input", "value_info")
         copy_fields(scope.proto, graph, but=rewritten)
         inputs = {*map(local_name, scope.body.inputs)}
-        inputs.update(map(local_name, plan.settings & scope.body.constants.keys()))
+        inputs.update(map(local_name, plan.program.defaults & scope.body.constants.keys()))
         graph.input.extend(each for each in scope.proto.input if each.name in inputs)
         for name in scope.body.inputs:
             values.reserve(name, Form.DECLARED)
             values.derive(nodes, name)
-        origins = {x.output[0]: x for x in scope.proto.node if x.op_type == "Constant"}
         for name in scope.body.constants:
-            values.literal(nodes, name, origins.get(local_name(name)))
+            values.literal(nodes, name, scope.constant_nodes.get(local_name(name)))
+        for value in graph.input:
+            if scope is plan.program.main and values.is_stored_narrow(value.name):
+                value.type.tensor_type.elem_type = type_code(plan.fmt)
         for operation in scope.operations:
             if operation in plan.takes:
                 self._operation(operation)
@@ -63,13 +67,12 @@ class GraphWriter:
         copy_fields(operation.proto, node, but=("input", "output", "attribute"))
         node.output.extend(values.reserve(x, plan.gives[operation]) for x in operation.outputs)
         self._attributes(operation, node)
-        if operation.role == "function" and operation in plan.narrowed:
-            self._call_wide(operation, node, taken)
-        else:
-            first = values.dtype(*taken[0]) if taken else plan.fmt
-            rank = self._ranks.get(operation.node.inputs[0]) if taken else None
-            upgrade = Upgrade(self._nodes, node, first, rank)
-            upgrade.between(operation.node.opset, plan.opset)
+        if plan.gives[operation] == Form.SCALED:
+            part = self._nodes.constant(np.array(1 / SCALE, plan.fmt.dtype), f"{node.name}/scale")
+            node.input[0] = self._nodes.add("Mul", [node.input[0], part])
+        first = values.dtype(*taken[0]) if taken else plan.fmt
+        rank = self._ranks.get(operation.node.inputs[0]) if taken else None
+        Upgrade(self._nodes, node, first, rank).between(operation.node.opset, plan.opset)
         for name in operation.results:
             values.derive(self._nodes, name)
 
@@ -77,14 +80,15 @@ class GraphWriter:
         plan, form = self._plan, self._plan.gives[operation]
         changed: dict[str, object] = {}
         if operation.role == "cast":
-            if plan.is_copy(operation):
+            source = self._values.dtype(operation.node.inputs[0], plan.takes[operation][0])
+            result = self._values.dtype(operation.results[0], form)
+            if isinstance(source, Format) and source == result:
                 node.op_type = "Identity"
                 return
             node.op_type = "Cast"
-            changed["to"] = type_code(self._values.dtype(operation.results[0], form))
-        elif node.op_type == "ConstantOfShape" and form != Form.DECLARED:
-            filler = rounded(filler_of(operation), plan.fmt, clamp=form == Form.CLAMPED)
-            changed["value"] = tensor_of(filler)
+            changed["to"] = type_code(result)
+        elif node.op_type == "ConstantOfShape":  # The original's filler may be in another file.
+            changed["value"] = tensor_of(self._values.conversion(form)(filler_of(operation)))
         for each in operation.proto.attribute:
             if inner := operation.subgraphs.get(each.name):
                 graph = node.attribute.add(name=each.name, type=each.type).g
@@ -92,20 +96,3 @@ class GraphWriter:
             elif each.name not in changed:
                 node.attribute.append(each)
         node.attribute.extend(helper.make_attribute(*item) for item in changed.items())
-
-    def _call_wide(
-        self, operation: Operation, node: NodeProto, taken: list[tuple[Name, Form]]
-    ) -> None:
-        """A function is one operation: its body is wide, between rounded operands and results."""
-        plan, nodes = self._plan, self._nodes
-        for at, (name, form) in enumerate(taken):
-            if form != Form.DECLARED:
-                narrow, to = node.input[at], type_code(self._values.dtype(name, Form.DECLARED))
-                if narrow not in self._widened:
-                    self._widened[narrow] = nodes.add("Cast", [narrow], to=to)
-                node.input[at] = self._widened[narrow]
-        nodes.written.append(node)
-        for at, name in enumerate(operation.outputs):
-            if plan.rounding_of(name) != Form.DECLARED:
-                narrow, node.output[at] = node.output[at], nodes.names.fresh(node.output[at])
-                nodes.add("Cast", [node.output[at]], narrow, to=type_code(plan.fmt))

@@ -15,8 +15,13 @@ OPERAND_FORMATS = (as_format("e4m3fn"), as_format("e5m2"))
 BFLOAT16_OPSET = 13
 FLOAT8_OPSET = 19
 
-_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
+TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
 """With one of these a node names a type itself, whatever the types of its inputs."""
+
+_HAVE_SCALES = {
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "DequantizePacked"),
+    *("QLinearConv", "QLinearMatMul"),
+}
 
 
 def check_writable(narrowing: Narrowing) -> None:
@@ -51,8 +56,8 @@ def unwritable_ids(program: Program, fmt: Format) -> frozenset[int]:
 
 def first_opset(program: Program, operation: Operation, fmt: Format) -> int | None:
     """The oldest standard opset, from the model's on, in which a node can work in `fmt`."""
-    current = program.opsets.get("", 1)
-    if not program.floats([*operation.data, *operation.results]):
+    current = program.opset
+    if not program.has_floats(operation):
         return current
     targets = range(current, max(current, NEWEST_TARGET) + 1)
     return next((opset for opset in targets if admits(program, operation, fmt, opset)), None)
@@ -62,9 +67,7 @@ def admits(program: Program, operation: Operation, fmt: Format, opset: int) -> b
     """Whether a node's float data and results can be `fmt`, while its positions stay wide."""
     proto, node = operation.proto, operation.node
     data, results = program.floats(operation.data), program.floats(operation.results)
-    if _is_quantized(program, operation) or any(
-        x.name in _TYPE_ATTRIBUTES for x in proto.attribute
-    ):
+    if is_quantized(program, operation) or any(x.name in TYPE_ATTRIBUTES for x in proto.attribute):
         return False
     inputs = [at for at, x in enumerate(node.inputs) if x in data and at not in node.positions]
     outputs = [at for at, x in enumerate(operation.outputs) if x in results and x in program.read]
@@ -90,10 +93,8 @@ def _variables_for(schema: OpSchema, fmt: Format) -> set[str]:
     }
 
 
-def _is_quantized(program: Program, operation: Operation) -> bool:
+def is_quantized(program: Program, operation: Operation) -> bool:
     """Its scales were calibrated as they are, and its codes' types are part of its meaning."""
     types = map(program.types.element, (*operation.data, *operation.results))
     has_codes = any(isinstance(dtype, Format) and dtype.bits < 16 for dtype in types)
-    return has_codes or any(
-        x in operation.proto.op_type for x in ("QuantizeLinear", "DequantizeLinear", "QLinear")
-    )
+    return operation.proto.op_type in _HAVE_SCALES or (has_codes and operation.role != "cast")

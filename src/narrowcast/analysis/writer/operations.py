@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
-from narrowcast.analysis.writer.element_types import Types, local_name
-from narrowcast.formats import Format
-from narrowcast.importer.functions import Opsets, domain_name, opsets_of
+from narrowcast.analysis.writer.builder import Names
+from narrowcast.analysis.writer.element_types import Types, local_name, with_protos
+from narrowcast.analysis.writer.protos import FIRST_IR_WITH_PLAIN_INITIALIZERS
+from narrowcast.formats import Format, widens
+from narrowcast.importer.functions import domain_name, opsets_of
 from narrowcast.importer.nodes import ABSENT, Body, Name, SourceNode
 from narrowcast.importer.registry import Structural, find_operator
 from narrowcast.importer.source_graph import SourceGraph
 from narrowcast.ir import Node
 
-Role = Literal["compute", "move", "cast", "structure", "function"]
-"""A structure directs control or holds sequences. A function is one that the model defines."""
+SMALL = 64
+"""A constant of up to this many elements is no weight, and costs no space."""
+
+Role = Literal["compute", "move", "cast", "structure"]
+"""A structure directs control or holds sequences."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +34,18 @@ class Operation:
     outputs: tuple[Name, ...]
     """In the proto's positions, so some may be absent."""
     subgraphs: Mapping[str, Scope]
+
+    @property
+    def id(self) -> int:
+        return self.node.source.id
+
+    @property
+    def domain(self) -> str:
+        return domain_name(self.proto.domain)
+
+    @property
+    def reads_only_shape(self) -> bool:
+        return self.proto.op_type in ("Shape", "Size")
 
     @property
     def data(self) -> list[Name]:
@@ -48,6 +66,11 @@ class Scope:
     proto: GraphProto
     operations: list[Operation]
 
+    @cached_property
+    def constant_nodes(self) -> dict[str, NodeProto]:
+        """By the names of their values."""
+        return {x.output[0]: x for x in self.proto.node if x.op_type == "Constant"}
+
     def nested(self) -> Iterator[Scope]:
         """Itself, and every graph inside it."""
         yield self
@@ -66,10 +89,11 @@ class Scope:
 class Program:
     def __init__(self, source: SourceGraph) -> None:
         self.source = source
-        self.opsets: Opsets = opsets_of(source.bare)
-        self._functions = {(domain_name(x.domain), x.name) for x in source.bare.functions}
         self.main = self._scope(source.body, source.bare.graph)
         self.operations = list(self.main.flattened())
+        standard = [x.node.opset for x in self.operations if not x.domain]
+        self.opset = max([opsets_of(source.bare).get("", 1), *standard])
+        """The oldest that has every node. One that was in a function has that function's."""
         self.literals: dict[Name, Node] = {
             name: value for x in self.main.nested() for name, value in x.body.constants.items()
         }
@@ -77,29 +101,49 @@ class Program:
         self.types = Types(source.bare, source.body)
         self.read = {name for x in self.operations for name in x.node.inputs}
         self.read.update(name for x in self.main.nested() for name in x.body.outputs)
+        has_defaults = source.bare.ir_version >= FIRST_IR_WITH_PLAIN_INITIALIZERS
+        self.defaults: set[Name] = set(source.optional_inputs if has_defaults else ())
+        """The initialisers that are inputs too, which a caller may feed."""
+        self.settings = self.defaults - self._listed_weights()
+        """Those of them that were made inputs on purpose, and so keep their types."""
+
+    def names(self) -> Names:
+        values = (*self.main.body.inputs, *self.literals)
+        return Names(self.main.proto.node, map(local_name, values))
+
+    def has_floats(self, operation: Operation) -> bool:
+        return bool(self.floats([*operation.data, *operation.results]))
+
+    def is_exact(self, cast: Operation) -> bool:
+        """Whether a cast is from a float to one that holds all of its values."""
+        source, result = map(self.types.element, (cast.data[0], *cast.results))
+        return isinstance(source, Format) and isinstance(result, Format) and widens(source, result)
 
     def floats(self, names: list[Name]) -> list[Name]:
         return [name for name in names if isinstance(self.types.element(name), Format)]
 
+    def _listed_weights(self) -> set[Name]:
+        """Some exporters list every initialiser as an input. One or two may be meant as such."""
+        weights = {name for name in self.defaults if self.literals[name].size > SMALL}
+        lists_all = all(x.name in self.defaults for x in self.main.proto.initializer)
+        return weights if lists_all and len(weights) > 2 else set()
+
     def _scope(self, body: Body, graph: GraphProto) -> Scope:
-        protos = {name: proto for proto in graph.node for name in proto.output}
         operations = []
-        for node in body.nodes:
-            if results := {local_name(name): name for name in node.outputs if name != ABSENT}:
-                proto = protos[next(iter(results))]
-                subgraphs = {
-                    each.name: self._scope(node.attributes[each.name], each.g)
-                    for each in proto.attribute
-                    if each.type == AttributeProto.GRAPH and each.name in node.attributes
-                }
-                outputs = tuple(results.get(name, ABSENT) for name in proto.output)
-                role = self._role(node, proto)
-                operations.append(Operation(node, proto, role, outputs, subgraphs))
+        for node, proto in with_protos(body, graph):
+            subgraphs = {
+                each.name: self._scope(node.attributes[each.name], each.g)
+                for each in proto.attribute
+                if each.type == AttributeProto.GRAPH
+            }
+            results = {local_name(name): name for name in node.outputs}
+            outputs = tuple(results.get(name, ABSENT) for name in proto.output)
+            operations.append(Operation(node, proto, _role(node, proto), outputs, subgraphs))
         return Scope(body, graph, operations)
 
-    def _role(self, node: SourceNode, proto: NodeProto) -> Role:
-        domain = domain_name(proto.domain)
-        if definition := find_operator(domain, proto.op_type, self.opsets.get(domain, 1)):
-            operator = definition(node.attributes)
-            return "structure" if isinstance(operator, Structural) else operator.role
-        return "function" if (domain, proto.op_type) in self._functions else "compute"
+
+def _role(node: SourceNode, proto: NodeProto) -> Role:
+    if definition := find_operator(domain_name(proto.domain), proto.op_type, node.opset):
+        operator = definition(node.attributes)
+        return "structure" if isinstance(operator, Structural) else operator.role
+    return "compute"

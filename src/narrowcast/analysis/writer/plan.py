@@ -7,20 +7,25 @@ rounding of a table up to its initialiser.
 """
 
 from collections import defaultdict
+from collections.abc import Container, Hashable, Set
 from enum import Enum, auto
 
 from narrowcast.analysis.writer.constants import Constants
 from narrowcast.analysis.writer.legality import BFLOAT16_OPSET, FLOAT8_OPSET, admits, first_opset
-from narrowcast.analysis.writer.operations import Operation, Program
-from narrowcast.errors import UnsupportedError
+from narrowcast.analysis.writer.operations import SMALL, Operation, Program
+from narrowcast.analysis.writer.repairs import can_be_scaled, lookup_tables
+from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from narrowcast.importer.nodes import ABSENT, Name
 from narrowcast.passes.assign import Narrowing, assign
-from narrowcast.passes.options import is_product
 from narrowcast.trace.values import overflows
 
-SMALL = 64
-"""A constant of up to this many elements is a setting rather than a weight, and costs no space."""
+_PRODUCTS = {
+    *("MatMul", "Gemm", "Einsum", "FusedMatMul", "GroupedMatMul"),
+    *("Conv", "ConvTranspose", "DeformConv", "CausalConvWithState"),
+}
+"""Their first two inputs are their factors. Attention and recurrent nodes have products inside
+them, where no node can be put."""
 
 
 class Form(Enum):
@@ -33,12 +38,20 @@ class Form(Enum):
     """Rounded as a constant is. Only for values where that makes a difference."""
     QUANTIZED = auto()
     """Rounded to the operands' format, and back."""
+    SCALED = auto()
+    """Rounded, at a part of its size, as a scaled product gives it."""
     ANY = auto()
     """However it is stored, since only its shape is read."""
 
 
 class Plan:
-    def __init__(self, program: Program, narrowing: Narrowing) -> None:
+    def __init__(
+        self,
+        program: Program,
+        narrowing: Narrowing,
+        scaled: Set[int] = frozenset(),
+        exact: Container[Hashable] | None = None,
+    ) -> None:
         self.program, self.fmt = program, narrowing.fmt
         self.operands = narrowing.operands if isinstance(narrowing.operands, Format) else None
         assignment = assign(program.source.outline, narrowing)
@@ -46,13 +59,12 @@ class Plan:
         self.narrowed = {
             operation
             for operation in program.operations
-            if operation.node.source.id in assignment.formats
-            and operation.role in ("compute", "cast", "function")
-            and program.floats([*operation.data, *operation.results])
+            if operation.id in assignment.formats
+            and operation.role in ("compute", "cast")
+            and program.has_floats(operation)
         }
         self.opset = self._oldest_opset()
-        self.settings = self._settings()
-        """The initialisers that stay inputs, which a caller may override."""
+        self._scaled = self._scaled_products(scaled)
         self.wanted: dict[Name, set[Form]] = defaultdict(set)
         self.takes: dict[Operation, list[Form]] = {}
         """For each node that is written, the form of each input."""
@@ -60,6 +72,8 @@ class Plan:
         """For each node that is written, the form of its float results."""
         self._narrow: set[Name] = set()
         """The values that have been rounded, and so lose nothing in `fmt`."""
+        if exact is not None:
+            self._narrow = lookup_tables(program, self.constants, self.fmt, exact)
         self._partly_narrow = set(self.constants.tables)
         """The values of which some elements are rounded already, or can be stored so."""
         for operation in program.operations:
@@ -75,10 +89,14 @@ class Plan:
         quantized = (name for name, forms in self.wanted.items() if Form.QUANTIZED in forms)
         return [str(name) for name in quantized if not self.is_fixed(name)][::-1]
 
+    @property
+    def quantized_ids(self) -> set[int]:
+        return {x.id for x, forms in self.takes.items() if Form.QUANTIZED in forms}
+
     def is_fixed(self, name: Name) -> bool:
         """Whether a value is a constant that no caller can change."""
         origins = self.constants.origins.get(name)
-        return origins is not None and origins.isdisjoint(self.settings)
+        return origins is not None and origins.isdisjoint(self.program.defaults)
 
     def rounding_of(self, name: Name) -> Form:
         """How a narrowed node takes a value."""
@@ -91,21 +109,25 @@ class Plan:
 
     def form_of(self, name: Name, form: Form) -> Form:
         """`form`, or the plainer one that comes to the same for this value."""
-        if form == Form.DECLARED:
+        if form in (Form.DECLARED, Form.SCALED):
             return form
         rounding = self.rounding_of(name)
         return form if rounding == Form.CLAMPED else rounding
 
-    def is_copy(self, operation: Operation) -> bool:
+    def _is_copy(self, operation: Operation) -> bool:
         """Whether a cast has nothing left to do once it has taken its input."""
         source, result = map(self.program.types.element, (operation.data[0], *operation.results))
         is_rounding = operation in self.narrowed and result in (FLOAT32, FLOAT64)
         return isinstance(source, Format) and (is_rounding or source == result)
 
+    def _widens(self, operation: Operation) -> bool:
+        """Whether it casts from `fmt` to a wide type, which a narrow reader would only undo."""
+        types = [self.program.types.element(x) for x in (*operation.data[:1], *operation.results)]
+        return operation.role == "cast" and types in ([self.fmt, FLOAT32], [self.fmt, FLOAT64])
+
     def _oldest_opset(self) -> int:
-        needs = [self.program.opsets.get("", 1)]
-        needs += [x.node.opset for x in self.program.operations if not x.proto.domain]
-        for operation in sorted(self.narrowed, key=lambda x: x.node.source.id):
+        needs = [self.program.opset]
+        for operation in sorted(self.narrowed, key=lambda x: x.id):
             if operation.role == "compute":
                 opset = first_opset(self.program, operation, self.fmt)
                 if opset is None:
@@ -118,25 +140,29 @@ class Plan:
             needs += [FLOAT8_OPSET] if self._quantized(operation) else []
         return max(needs)
 
-    def _settings(self) -> set[Name]:
-        """Old files had to list every weight as an input, and some exporters still do."""
-        source = self.program.source
-        optional = source.optional_inputs if source.bare.ir_version >= 4 else {}
-        return {name for name in optional if self.constants.value(name).size <= SMALL}
+    def _scaled_products(self, ids: Set[int]) -> set[Operation]:
+        scaled = {operation for operation in self.narrowed if operation.id in ids}
+        for operation in scaled:
+            if not can_be_scaled(self.program, operation, self.fmt):
+                raise ArgumentError(
+                    f"expected to scale a MatMul that is wider than {self.fmt}; got "
+                    f"{operation.node.source}"
+                )
+        return scaled
 
     def _quantized(self, operation: Operation) -> list[Name]:
         """A product's factors, if each is a constant or a value that samples can be taken of."""
-        source, factors = operation.node.source, list(operation.node.inputs[:2])
-        # An attention node's second product is inside it, where no node can be put.
-        is_plain = is_product(source) and "attention" not in source.op.lower()
-        if not (self.operands and is_plain and operation.role == "compute"):
+        op, inputs = operation.proto.op_type, operation.node.inputs
+        if not self.operands or op not in _PRODUCTS or (op == "Einsum" and len(inputs) != 2):
             return []
+        factors = list(inputs[:2])
         is_seen = all(isinstance(x, str) or x in self.constants.origins for x in factors)
         return factors if is_seen and self.program.floats(factors) == factors else []
 
     def _moves(self, operation: Operation) -> bool:
         if operation.role == "cast":
-            return operation not in self.narrowed and self.is_copy(operation)
+            is_copy = self._is_copy(operation) or self._widens(operation)
+            return is_copy and operation not in self.narrowed
         return operation.role == "move" and operation.proto.op_type != "BitCast"
 
     def _data(self, operation: Operation) -> list[Name]:
@@ -145,11 +171,16 @@ class Plan:
 
     def _follow(self, operation: Operation) -> None:
         results, data = self.program.floats(operation.results), self._data(operation)
+        if operation in self._scaled:
+            return
         if operation in self.narrowed:
             types = set(map(self.program.types.element, results))
             if operation.role != "cast" or types <= {FLOAT32, FLOAT64}:
                 self._narrow.update(results)
                 self._partly_narrow.update(results)
+        elif self._widens(operation):
+            self._narrow.update(results)
+            self._partly_narrow.update(results)
         elif self._moves(operation) and data:
             self._narrow.update(results if self._narrow.issuperset(data) else ())
             self._partly_narrow.update(() if self._partly_narrow.isdisjoint(data) else results)
@@ -158,7 +189,9 @@ class Plan:
         wanted = {form for name in operation.results for form in self._asked_of_writer(name)}
         if not wanted or self._is_folded(operation, wanted):
             return
-        if operation in self.narrowed:
+        if operation in self._scaled:
+            form, self.gives[operation] = Form.CLAMPED, Form.SCALED
+        elif operation in self.narrowed:
             form = Form.CLAMPED
             is_narrow = self._narrow.issuperset(self.program.floats(operation.results))
             self.gives[operation] = Form.ROUNDED if is_narrow else Form.DECLARED
@@ -189,9 +222,11 @@ class Plan:
         is_legal = operation.role == "cast" or admits(self.program, operation, self.fmt, self.opset)
         if not is_legal:
             return Form.DECLARED
+        wanted = {form for name in results for form in self._asked_of_writer(name)} - {Form.ANY}
         if data and self._narrow.issuperset(data):
             return Form.ROUNDED
-        wanted = {form for name in results for form in self._asked_of_writer(name)} - {Form.ANY}
+        if self._widens(operation):
+            return Form.DECLARED if Form.DECLARED in wanted else Form.ROUNDED
         if (
             len(wanted) == 1
             and self._partly_narrow.issuperset(results)
@@ -208,9 +243,9 @@ class Plan:
 
     def _taking(self, operation: Operation, at: int, form: Form) -> Form:
         name = operation.node.inputs[at]
-        if operation.proto.op_type in ("Shape", "Size"):
+        if operation.reads_only_shape:
             return Form.ANY
-        if operation.role == "cast" and name in self._narrow and not self.is_copy(operation):
+        if operation.role == "cast" and name in self._narrow and not self._is_copy(operation):
             return self.rounding_of(name)  # Even if it is kept, it has no use for a widened input.
         if form == Form.DECLARED or at in operation.node.positions:
             return Form.DECLARED

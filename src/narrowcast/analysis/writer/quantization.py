@@ -20,8 +20,12 @@ def stored_scale(scale: float, fmt: Format, operands: Format, name: str) -> Valu
     return np.asarray(np.minimum(round_to(np.array(scale or 1.0), fmt, "up"), largest), fmt.dtype)
 
 
-def quantized(weight: Values, fmt: Format, operands: Format, name: str) -> tuple[Values, Values]:
-    """A weight's codes, and the scale that makes its largest magnitude the largest code."""
-    scale = stored_scale(extremes(weight).largest / operands.max, fmt, operands, name)
-    steps = weight.astype(np.float32) / scale.astype(np.float32)
-    return rounded(np.clip(steps, -operands.max, operands.max), operands), scale
+def weight_scale(weight: Values, fmt: Format, operands: Format, name: str) -> Values:
+    """The scale that makes a weight's largest magnitude, in `fmt`, the largest code."""
+    largest = rounded(np.array(extremes(weight).largest), fmt, clamp=True)
+    return stored_scale(float(largest) / operands.max, fmt, operands, name)
+
+
+def codes_of(weight: Values, scale: Values, fmt: Format, operands: Format) -> Values:
+    steps = rounded(weight, fmt, clamp=True).astype(np.float32) / scale.astype(np.float32)
+    return rounded(np.clip(steps, -operands.max, operands.max), operands)

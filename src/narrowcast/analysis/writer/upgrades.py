@@ -1,6 +1,6 @@
 """Rewrite a node for a newer opset, so that it means what it meant.
 
-ONNX's own converter copies the weights, drops functions and metadata, and needs shapes that a
+ONNX's own converter copies the weights, drops metadata, and needs shapes that a
 dynamic model does not have. Most versions only admit more types; `_STEPS` has the others.
 """
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
+from onnx import NodeProto, helper
 
 from narrowcast.analysis.writer.builder import Nodes
 from narrowcast.analysis.writer.element_types import type_code
@@ -57,8 +57,6 @@ class Upgrade:
         """Remove an attribute, and return its value."""
         for attribute in self.node.attribute:
             if attribute.name == name:
-                if attribute.ref_attr_name:
-                    raise self.refusal(f"its {name} is an attribute of the function around it")
                 value = helper.get_attribute_value(attribute)
                 self.node.attribute.remove(attribute)
                 return value
@@ -75,13 +73,7 @@ class Upgrade:
         self.node.input[at] = name
 
     def integers_to_input(self, name: str, at: int) -> None:
-        references = [x for x in self.node.attribute if x.name == name and x.ref_attr_name]
-        if references and references[0].type == AttributeProto.INTS:
-            self.give(at, self.nodes.add("Constant", [], self.nodes.names.fresh(name)))
-            self.nodes.written[-1].attribute.append(references[0])
-            self.nodes.written[-1].attribute[0].name = "value_ints"
-            self.node.attribute.remove(references[0])
-        elif (value := self.pop(name)) is not None:
+        if (value := self.pop(name)) is not None:
             self.give(at, self.constant(np.array(value, np.int64), name))
 
     def float_to_input(self, name: str, at: int) -> None:
@@ -93,18 +85,6 @@ class Upgrade:
     def refusal(self, reason: str) -> UnsupportedError:
         node = self.node
         return UnsupportedError(f"cannot raise the opset of {node.op_type} {node.name!r}: {reason}")
-
-
-def upgrade_all(holder: FunctionProto | GraphProto, nodes: Nodes, old: int, new: int) -> None:
-    """Upgrade the nodes of a function in place."""
-    for original in holder.node:
-        node = NodeProto()
-        node.CopyFrom(original)
-        for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
-            upgrade_all(graph, Nodes(nodes.names), old, new)
-        Upgrade(nodes, node).between(old, new)
-    holder.ClearField("node")
-    holder.node.extend(nodes.written)
 
 
 def _step(opset: int, operators: str) -> Callable[[Step], Step]:

@@ -4,16 +4,20 @@ So there is one cast for each value and type, and every subgraph that reads the 
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from onnx import NodeProto, helper
 
 from narrowcast.analysis.writer.builder import Initializers, Names, Nodes
 from narrowcast.analysis.writer.element_types import local_name, type_code
-from narrowcast.analysis.writer.plan import SMALL, Form, Plan
-from narrowcast.analysis.writer.quantization import quantized, stored_scale
+from narrowcast.analysis.writer.operations import SMALL
+from narrowcast.analysis.writer.plan import Form, Plan
+from narrowcast.analysis.writer.quantization import codes_of, stored_scale, weight_scale
+from narrowcast.analysis.writer.repairs import SCALE
+from narrowcast.analysis.writer.storage import Conversion
 from narrowcast.analysis.writer.upgrades import Upgrade
-from narrowcast.analysis.writer.weights import Values, rounded, tensor_of
+from narrowcast.analysis.writer.weights import Values, numpy_type, rounded, tensor_of
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, DType
 from narrowcast.importer.nodes import ABSENT, Name
 
@@ -27,7 +31,7 @@ class ValueWriter:
         self._plan, self._names, self._initializers = plan, names, initializers
         self._scales = scales
         self._written: dict[Name, dict[Form, str]] = {ABSENT: dict.fromkeys(Form, "")}
-        self._interface = {*plan.program.main.body.outputs, *plan.settings}
+        self._interface = {*plan.program.main.body.outputs, *plan.program.defaults}
 
     def read(self, name: Name, form: Form) -> str:
         forms = self._written[name]
@@ -39,6 +43,10 @@ class ValueWriter:
         is_declared = self._plan.form_of(name, form) == Form.DECLARED
         return declared if is_declared and declared is not None else self._plan.fmt
 
+    def is_stored_narrow(self, name: Name) -> bool:
+        """Whether a weight that is listed as an input has changed its type."""
+        return Form.DECLARED not in self._written[name]
+
     def reserve(self, name: Name, form: Form) -> str:
         """The name under which a node gives a value: its own, unless an output needs that."""
         if name == ABSENT:
@@ -48,6 +56,8 @@ class ValueWriter:
     def derive(self, nodes: Nodes, name: Name) -> None:
         """Add the forms that are wanted of a value, and that it was not given in."""
         wanted, written = self._plan.wanted.get(name, set()), self._written[name]
+        if Form.SCALED in written:
+            self._take_scale_back(nodes, name)
         for form in (Form.DECLARED, *_NARROW):
             if form in wanted and form not in written:
                 source = self.read(name, Form.ANY)
@@ -62,39 +72,54 @@ class ValueWriter:
         wanted, self._written[name] = self._plan.wanted.get(name, set()), {}
         if not (wanted or name in self._interface):
             return
-        values = self._plan.constants.value(name)
+        program, size = self._plan.program, self._plan.constants.size(name)
         forms = [form for form in (Form.DECLARED, *_NARROW) if form in wanted]
-        is_shared_weight = Form.DECLARED in wanted and values.size > SMALL
-        if name in self._plan.settings or is_shared_weight or (Form.ANY in wanted and not forms):
+        # The other forms of a weight, or of an input, are made from it as the model runs.
+        is_stored_once = len(forms) > 1 and (size > SMALL or name in program.defaults)
+        has_no_form = not forms and wanted != {Form.QUANTIZED}
+        if name in program.settings or is_stored_once or has_no_form:
             forms = [Form.DECLARED]
         for form in forms:
-            self._store(nodes, name, form, origin if values.size <= SMALL else None)
+            self._store(nodes, name, form, origin if size <= SMALL else None)
         self.derive(nodes, name)
 
     def _store(self, nodes: Nodes, name: Name, form: Form, origin: NodeProto | None) -> None:
-        values = self._plan.constants.value(name)
-        if form != Form.DECLARED:
-            values = rounded(values, self._plan.fmt, clamp=form == Form.CLAMPED)
+        values, convert = self._plan.constants.value(name), self.conversion(form)
         is_first, stored = not self._written[name], self._name(name, form)
         if origin and is_first:
-            value = tensor_of(values)
+            value = tensor_of(convert(values))
             nodes.written.append(
                 helper.make_node("Constant", [], [stored], origin.name, value=value)
             )
-        elif name in self._interface:
-            self._initializers.add(values, stored)
         else:  # A subgraph's constant moves to the main graph, where its name may be taken.
             stored = stored if isinstance(name, str) else self._names.fresh(stored)
-            self._written[name][form] = self._initializers.shared(values, stored)
+            is_shared = name not in self._interface
+            written = self._initializers.add(values, stored, convert, is_shared=is_shared)
+            self._written[name][form] = written
+
+    def conversion(self, form: Form) -> Conversion:
+        """How a constant is brought into a form."""
+        if form == Form.DECLARED:
+            return np.asarray
+        return partial(rounded, fmt=self._plan.fmt, clamp=form == Form.CLAMPED)
 
     def _name(self, name: Name, form: Form) -> str:
         written = self._written.setdefault(name, {})
-        has_own_name = form == Form.DECLARED if name in self._interface else not written
+        is_output = name in self._plan.program.main.body.outputs
+        has_own_name = form == Form.DECLARED if is_output else not written
         if has_own_name:
             written[form] = local_name(name)
         else:
             written[form] = self._names.fresh(f"{local_name(name)}_{self.dtype(name, form)}")
         return written[form]
+
+    def _take_scale_back(self, nodes: Nodes, name: Name) -> None:
+        """The other forms all come from the wide one."""
+        part, dtype = self._written[name][Form.SCALED], self.dtype(name, Form.DECLARED)
+        wide = nodes.add("Cast", [part], to=type_code(dtype))
+        scale = nodes.constant(np.array(SCALE, numpy_type(dtype)), f"{part}_scale")
+        nodes.add("Mul", [wide, scale], self._name(name, Form.DECLARED))
+        del self._written[name][Form.SCALED]
 
     def _clamped(self, nodes: Nodes, name: Name, source: str) -> str:
         """Clamp at run time what is also read wide, or is not stored at all."""
@@ -121,21 +146,22 @@ class ValueWriter:
         plan, text = self._plan, local_name(name)
         assert plan.operands
 
-        def stored(values: Values, suffix: str) -> str:
-            return self._initializers.shared(values, self._names.fresh(f"{text}_{suffix}"))
+        def stored(values: Values, suffix: str, convert: Conversion = np.asarray) -> str:
+            return self._initializers.add(values, self._names.fresh(f"{text}_{suffix}"), convert)
 
         if plan.is_fixed(name):
-            weight = rounded(plan.constants.value(name), plan.fmt, clamp=True)
-            codes, scale = quantized(weight, plan.fmt, plan.operands, text)
+            weight = plan.constants.value(name)
+            scale = weight_scale(weight, plan.fmt, plan.operands, text)
         else:
-            codes, scale = None, stored_scale(self._scales[text], plan.fmt, plan.operands, text)
+            weight, scale = None, stored_scale(self._scales[text], plan.fmt, plan.operands, text)
         grid = [stored(scale, "scale"), stored(np.zeros((), plan.operands.dtype), "zero_point")]
-        if codes is None:
+        if weight is None:
             # This Min changes nothing. Where QuantizeLinear directly follows a layer, onnxruntime
             # takes the codes for integers: it drops a Relu, and rounds a bias to their steps.
             unlimited = stored(np.array(np.inf, plan.fmt.dtype), "limit")
             source = nodes.add("Min", [self.read(name, plan.rounding_of(name)), unlimited])
             coded = nodes.add("QuantizeLinear", [source, *grid], self._names.fresh(f"{text}_codes"))
         else:
-            coded = stored(codes, "codes")
+            coding = partial(codes_of, scale=scale, fmt=plan.fmt, operands=plan.operands)
+            coded = stored(weight, "codes", coding)
         return nodes.add("DequantizeLinear", [coded, *grid], self._names.fresh(f"{text}_quantized"))

@@ -1,5 +1,6 @@
 """Round weights as `narrow` rounds constants, and store them in ONNX tensors."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,12 @@ from onnx import TensorProto, numpy_helper
 from narrowcast.formats import FLOAT32, FLOAT64, DType, Format
 from narrowcast.formats.rounding import round_to
 from narrowcast.ir import Node
+from narrowcast.runtime.memory import release_pages
 
 Values = NDArray[Any]
+
+PIECE = 2**20
+"""How many elements of a weight are worked on at a time."""
 
 
 class Extremes(NamedTuple):
@@ -32,7 +37,24 @@ def values_of(literal: Node) -> Values:
     return data.view(numpy_type(literal.dtype))
 
 
+def pieces(values: Values) -> Iterator[Values]:
+    """The elements in order. If they are in a mapped file, each piece's pages are given back."""
+    flat = values.reshape(-1)
+    for start in range(0, flat.size, PIECE):
+        yield flat[start : start + PIECE]
+        release_pages(flat)
+
+
 def extremes(values: Values) -> Extremes:
+    return combined(map(_extremes, pieces(values)))
+
+
+def combined(parts: Iterable[Extremes]) -> Extremes:
+    largest, infinities = zip(Extremes(0.0, False), *parts, strict=True)
+    return Extremes(max(largest), any(infinities))
+
+
+def _extremes(values: Values) -> Extremes:
     if values.dtype not in (FLOAT32.dtype, FLOAT64.dtype):
         values = values.astype(np.float32)
     largest = max(values.max(initial=0), -values.min(initial=0))
