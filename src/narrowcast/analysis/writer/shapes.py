@@ -7,7 +7,7 @@ shape is a constant.
 from contextlib import suppress
 
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
+from onnx import GraphProto, NodeProto, TypeProto, helper
 
 from narrowcast.analysis.writer.builder import Names, Nodes
 from narrowcast.analysis.writer.element_types import local_name, type_code
@@ -15,7 +15,6 @@ from narrowcast.analysis.writer.operations import SMALL, Program, Scope
 from narrowcast.analysis.writer.protos import copy_fields, set_versions
 from narrowcast.analysis.writer.upgrades import Upgrade
 from narrowcast.analysis.writer.weights import tensor_of, values_of
-from narrowcast.formats import FLOAT32
 from narrowcast.importer.nodes import Name
 
 _RESHAPE_HAS_RANK = 14
@@ -46,7 +45,13 @@ def _outline(program: Program, scope: Scope, graph: GraphProto, names: Names, op
         copy_fields(operation.proto, node, but=("attribute",))
         for each in operation.proto.attribute:
             if inner := operation.subgraphs.get(each.name):
-                _outline(program, inner, node.attribute.add(name=each.name, type=each.type).g, names, opset)
+                _outline(
+                    program,
+                    inner,
+                    node.attribute.add(name=each.name, type=each.type).g,
+                    names,
+                    opset,
+                )
             else:
                 node.attribute.append(each)
         Upgrade(nodes, node).between(operation.node.opset, opset)
