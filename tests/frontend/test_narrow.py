@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
-from onnx_models import model_of, node
+from onnx_models import model_of, node, relative_error
 from support import assert_same_bits
 
 import narrowcast as nc
@@ -86,10 +86,83 @@ def test_constants_are_folded_wide_then_clamped(device):
     assert run(lambda x: x * 1, "f16", large, device=device).tolist() == [np.inf, -np.inf, -np.inf]
 
 
-def test_floats_that_only_feed_indices_stay_wide():
+def test_an_index_that_depends_on_values_is_worked_out_narrow():
     table = np.arange(2000)
     picked = run(lambda table, x: table[(x * 3).astype(np.int64)], "bf16", table, np.float32([333]))
-    assert picked.tolist() == [999]
+    assert picked.tolist() == [int(bfloat16(333) * bfloat16(3))] == [996]
+
+
+def test_an_index_or_a_size_that_follows_from_shapes_is_worked_out_wide():
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Cast", "shape", "length", to=1),
+        node("Mul", "length share", "place"),
+        node("Cast", "place", "index", to=7),
+        node("Gather", "x index", "y"),
+        node("Mul", "scale scale", "repeats"),
+        node("Cast", "repeats", "count", to=7),
+        node("Tile", "y count", "z"),
+    ]
+    inputs = {"x": ("int64", ["length"]), "scale": ("float32", [1])}
+    model = nc.onnx.load(model_of(nodes, inputs, ["z"], {"share": np.float32(0.5)}))
+    (z,) = nc.narrow(model, "bf16")({"x": np.arange(1998), "scale": [19.0]}).values()
+    assert z.tolist() == [999] * 361
+
+
+def test_a_choice_that_is_read_as_a_size_is_worked_out_narrow():
+    nodes = [node("Abs", "x", "size"), node("ArgMax", "size", "top"), node("Tile", "x top", "y")]
+    model = nc.onnx.load(model_of(nodes, {"x": ("float32", [3])}))
+    feeds = {"x": np.float32([0, 1, 1.001])}
+    assert (model(feeds)["y"].size, nc.narrow(model, "bf16")(feeds)["y"].size) == (6, 3)
+
+
+def test_what_is_kept_is_wide_even_if_the_program_has_it_narrow():
+    def length(x):
+        return np.sqrt(np.square(x))
+
+    x = np.float16([888])
+    assert run(length, "f16", x).tolist() == [np.inf]
+    assert run(length, "f16", x, keep=["square", "sqrt"]).tolist() == [888]
+    assert run(lambda x: nc.cast(x, "e5m2"), "f16", x, keep="cast").tolist() == [896]
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: np.matvec(w, x[0]),
+        lambda x, w: np.vecmat(x[0], w.T),
+        lambda x, w: np.vecdot(w, x[0]),
+        lambda x, w: np.einsum("ij,j", w, x[0]),
+        lambda x, w: np.tensordot(w, x[0], 1),
+    ],
+)
+def test_operands_reach_every_product_whatever_its_name(product):
+    expected = run(lambda x, w: w @ x[0], "f32", X, Y, operands="mxfp4")
+    assert relative_error(expected, Y @ X[0]) > 0.02
+    assert relative_error(run(product, "f32", X, Y, operands="mxfp4"), expected) < 1e-6
+
+
+def test_operands_reach_a_recurrent_layer_and_not_a_resize():
+    def change(nodes, inputs, weights):
+        model = nc.onnx.load(model_of(nodes, {"x": ("float32", inputs.shape)}, weights=weights))
+        rounded = nc.narrow(model, "f32", operands="mxfp4")
+        return relative_error(rounded({"x": inputs})["y"], model({"x": inputs})["y"])
+
+    weights = {"w": Y[None] / 4, "r": X[None, :, :5] / 4}
+    assert change([node("LSTM", "x w r", "y", hidden_size=5)], X[:, None], weights) > 0.02
+    resize = node("Resize", "x  scales", "y", mode="cubic")
+    assert change([resize], X, {"scales": np.float32([2, 2])}) == 0
+
+
+def test_accumulate_reaches_a_scatter_that_adds(device):
+    def count(ones):
+        total = np.zeros_like(ones[:1])
+        np.add.at(total, np.zeros(1000, int), ones)
+        return total
+
+    ones = np.ones(1000, np.float32)
+    assert run(count, "bf16", ones, device=device).tolist() == [1000]
+    assert run(count, "bf16", ones, device=device, accumulate="bf16").tolist() == [256]
 
 
 def test_saturate(device):

@@ -55,6 +55,7 @@ class Operation:
     """The largest error among the operands that the narrow run gives it."""
     total_error: float | None
     """The error of its result in the narrow run."""
+    work: int = 0
 
     @property
     @in_default_mode

@@ -31,6 +31,7 @@ from narrowcast.analysis.versions import (
 from narrowcast.errors import IndexRangeError
 from narrowcast.formats import Format, storage
 from narrowcast.ir import Graph, Node
+from narrowcast.passes.traits import product_work
 from narrowcast.trace import Stored, stored
 
 EVERY_TRIP_UNTIL = 256
@@ -120,6 +121,7 @@ class _Survey:
                 own_error=own_error,
                 inherited_error=worst(x.error for x in operands),
                 total_error=worst(x.error for x in values),
+                work=product_work(node["composite"]) if node.op == "call" else 0,
             )
         )
         origins: Origins = frozenset().union(*(x.origins for x in operands))

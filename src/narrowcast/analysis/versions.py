@@ -32,7 +32,6 @@ from narrowcast.ir import (
 from narrowcast.library.casts import cast
 from narrowcast.passes.assign import Assignment, Narrowing, assign
 from narrowcast.passes.narrow import constant_values, narrow, only_moves
-from narrowcast.passes.options import is_product
 from narrowcast.passes.widen import wide_throughout
 from narrowcast.trace import Stored, Tracer, tracing
 from narrowcast.trace.operation import inside_body
@@ -221,7 +220,7 @@ def _identity(node: Node) -> Hashable:
     """Equal for nodes whose versions are the same programs."""
     if node.op == "call":
         numbers = tuple((at, x.key(())) for at, x in _numbers(node).items())
-        return node["composite"], numbers, bool(node.source and is_product(node.source))
+        return node["composite"], numbers
     return node.op, tuple(node.attributes.items()), tuple(x.type for x in node.inputs)
 
 

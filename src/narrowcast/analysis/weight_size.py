@@ -7,7 +7,7 @@ from narrowcast.analysis.subject import Subject
 from narrowcast.formats import Format
 from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.passes.assign import Assignment, Narrowing
-from narrowcast.passes.options import is_product
+from narrowcast.passes.traits import product_work
 
 
 def weight_bytes(subject: Subject, sample: Any, narrowing: Narrowing) -> tuple[int, int]:
@@ -38,7 +38,7 @@ def _needed_bits(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> 
         elif node.op == "call" and node.source and node["composite"].role != "move":
             fmt = assignment.formats.get(node.source.id)
             if fmt:
-                operands = narrowing.operands if is_product(node.source) else None
+                operands = narrowing.operands if product_work(node["composite"]) else None
                 wanted = [
                     (operands if operands and len(x.shape) > 1 else fmt).bits for x in node.inputs
                 ]

@@ -43,8 +43,9 @@ def operator_node(
         arguments[name] = value
     is_data = operator.operands - operator.indices
     positions = frozenset(at for at, name in enumerate(parameters) if name not in is_data)
+    indices = frozenset(at for at, name in enumerate(parameters) if name in operator.indices)
     run = partial(_call, operator, parameters)
-    return SourceNode(source, run, inputs, outputs, arguments, positions)
+    return SourceNode(source, run, inputs, outputs, arguments, positions, indices)
 
 
 def _structure(operator: Structural, binder: Binder, node: SourceNode) -> Sequence[Value] | None:

@@ -76,6 +76,8 @@ class SourceNode:
     attributes: Mapping[str, Any]
     positions: frozenset[int] = frozenset()
     """Which inputs it reads only as shapes, indices or sizes."""
+    indices: frozenset[int] = frozenset()
+    """Those of them that its operator takes as `Indices`."""
     opset: int = 0
     """The version of its domain. A node from one of the model's functions has that function's."""
 

@@ -11,7 +11,7 @@ from narrowcast.ir.graph import (
     ancestors,
 )
 from narrowcast.ir.mode import current_mode, math_mode
-from narrowcast.ir.outline import Outline, Step
+from narrowcast.ir.outline import Block, Outline, Step
 from narrowcast.ir.primitives import (
     ARITHMETIC,
     BUNDLES,
@@ -34,6 +34,7 @@ __all__ = [
     "BUNDLES",
     "ELEMENTWISE",
     "VIEWS",
+    "Block",
     "Composite",
     "Constant",
     "Graph",

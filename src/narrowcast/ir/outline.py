@@ -1,18 +1,40 @@
 """A program reduced to who reads whom: all that is known of it before shapes are bound."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from narrowcast.ir.graph import Source
 
+Values = tuple[Hashable, ...]
+
 
 class Step(NamedTuple):
     source: Source | None
-    data: tuple[Hashable, ...]
+    """None if it only hands values on, into or out of a branch or a loop."""
+    results: Values
+    data: Values
     """The values that it computes with or moves."""
-    positions: tuple[Hashable, ...]
-    """The values that it reads only as shapes, indices or sizes."""
-    results: tuple[Hashable, ...]
+    indices: Values = ()
+    """The values that say which elements it takes."""
+    sizes: Values = ()
+    """The values that it reads as sizes, axes or settings."""
+    measured: Values = ()
+    """The values of which it reads only the shape or the type."""
+    is_cast: bool = False
+
+    @property
+    def positions(self) -> Values:
+        """All that it reads otherwise than as data."""
+        return (*self.indices, *self.sizes, *self.measured)
+
+
+class Block(NamedTuple):
+    """A branch, or the body of a loop."""
+
+    owner: Source | None
+    is_loop: bool
+    ids: frozenset[int]
+    """The source operations in it, those of the blocks inside it included."""
 
 
 class Outline(NamedTuple):
@@ -20,3 +42,27 @@ class Outline(NamedTuple):
     """In order of evaluation."""
     inputs: Sequence[Hashable]
     outputs: Sequence[Hashable]
+    blocks: Sequence[Block] = ()
+    """Each comes before those inside it."""
+
+    def after(self, values: Iterable[Hashable], through: Callable[[Step], Values]) -> set[Hashable]:
+        """`values`, and all that follows from them. `through` says which reads of a step count."""
+        reached = set(values)
+        for step in self.steps:
+            if not reached.isdisjoint(through(step)):
+                reached.update(step.results)
+        return reached
+
+    def before(
+        self, values: Iterable[Hashable], through: Callable[[Step], Values]
+    ) -> set[Hashable]:
+        """`values`, and all that they follow from."""
+        reached = set(values)
+        for step in reversed(self.steps):
+            if not reached.isdisjoint(step.results):
+                reached.update(through(step))
+        return reached
+
+    def writers(self, values: set[Hashable]) -> set[int]:
+        """The source operations that give any of these values."""
+        return {x.source.id for x in self.steps if x.source and not values.isdisjoint(x.results)}

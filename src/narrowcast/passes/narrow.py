@@ -24,7 +24,7 @@ from narrowcast.ir import (
 )
 from narrowcast.passes.assign import Assignment, Narrowing
 from narrowcast.passes.options import with_options
-from narrowcast.passes.widen import widen
+from narrowcast.passes.widen import is_narrow, is_quantizer, widen, widened_call
 from narrowcast.trace.values import overflows
 
 
@@ -40,11 +40,13 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
             if only_moves(node["composite"]):
                 return _call(node, _retraced(node, inputs), inputs)
             if fmt and not (inputs and all(node["composite"].weak)):
-                return narrowed_call(node, node.source, inputs, fmt)
+                return narrowed_call(node, inputs, fmt)
+            if node.source.id in assignment.kept and is_narrow(node) and not is_quantizer(node):
+                return widened_call(node, inputs)
         restored = _in_types_of(node.inputs, inputs)
         return with_subgraphs(node, restored, lambda inner: narrow(inner, assignment, narrowing))
 
-    def narrowed_call(call: Node, source: Source, inputs: list[Node], fmt: Format) -> Rewritten:
+    def narrowed_call(call: Node, inputs: list[Node], fmt: Format) -> Rewritten:
         original: Composite = call["composite"]
 
         def rounded(x: Node, is_constant: bool = False) -> Node:
@@ -65,7 +67,7 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
             elif isinstance(new.dtype, Format):
                 new = rounded(new, old in constants)
             operands.append(new)
-        composite = with_options(_retraced(call, operands), source, narrowing)
+        composite = with_options(_retraced(call, operands), narrowing)
         values = results(_call(call, composite, operands))
         if original.role == "cast":
             return values

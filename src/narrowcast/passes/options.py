@@ -10,7 +10,6 @@ from narrowcast.ir import (
     Composite,
     Graph,
     Node,
-    Source,
     make,
     math_mode,
     rewrite,
@@ -24,19 +23,13 @@ from narrowcast.library.logic import where
 from narrowcast.library.reductions import max_
 from narrowcast.library.specials import isfinite
 from narrowcast.passes.assign import Narrowing
+from narrowcast.passes.traits import product_work
 from narrowcast.trace import Tracer
 from narrowcast.trace.operation import inside_body
 
-_PRODUCT_WORDS = ("matmul", "gemm", "dot", "inner", "einsum", "conv", "attention")
 
-
-def is_product(source: Source) -> bool:
-    """Whether a user would call it a matrix product. A resize only happens to use one."""
-    return any(word in source.op.lower() for word in _PRODUCT_WORDS)
-
-
-def with_options(composite: Composite, source: Source, narrowing: Narrowing) -> Composite:
-    operands = narrowing.operands if is_product(source) else None
+def with_options(composite: Composite, narrowing: Narrowing) -> Composite:
+    operands = narrowing.operands if product_work(composite) else None
     if not (narrowing.accumulate or narrowing.saturate or operands):
         return composite
     return _rewritten(
@@ -52,9 +45,7 @@ def _rewritten(composite: Composite, narrowing: Narrowing) -> Composite:
     def rule(node: Node, inputs: list[Node]) -> Node:
         if node.op == "call":
             return make("call", *inputs, composite=_rewritten(node["composite"], narrowing))
-        is_sum = node.op == "dot" or (
-            node.op != "scatter" and node.attributes.get("combine") == "add"
-        )
+        is_sum = node.op == "dot" or node.attributes.get("combine") == "add"
         if is_sum and isinstance(node.dtype, Format):
             with inside_body(), math_mode(node.mode):
                 return convert(_sum(node, list(map(Tracer, inputs)), narrowing), node.dtype).node
@@ -66,7 +57,12 @@ def _rewritten(composite: Composite, narrowing: Narrowing) -> Composite:
 
 
 def _sum(node: Node, operands: list[Tracer], narrowing: Narrowing) -> Tracer:
-    attributes = {**node.attributes, "accumulator": narrowing.accumulate or node.dtype}
+    accumulator = narrowing.accumulate or node.dtype
+    if node.op == "scatter":  # It adds in the type of its operands.
+        x, indices, updates = operands
+        x, updates = convert(x, accumulator), convert(updates, accumulator)
+        return primitive("scatter", x, indices, updates, **node.attributes)
+    attributes = {**node.attributes, "accumulator": accumulator}
     fmt = narrowing.operands
     if node.op != "dot" or fmt is None or not all(x.size for x in operands):
         return primitive(node.op, *operands, **attributes)

@@ -20,6 +20,21 @@ def widen(graph: Graph) -> Graph:
     return Graph(graph.inputs, tuple(map(_cast, outputs, (x.dtype for x in graph.outputs))))
 
 
+def is_narrow(node: Node) -> bool:
+    """Whether an operation reads or gives a float that is narrower than float32."""
+    inner = (x for graph in subgraphs(node) for x in graph.outputs)
+    return any(x.dtype != wide(x.dtype) for x in (node, *node.inputs, *inner) if _is_float(x))
+
+
+def is_quantizer(node: Node) -> bool:
+    """A written cast to under 16 bits is what the program computes, not how precisely."""
+    if node.op != "call" or node["composite"].role != "cast":
+        return False
+    return any(
+        isinstance(x.dtype, Format) and x.dtype.bits < 16 for x in node["composite"].body.outputs
+    )
+
+
 def narrow_formats(graph: Graph) -> set[Format]:
     """The formats narrower than float32 that the source operations of `graph` give."""
     found = {
@@ -35,7 +50,7 @@ def _rule(node: Node, inputs: list[Node]) -> Rewritten:
     if node.op == "const":
         return _cast(node, wide(node.dtype))
     if node.op == "call":
-        return _call(node, inputs)
+        return widened_call(node, inputs)
     if node.op in ("cond", "loop"):
         return with_subgraphs(node, inputs, wide_throughout)
     if node.op == "cast" and isinstance(node.dtype, Format):
@@ -43,8 +58,12 @@ def _rule(node: Node, inputs: list[Node]) -> Rewritten:
     return make(node.op, *inputs, source=node.source, **node.attributes)
 
 
-def _call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
+def widened_call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
     composite = call["composite"]
+    inputs = [
+        _cast(new, wide(old.dtype)) if _is_float(old) else new
+        for new, old in zip(inputs, call.inputs, strict=True)
+    ]
     first, *others = composite.body.outputs
     is_plain_cast = composite.role == "cast" and first.op in ("cast", "input") and not others
     if is_plain_cast and isinstance(first.dtype, Format):
@@ -67,3 +86,7 @@ def wide_throughout(graph: Graph) -> Graph:
 
 def _cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype else make("cast", x, dtype=dtype)
+
+
+def _is_float(x: Node) -> bool:
+    return isinstance(x.dtype, Format)

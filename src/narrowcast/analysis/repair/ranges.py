@@ -10,7 +10,6 @@ from collections.abc import Hashable, Iterator, Mapping
 from narrowcast.analysis.report import Operation
 from narrowcast.formats import Format
 from narrowcast.ir import Outline, Step
-from narrowcast.passes.options import is_product
 
 HEADROOM = 2.0
 """How many times larger than in the samples a narrow value may become."""
@@ -41,7 +40,7 @@ def near_the_limit(
         if not (step.source and (operation := operations.get(step.source.id))):
             large.update(step.results if reads_large else ())
             continue
-        follows = reads_large and not is_product(step.source)
+        follows = reads_large and not operation.work
         own_limit = fmt.max / HEADROOM_AFTERWARD if follows else limit
         if max(operation.peak, operation.operand_peak) > own_limit and (
             reads_large

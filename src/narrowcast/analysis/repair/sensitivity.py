@@ -150,7 +150,7 @@ class _Dials:
 
     def _with_inner_error(self, call: Node, source: Source, constants: set[int]) -> Rewritten:
         """One dial for an operation's weights and options. A weight's gradient would be large."""
-        composite = with_options(call["composite"], source, self._narrowing)
+        composite = with_options(call["composite"], self._narrowing)
         if composite is call["composite"] and not constants:
             return call
         operands = [

@@ -5,7 +5,7 @@ from collections.abc import Container, Hashable, Iterable
 
 from narrowcast.importer.source_graph import SourceGraph
 from narrowcast.ir import Graph, Source, subgraphs
-from narrowcast.passes.options import is_product
+from narrowcast.passes import traits
 
 
 def product_work(graphs: Iterable[Graph]) -> Counter[int]:
@@ -17,7 +17,9 @@ def product_work(graphs: Iterable[Graph]) -> Counter[int]:
             if node.op == "dot" and product:
                 work[product.id] += node.size * node.inputs[0].shape[-1]
             elif node.op == "call":
-                own = node.source if node.source and is_product(node.source) else None
+                own = (
+                    node.source if node.source and traits.product_work(node["composite"]) else None
+                )
                 if product or own:
                     add(node["composite"].body, product or own)
             elif node.op in ("cond", "loop"):

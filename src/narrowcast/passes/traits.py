@@ -1,0 +1,43 @@
+"""What kind of operation a call is. That is read from its body, and never from its name."""
+
+from functools import lru_cache
+
+from narrowcast.ir import Composite, Graph, Node, subgraphs
+
+
+@lru_cache(maxsize=2048)
+def product_work(composite: Composite) -> int:
+    """The multiply-adds in which an operation's own operands meet. A matrix product has some.
+
+    A resize or a Fourier transform has none: it only happens to multiply by a matrix that it makes.
+    """
+    return _work(composite.body, set(composite.body.inputs))
+
+
+def _work(graph: Graph, given: set[Node]) -> int:
+    work = 0
+    for node in graph.nodes:
+        if node.op == "dot" and given.issuperset(node.inputs):
+            work += node.size * node.inputs[0].shape[-1]
+        for inner in subgraphs(node):
+            pairs = zip(inner.inputs, node.inputs, strict=False)
+            passed = {new for new, old in pairs if old in given or node.op != "call"}
+            work += _work(inner, passed) * (node.attributes.get("trips") or 1)
+        if not given.isdisjoint(node.inputs):
+            given.add(node)
+    return work
+
+
+@lru_cache(maxsize=2048)
+def primitives_in(composite: Composite) -> frozenset[str]:
+    found, pending = set(), [composite.body]
+    while pending:
+        for node in pending.pop().nodes:
+            found.add(node.op)
+            pending += subgraphs(node)
+    return frozenset(found)
+
+
+def is_elementwise(composite: Composite) -> bool:
+    """Whether no element of its results is computed from several of one operand."""
+    return primitives_in(composite).isdisjoint(("reduce", "dot", "cumulative", "sort", "loop"))
