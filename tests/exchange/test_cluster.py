@@ -19,6 +19,7 @@ from faulty_models import F32, normal
 from onnx_models import model_of, node
 
 import narrowcast as nc
+from narrowcast.api.draws import same_draws
 from narrowcast.cli import main
 
 SAMPLES = [{"x": normal(3, 8, seed=seed) * F32(888 if seed == 5 else 1)} for seed in range(9)]
@@ -112,6 +113,14 @@ def test_workers_need_neither_the_files_nor_the_mode(address, tmp_path):
     assert untimed(spread) == untimed(local)
     assert "unless it is fused" in spread.assumptions
     assert spread.error > 2 * nc.verify(model, SAMPLES, "f16").error
+
+
+def test_workers_draw_what_the_caller_draws(address):
+    nodes = [node("RandomNormalLike", "x", "noise"), node("Add", "x noise", "y")]
+    model = nc.onnx.load(model_of(nodes, {"x": (F32, [3, 8])}))
+    with same_draws(5):
+        local, spread = (nc.verify(model, SAMPLES, "f16", scheduler=x) for x in (None, address))
+    assert local.passed and untimed(spread) == untimed(local)
 
 
 def test_a_function_goes_once_to_each_worker(address, tmp_path):

@@ -204,12 +204,6 @@ def test_narrow_and_grad_through_a_scan():
     np.testing.assert_allclose(gradient, X * rows.prod(0) / rows, rtol=1e-5)
 
 
-def test_a_loop_that_would_repeat_its_random_numbers_is_refused():
-    step = [node("RandomNormalLike", "old", "new")]
-    with pytest.raises(NotImplementedError, match=r"RandomNormalLike at new .* inside Loop at y"):
-        nc.onnx.load(looping(step, ALWAYS))
-
-
 def test_a_subgraph_with_too_few_inputs():
     body = graph_of(ALWAYS, {"going": FLAG}, ["again"])
     proto = model_of([node("Loop", "limit  x", "y", body=body)], {"limit": COUNT, "x": VECTOR})

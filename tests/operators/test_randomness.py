@@ -4,6 +4,7 @@ from onnx_models import model_of, node
 from single_nodes import Call, assert_like_onnxruntime, each, floats
 
 import narrowcast as nc
+from narrowcast.api.draws import same_draws
 
 COUNT = 20_000
 ONES = np.ones(COUNT, np.float32)
@@ -36,7 +37,8 @@ def test_bernoulli_gives_one_with_the_given_probability(device):
 
 @each(DRAWS)
 def test_every_device_draws_the_same(call):
-    np.testing.assert_array_equal(call.run("cpu")[0], call.run("reference")[0])
+    with same_draws(0):
+        np.testing.assert_array_equal(call.run("cpu")[0], call.run("reference")[0])
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,8 @@ def test_a_narrow_uniform_never_reaches_its_upper_end():
 
 def test_narrowing_keeps_the_stream():
     call = Call("RandomNormalLike", 7, ONES)
-    np.testing.assert_allclose(call.run(fmt="bf16")[0], call.run()[0], rtol=2**-8)
+    with same_draws(0):
+        np.testing.assert_allclose(call.run(fmt="bf16")[0], call.run()[0], rtol=2**-8)
 
 
 def test_the_mask_of_dropout_tells_what_was_kept():

@@ -15,6 +15,7 @@ from distributed import Client, Future, KilledWorker
 
 from narrowcast.analysis.parcels import Parcel, Sweeper, measure, packed
 from narrowcast.analysis.workers import Item, Map, Progress, Result
+from narrowcast.api.draws import shared_seed
 from narrowcast.errors import ArgumentError, ClusterError, Error
 from narrowcast.ir import current_mode
 
@@ -113,7 +114,9 @@ class _Cluster:
         # Dask advises scattering a large argument, but then it would be lost with its worker.
         quiet = {"distributed.admin.large-graph-warning-threshold": 2**62}
         with _blaming_the_cluster(), dask.config.set(quiet):
-            future: Future[Result] = self._client.submit(measure, task, current_mode(), pure=False)
+            future: Future[Result] = self._client.submit(
+                measure, task, current_mode(), shared_seed(), pure=False
+            )
         self._futures.add(future)
         return future
 

@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 from distributed import Scheduler, SchedulerPlugin, WorkerPlugin, get_worker
 
+from narrowcast.api.draws import same_draws
 from narrowcast.errors import OperandTypeError
 from narrowcast.float_mode import in_default_mode
 from narrowcast.ir import math_mode
@@ -58,9 +59,9 @@ class Parcel(WorkerPlugin):
 
 
 @in_default_mode
-def measure(task: bytes, mode: str) -> Any:
+def measure(task: bytes, mode: str, seed: int | None) -> Any:
     """Run a function on an item, as the caller would. Dask's dashboard shows this name."""
-    with _running, math_mode(mode):
+    with _running, math_mode(mode), same_draws(seed):
         before = thread_count()
         set_num_threads(min(get_worker().state.nthreads, MOST_THREADS))
         try:

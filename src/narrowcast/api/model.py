@@ -8,12 +8,13 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from narrowcast.api.array import Array, as_arrays, device_of, stored_on
+from narrowcast.api.draws import next_seed, seed_of_call
 from narrowcast.api.feeds import conform_feeds
 from narrowcast.api.programs import Compiled, Programs, Traced, strides_of, trace_function
 from narrowcast.api.shortcuts import Shortcuts
@@ -21,9 +22,9 @@ from narrowcast.driver.collector import collector_paused
 from narrowcast.driver.weights import WeightStore
 from narrowcast.errors import TraceError, UnsupportedError
 from narrowcast.float_mode import in_default_mode
-from narrowcast.formats import kind
+from narrowcast.formats import UINT64, kind
 from narrowcast.importer.nodes import Known, ValueType
-from narrowcast.ir import Graph, TensorType
+from narrowcast.ir import Graph, TensorType, constant
 from narrowcast.passes.assign import Assignment, Narrowing, assign
 from narrowcast.passes.narrow import narrow
 from narrowcast.targets import find_target
@@ -48,6 +49,8 @@ class Stage(NamedTuple):
     """Makes the segment's source operations, in the model's formats."""
     compiled: Callable[[], Compiled]
     arguments: list[Stored]
+    draws: bool
+    """Whether the last argument is the seed of the call."""
 
 
 class Model:
@@ -89,27 +92,40 @@ class Model:
         return f"<Model({inputs}) -> {', '.join(self.outputs)}{formats}>"
 
     def __call__(
-        self, feeds: Mapping[str, Any], outputs: str | Iterable[str] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        outputs: str | Iterable[str] | None = None,
+        *,
+        seed: Any = None,
     ) -> dict[str, Any]:
-        """Run the model. `outputs` may name any of its values, inner ones too."""
+        """Run the model. `outputs` may name any of its values, inner ones too.
+
+        Random operators draw anew at each call, or from the integer `seed`, which may be traced.
+        """
         names = self._output_names(outputs)
         fed = [x for x in self.source.input_names if x in feeds] if type(feeds) is dict else []
         static, values = (names, *fed), [feeds[name] for name in fed]
         if fed and (ready := self._shortcuts.take(static, values)) is not None:
             return cast("dict[str, Any]", ready)
-        return self._convert_and_call(feeds, names, static, values)
+        return self._convert_and_call(feeds, names, seed, static, values)
 
     @in_default_mode
     def _convert_and_call(
-        self, feeds: Mapping[str, Any], names: tuple[str, ...], static: Hashable, values: list[Any]
+        self,
+        feeds: Mapping[str, Any],
+        names: tuple[str, ...],
+        seed: Any,
+        static: Hashable,
+        values: list[Any],
     ) -> dict[str, Any]:
-        given = conform_feeds(self.source, feeds)
-        if any(isinstance(value, Tracer) for value in given.values()):
-            return dict(zip(names, self._spliced(given, names, _CALL_OUTSIDE), strict=True))
-        ((earlier, last),) = deque(enumerate(self.stages(given, names)), maxlen=1)
+        given, seeding = conform_feeds(self.source, feeds), partial(seed_of_call, seed)
+        if any(isinstance(value, Tracer) for value in (*given.values(), seed)):
+            outputs = self._spliced(given, names, seeding, _CALL_OUTSIDE)
+            return dict(zip(names, outputs, strict=True))
+        ((earlier, last),) = deque(enumerate(self.stages(given, names, seeding)), maxlen=1)
         compiled, device = last.compiled(), self._device(given)
         results = dict(zip(names, as_arrays(compiled(last.arguments), device), strict=True))
-        if device == "cpu" and not earlier and _are_unconverted(feeds, given):
+        if device == "cpu" and not (earlier or last.draws) and _are_unconverted(feeds, given):
             named = compiled._replace(structure=flatten(results)[1])
             self._shortcuts.add(static, values, named, last.arguments)
         return results
@@ -122,29 +138,44 @@ class Model:
         *,
         target: str | None = None,
     ) -> Lowered:
-        """The program for the shapes of these feeds, as `jit`'s `lower` gives it."""
+        """The program for the shapes of these feeds, as `jit`'s `lower` gives it.
+
+        If the model draws random numbers, its last input is their seed, a uint64.
+        """
         from narrowcast.driver.export import Names  # Every back end comes with these.
         from narrowcast.driver.lowered import Lowered
 
         names, given = self._output_names(outputs), conform_feeds(self.source, feeds)
-        arguments = list(map(stored, given.values()))
+        arguments = list(map(stored, (*given.values(), np.zeros((), np.uint64))))
 
         def whole(tracers: list[Tracer]) -> list[Tracer]:
             remedy = "Only a model that is one program for all values of its inputs can be lowered"
-            return self._spliced(dict(zip(given, tracers, strict=True)), names, remedy)
+            traced = dict(zip(given, tracers, strict=False))
+            return self._spliced(traced, names, lambda: tracers[-1], remedy)
 
-        graph, strides = trace_function(whole, arguments).graph, list(map(strides_of, arguments))
-        return Lowered(graph, strides, find_target(target), Names("model", list(given), names))
+        graph = trace_function(whole, arguments).graph
+        inputs = [*given, "seed"] if graph.inputs[-1] in graph.nodes else list(given)
+        graph = Graph(graph.inputs[: len(inputs)], graph.outputs)
+        strides = list(map(strides_of, arguments[: len(inputs)]))
+        return Lowered(graph, strides, find_target(target), Names("model", inputs, names))
 
     def _output_names(self, outputs: str | Iterable[str] | None) -> tuple[str, ...]:
         wanted = [outputs] if isinstance(outputs, str) else outputs or self.source.outputs
         return tuple(dict.fromkeys(wanted))
 
-    def stages(self, given: Mapping[str, Any], names: tuple[str, ...]) -> Iterator[Stage]:
-        """The segments that conformed feeds go through. Each is run to reach the one after it."""
-        fed, device = tuple(given), self._device(given)
+    def stages(
+        self, given: Mapping[str, Any], names: tuple[str, ...], seed: Callable[[], Any] = next_seed
+    ) -> Iterator[Stage]:
+        """The segments that conformed feeds go through. Each is run to reach the one after it.
+
+        `seed` is called at most once, when a segment draws random numbers.
+        """
+        fed, device, seed = tuple(given), self._device(given), cache(seed)
 
         def stage_of(segment: Segment, arguments: list[Stored]) -> Stage:
+            if segment.draws:
+                arguments = [*arguments, *stored_on(device, [seed()])]
+
             @collector_paused()
             def graph() -> Graph:
                 return self._narrowed(segment.graph, fed)
@@ -152,7 +183,7 @@ class Model:
             def compiled() -> Compiled:
                 return self._programs.get(segment, arguments, device, lambda: Traced(graph(), None))
 
-            return Stage(graph, compiled, arguments)
+            return Stage(graph, compiled, arguments, segment.draws)
 
         types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
         with collector_paused():
@@ -174,18 +205,25 @@ class Model:
         arguments: list[Held],
         run: Callable[[Graph, list[Held]], list[Held]],
         answer: Answer[Held],
+        seed: Callable[[], Held] | None = None,
     ) -> list[Held]:
-        """The named outputs, with `run` in place of compiling and running each segment."""
+        """The named outputs, with `run` in place of compiling and running each segment.
+
+        Without `seed`, a model that draws has `run` make one, from a graph that is a constant.
+        """
         segments = self.source.segments
+        seed = cache(seed or (lambda: run(Graph((), (constant(next_seed(), UINT64),)), [])[0]))
         segment = segments.first(types, names)
         while True:
+            if segment.draws:
+                arguments = [*arguments, seed()]
             results = run(self._narrowed(segment.graph, tuple(types)), arguments)
             if not segment.split:
                 return results
             segment, arguments = segments.following(segment, [*arguments, *results], answer)
 
     def _spliced(
-        self, given: Mapping[str, Any], names: tuple[str, ...], remedy: str
+        self, given: Mapping[str, Any], names: tuple[str, ...], seed: Callable[[], Any], remedy: str
     ) -> list[Tracer]:
         """Add the model to the program that is being traced."""
         return self.evaluated(
@@ -194,6 +232,7 @@ class Model:
             list(map(lift, given.values())),
             lambda graph, arguments: splice(graph, [x.node for x in arguments]),
             lambda split, asked: self._computed(split, asked, remedy),
+            lambda: lift(seed()),
         )
 
     def _computed(self, split: Split, asked: Sequence[Tracer], remedy: str) -> list[Known]:

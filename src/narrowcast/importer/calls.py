@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import Format
 from narrowcast.importer.binding import Binder, evaluated, tensor
@@ -35,7 +37,7 @@ def operator_node(
         parameters += parameters[-1:] * len(inputs)
     if any(inputs[len(parameters) :]):
         raise UnsupportedError(f"{source}: expected {parameters}; got {len(inputs)} inputs")
-    facts = {"output_count": len(outputs), "source_id": source.id}
+    facts = {"output_count": len(outputs), "node_name": source.name}
     arguments = {name: fact for name, fact in facts.items() if name in operator.parameters}
     for name, value in attributes.items():
         if isinstance(value, Node):
@@ -73,6 +75,9 @@ def _call(
         else:
             arguments[parameter] = Tracer(value)
     arguments.update(zip(statics, map(numbers, binder.known(*statics.values())), strict=True))
+    # A Dropout that is not training reads no counters, so that its model needs no seed.
+    if node.counters and np.any(arguments.get("training_mode", True)):
+        arguments["counters"] = [Tracer(tensor(x)) for x in binder.read(node.counters)]
     form, operands = operator.bind((), arguments)
     form, operands = _with(form, **scalars), list(map(lift, operands))
     if operator.sizes:

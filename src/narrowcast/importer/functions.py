@@ -115,3 +115,19 @@ def defined_in(graph: GraphProto) -> list[str]:
     """The names of its own values, without those of its subgraphs."""
     computed = (name for node in graph.node for name in node.output if name)
     return list(dict.fromkeys([*given_to(graph), *computed]))
+
+
+class Names:
+    """Makes names that are not in use."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._counts = dict.fromkeys(taken, 1)
+        """The names in use, and for each the last number that was added to it."""
+
+    def fresh(self, hint: str) -> str:
+        name = hint
+        while name in self._counts:
+            self._counts[hint] += 1
+            name = f"{hint}_{self._counts[hint]}"
+        self._counts[name] = 1
+        return name

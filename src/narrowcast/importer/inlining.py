@@ -16,6 +16,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from narrowcast.errors import ModelError
 from narrowcast.importer.functions import (
+    Names,
     Opsets,
     defined_in,
     domain_name,
@@ -99,8 +100,8 @@ class _Inliner:
         self._positions = itertools.count()
         nodes = list(every_node(model.graph.node))
         graphs = [model.graph, *(graph for node in nodes for graph in subgraphs_of(node))]
-        self._node_names = _Names(node.name for node in nodes)
-        self._value_names = _Names(name for graph in graphs for name in defined_in(graph))
+        self._node_names = Names(node.name for node in nodes)
+        self._value_names = Names(name for graph in graphs for name in defined_in(graph))
 
     def write(self, nodes: Iterable[NodeProto], call: _Call, graph: GraphProto) -> None:
         for node in nodes:
@@ -200,17 +201,3 @@ def _is_constant(node: NodeProto) -> bool:
     """Whether it gives the same value in every call."""
     is_constant = (domain_name(node.domain), node.op_type, len(node.output)) == ("", "Constant", 1)
     return is_constant and not any(each.ref_attr_name for each in node.attribute)
-
-
-class _Names:
-    def __init__(self, taken: Iterable[str]) -> None:
-        self._counts = dict.fromkeys(taken, 1)
-        """The names in use, and for each the last number that was added to it."""
-
-    def fresh(self, hint: str) -> str:
-        name = hint
-        while name in self._counts:
-            self._counts[hint] += 1
-            name = f"{hint}_{self._counts[hint]}"
-        self._counts[name] = 1
-        return name

@@ -22,6 +22,9 @@ Name = str | tuple[int, str]
 ABSENT: Name = ""
 """The name of an optional input or output that is left out."""
 
+SEED: Name = (-1, "seed")
+"""A uint64 that no model declares, and that each call gives anew to the random nodes."""
+
 Value = Node | tuple[Node, ...] | None
 """A tensor, a sequence of tensors, or nothing: an absent input or an empty optional."""
 
@@ -80,6 +83,8 @@ class SourceNode:
     """Those of them that its operator takes as `Indices`."""
     opset: int = 0
     """The version of its domain. A node from one of the model's functions has that function's."""
+    counters: tuple[Name, ...] = ()
+    """The values with which a random node's draws change: `SEED`, and the trips around it."""
 
     @cached_property
     def bodies(self) -> list[Body]:
@@ -87,8 +92,9 @@ class SourceNode:
 
     @cached_property
     def reads(self) -> frozenset[Name]:
-        """Its inputs, and what its subgraphs read from outside."""
-        return frozenset(self.inputs).union(*(body.free for body in self.bodies)) - {ABSENT}
+        """Its inputs and counters, and what its subgraphs read from outside."""
+        free = (body.free for body in self.bodies)
+        return frozenset(self.inputs).union(self.counters, *free) - {ABSENT}
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,11 +109,15 @@ class Body:
     """The types of the outputs, where the model gives them."""
     reads_bits: bool = False
     """Whether it reinterprets bits, so that its floats must not be widened."""
+    trip: Name = ABSENT
+    """If a node runs it repeatedly, the number of the trip. Only a `Loop`'s is among `inputs`."""
 
     @cached_property
     def free(self) -> frozenset[Name]:
         """The values that it reads from the graphs around it."""
-        return frozenset(live(self.nodes, self.outputs) - {*self.inputs, *self.constants})
+        return frozenset(
+            live(self.nodes, self.outputs) - {self.trip, *self.inputs, *self.constants}
+        )
 
 
 def live(nodes: Sequence[SourceNode], outputs: Iterable[Name] = ()) -> set[Name]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from narrowcast.importer.nodes import ABSENT, Body, Name, SourceNode
+from narrowcast.importer.nodes import ABSENT, SEED, Body, Name, SourceNode
 from narrowcast.ir import Block, Outline, Step
 
 _MEASURING = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
@@ -13,7 +13,7 @@ _CHOOSING = {"ArgMax", "ArgMin", "Less", "LessOrEqual", "Greater", "GreaterOrEqu
 def outline_of(body: Body) -> Outline:
     steps: list[Step] = []
     blocks: list[Block] = []
-    inputs, outputs = list(body.inputs), list(body.outputs)
+    inputs, outputs = [*body.inputs, SEED], list(body.outputs)
 
     def add(nodes: Sequence[SourceNode]) -> None:
         for node in nodes:
@@ -31,7 +31,7 @@ def outline_of(body: Body) -> Outline:
                 steps.extend(Step(None, (y,), (*node.inputs, *ends)) for y, *ends in choices)
                 continue
             for inner in node.bodies:  # What a loop's body gives, its next trip may read as data.
-                inputs.extend(inner.inputs)
+                inputs.extend((inner.trip, *inner.inputs))
                 outputs.extend(inner.outputs)
             steps.append(_step(node))
 
@@ -47,7 +47,7 @@ def _step(node: SourceNode) -> Step:
     """A node with a body only hands values on, so there is nothing in it to narrow or to keep."""
     op = node.source.op
     data: list[Name] = [name for inner in node.bodies for name in inner.outputs]
-    indices, sizes, measured = list[Name](), list[Name](), list[Name]()
+    indices, sizes, measured = list(node.counters), list[Name](), list[Name]()
     for at, name in enumerate(node.inputs):
         if name == ABSENT:
             continue

@@ -25,6 +25,7 @@ from narrowcast.importer.inlining import Origin
 from narrowcast.importer.layers import layer_of
 from narrowcast.importer.nodes import ABSENT, Body, Name, SourceNode, needed
 from narrowcast.importer.registry import OPERATORS, Definition, find_operator
+from narrowcast.importer.streams import counters_of
 from narrowcast.importer.tensors import attribute_value, constant_of, declared_type, initializers
 from narrowcast.ir import Node, Source, TensorType
 
@@ -38,8 +39,8 @@ class Reader:
         self._external, self._origins = external, origins
         self._ids, self._scopes = itertools.count(), itertools.count()
         self._shared: dict[object, Function] = {}
-        self._random: list[Source] = []
-        """The nodes so far that take a random stream from their id."""
+        self._trips: list[Name] = []
+        """Those of the repeated bodies around the node that is being read."""
 
     def main_graph(self, model: onnx.ModelProto) -> Body:
         opsets = opsets_of(model)
@@ -59,21 +60,26 @@ class Reader:
                 missing[f"{name} before opset {min(later)}" if later else str(name)] += 1
         return missing
 
-    def _graph(self, graph: GraphProto, opsets: Opsets, outer: Scope | None) -> Body:
+    def _graph(
+        self, graph: GraphProto, opsets: Opsets, outer: Scope | None, holder: str = ""
+    ) -> Body:
+        """`holder` is the type of the node that has a subgraph."""
         number = None if outer is None else next(self._scopes)
         constants = initializers(graph, self._external)
         inputs = [value.name for value in graph.input if value.name not in constants]
         names = {name: _name(name, number) for name in (*constants, *inputs)}
         scope = ChainMap(names) if outer is None else outer.new_child(names)
         known = {names[name]: value for name, value in constants.items()}
+        trip = _trip(holder, [names[name] for name in inputs], number)
+        self._trips.append(trip)
         nodes = self._nodes(graph.node, opsets, scope, number, known)
+        self._trips.pop()
         outputs = _outputs([value.name for value in graph.output], scope)
         if outer is None:  # Any inner value may be asked for, so nothing is dead.
             return Body(tuple(inputs), known, nodes, outputs)
         declared = tuple(map(declared_type, graph.output))
-        return Body(
-            tuple(map(names.__getitem__, inputs)), known, needed(nodes, outputs), outputs, declared
-        )
+        given = tuple(map(names.__getitem__, inputs))
+        return Body(given, known, needed(nodes, outputs), outputs, declared, trip=trip)
 
     def _nodes(
         self,
@@ -120,21 +126,14 @@ class Reader:
         opsets: Opsets,
         scope: Scope,
     ) -> SourceNode:
-        earlier = len(self._random)
         attributes: dict[str, Any] = {
-            each.name: self._graph(each.g, opsets, scope)
+            each.name: self._graph(each.g, opsets, scope, node.op_type)
             if each.type == AttributeProto.GRAPH
             else attribute_value(each, self._external)
             for each in node.attribute
         }
-        # A node draws the same numbers each time that it runs. Dropout usually draws none.
-        repeated = [each for each in self._random[earlier:] if each.op != "Dropout"]
-        if repeated and node.op_type != "If":
-            raise UnsupportedError(f"{repeated[0]} is not supported inside {source}")
         result = operator_node(found(attributes), source, inputs, outputs, attributes)
-        if "source_id" in result.attributes:
-            self._random.append(source)
-        return result
+        return replace(result, counters=counters_of(node, [x for x in self._trips if x != ABSENT]))
 
     def _function_node(
         self,
@@ -201,6 +200,13 @@ def _source(node: NodeProto, position: int, callers: tuple[Source, ...]) -> Sour
     name = str(node.name) or f"{node.op_type}#{position}"
     layer = callers[-1].layer if callers else layer_of(node)
     return Source(position, node.op_type, name, callers, layer)
+
+
+def _trip(holder: str, inputs: Sequence[Name], scope: int | None) -> Name:
+    """No value of the model has an empty name, so that is free for a trip that has none."""
+    if scope is None or holder == "If":
+        return ABSENT
+    return inputs[0] if holder == "Loop" and inputs else (scope, "")
 
 
 def _name(name: str, scope: int | None) -> Name:

@@ -15,7 +15,7 @@ An attribute that became an input in a later opset keeps its parameter, so one f
 These keyword-only parameters describe the node, and an operator gets those that it declares:
 
 - `output_count`: how many outputs it has.
-- `source_id`: a number that no other node has.
+- `node_name` and `counters`: what the draws of a random node depend on. See `streams`.
 - `input_types`: the element type of each input, or None, as it is in the model before `narrow`.
 """
 

@@ -13,9 +13,9 @@ from functools import lru_cache
 from typing import TypeVar
 
 from narrowcast.errors import ArgumentError, UnsupportedError
-from narrowcast.formats import Format
+from narrowcast.formats import UINT64, Format
 from narrowcast.importer.binding import Binder, Needed, substituted, tensor, tensors_in
-from narrowcast.importer.nodes import Body, Known, Name, SourceNode, Value, needed
+from narrowcast.importer.nodes import SEED, Body, Known, Name, SourceNode, Value, needed
 from narrowcast.ir import Graph, Node, Source, TensorType, ancestors, current_mode, placeholder
 
 SEGMENTS_KEPT = 256
@@ -41,6 +41,8 @@ class Segment:
     graph: Graph
     split: Split | None = None
     """How to go on, unless this is the last. What it takes are inputs or outputs of `graph`."""
+    draws: bool = False
+    """Whether `graph` has one more input, its last, for the seed of the call."""
 
 
 Held = TypeVar("Held")
@@ -64,7 +66,10 @@ class Segments:
     def following(
         self, segment: Segment, values: Sequence[Held], answer: Answer[Held]
     ) -> tuple[Segment, list[Held]]:
-        """The next segment and its arguments. `values` are this one's arguments, then results."""
+        """The next segment and its arguments, less any seed.
+
+        `values` are this one's arguments, and then its results.
+        """
         split, graph = segment.split, segment.graph
         assert split
         held = dict(zip((*graph.inputs, *graph.outputs), values, strict=True))
@@ -101,17 +106,23 @@ def _resume(split: Split, answers: Sequence[Known]) -> Segment:
 
 
 def _segment(binder: Binder, inputs: tuple[Node, ...], outputs: tuple[str, ...]) -> Segment:
+    seed = binder.values[SEED] = placeholder(UINT64, ())
+    split = None
     try:
         binder.run()
     except Needed as interruption:
         values, asked = binder.live_values(outputs), interruption.nodes
+        values.pop(SEED, None)  # The next segment has its own, if it draws.
         carried = _carried(tensors_in(values.values()), set(asked))
         split = Split(interruption.reader, asked, carried, values, binder.pending[::-1], outputs)
-        computed = tuple(node for node in (*asked, *carried) if node.op != "input")
-        return Segment(Graph(inputs, computed), split)
-    if others := [name for name in outputs if not isinstance(binder.values[name], Node)]:
-        raise UnsupportedError(f"expected output {others[0]!r} to be a tensor; got a sequence")
-    return Segment(Graph(inputs, tuple(map(tensor, binder.read(outputs)))))
+        results = (*asked, *carried)
+    else:
+        if others := [name for name in outputs if not isinstance(binder.values[name], Node)]:
+            raise UnsupportedError(f"expected output {others[0]!r} to be a tensor; got a sequence")
+        results = tuple(map(tensor, binder.read(outputs)))
+    draws = seed in ancestors(results)
+    computed = tuple(node for node in results if not (split and node.op == "input"))
+    return Segment(Graph((*inputs, seed) if draws else inputs, computed), split, draws)
 
 
 def _carried(live: Sequence[Node], asked: set[Node]) -> tuple[Node, ...]:

@@ -16,6 +16,7 @@ from narrowcast.importer.ordering import is_in_order, put_in_order
 from narrowcast.importer.outlines import outline_of
 from narrowcast.importer.reading import Reader
 from narrowcast.importer.segments import Segments
+from narrowcast.importer.streams import name_draws, nameless_draws
 from narrowcast.importer.tensors import byte_count, every_tensor, input_type
 from narrowcast.ir import Outline
 
@@ -70,9 +71,10 @@ class SourceGraph:
 
 def _flattened(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Origin]]:
     check_extent(proto)
-    if not proto.functions and is_in_order(proto.graph):
+    if not proto.functions and is_in_order(proto.graph) and not nameless_draws(proto.graph):
         return proto, {}
     flat = copy.deepcopy(proto)  # Its weights were set aside, and are not copied.
     origins = inline_functions(flat)
     put_in_order(flat.graph)
+    name_draws(flat.graph)
     return flat, origins

@@ -8,6 +8,7 @@ from narrowcast.analysis.writer.operations import SMALL, Operation, Program
 from narrowcast.analysis.writer.weights import Extremes, Values, combined, extremes, values_of
 from narrowcast.importer.binding import Binder, evaluated, tensor
 from narrowcast.importer.nodes import Name, needed
+from narrowcast.importer.streams import is_random
 
 
 class Constants:
@@ -27,9 +28,9 @@ class Constants:
     def _add(self, operation: Operation, is_folded: bool) -> None:
         node, data, results = operation.node, operation.data, operation.results
         # A random operator may read no input, and must still draw anew in another runtime.
-        is_steady = (
-            is_folded or operation.proto.op_type == "If"
-        ) and "source_id" not in node.attributes
+        is_steady = (is_folded or operation.proto.op_type == "If") and not is_random(
+            operation.proto
+        )
         if is_steady and node.reads <= self.origins.keys():
             self.origins |= dict.fromkeys(results, _union(self.origins[x] for x in node.reads))
             self.tables |= {name: frozenset([name]) for name in results}

@@ -16,7 +16,7 @@ import numpy as np
 
 from narrowcast.errors import Error, ModelError, ShapeError
 from narrowcast.importer.binding import Binder, Needed, tensor, varies
-from narrowcast.importer.nodes import ABSENT, Body, SourceNode, Value
+from narrowcast.importer.nodes import Body, SourceNode, Value
 from narrowcast.importer.operators.arguments import Integers
 from narrowcast.importer.operators.repetition import Repetition
 from narrowcast.importer.operators.subgraphs import (
@@ -91,7 +91,7 @@ def scan(
     go = private_name(node, "go")
     as_loop = replace(
         body,
-        inputs=(ABSENT, go, *body.inputs),
+        inputs=(body.trip, go, *body.inputs),
         outputs=(go, *body.outputs),
         declared=(None, *body.declared),
     )

@@ -1,17 +1,18 @@
-"""Random operators. A draw depends only on the seed and the element's position.
+"""Random operators. A draw depends only on a key and on the element's position.
 
-So a model gives the same result on every call, device and format. A node without a seed takes its
-id as one, which keeps its stream apart from those of the other nodes.
+So it is the same on every device and in every format. `importer/streams.py` says what is in a key.
 """
 
 from __future__ import annotations
 
+import hashlib
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from narrowcast.errors import ArgumentError, ShapeError
-from narrowcast.formats import BOOL, FLOAT64, INT32, DType, wide
+from narrowcast.formats import BOOL, FLOAT64, INT32, UINT64, DType, wide
 from narrowcast.importer.operators.arguments import Integers, single
 from narrowcast.importer.registry import operator
 from narrowcast.importer.tensors import element_type
@@ -35,9 +36,12 @@ def uniform(
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
-    source_id: int,
+    node_name: str,
+    counters: Sequence[Indices] = (),
 ) -> Tracer:
-    return _between(_draws(sizes_of(shape), seed, source_id), low, high, element_type(dtype))
+    return _between(
+        _draws(sizes_of(shape), _key(seed, node_name, counters)), low, high, element_type(dtype)
+    )
 
 
 @operator("RandomUniformLike")
@@ -48,9 +52,12 @@ def uniform_like(
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
-    source_id: int,
+    node_name: str,
+    counters: Sequence[Indices] = (),
 ) -> Tracer:
-    return _between(_draws(x.shape, seed, source_id), low, high, _type_like(x, dtype))
+    return _between(
+        _draws(x.shape, _key(seed, node_name, counters)), low, high, _type_like(x, dtype)
+    )
 
 
 @operator("RandomNormal")
@@ -61,9 +68,15 @@ def normal(
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
-    source_id: int,
+    node_name: str,
+    counters: Sequence[Indices] = (),
 ) -> Tracer:
-    return _bell(_draws((2, *sizes_of(shape)), seed, source_id), mean, scale, element_type(dtype))
+    return _bell(
+        _draws((2, *sizes_of(shape)), _key(seed, node_name, counters)),
+        mean,
+        scale,
+        element_type(dtype),
+    )
 
 
 @operator("RandomNormalLike")
@@ -74,16 +87,24 @@ def normal_like(
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
-    source_id: int,
+    node_name: str,
+    counters: Sequence[Indices] = (),
 ) -> Tracer:
-    return _bell(_draws((2, *x.shape), seed, source_id), mean, scale, _type_like(x, dtype))
+    return _bell(
+        _draws((2, *x.shape), _key(seed, node_name, counters)), mean, scale, _type_like(x, dtype)
+    )
 
 
 @operator("Bernoulli")
 def bernoulli(
-    x: Tracer, *, dtype: int | None = None, seed: float | None = None, source_id: int
+    x: Tracer,
+    *,
+    dtype: int | None = None,
+    seed: float | None = None,
+    node_name: str,
+    counters: Sequence[Indices] = (),
 ) -> Tracer:
-    return convert(_draws(x.shape, seed, source_id) < x, _type_like(x, dtype))
+    return convert(_draws(x.shape, _key(seed, node_name, counters)) < x, _type_like(x, dtype))
 
 
 @operator("Multinomial")
@@ -93,12 +114,13 @@ def multinomial(
     dtype: int | None = None,
     sample_size: int = 1,
     seed: float | None = None,
-    source_id: int,
+    node_name: str,
+    counters: Sequence[Indices] = (),
 ) -> Tracer:
     if logits.ndim != 2 or not logits.shape[1]:
         raise ShapeError(f"expected logits (batch, classes); got shape {logits.shape}")
     bounds = cumsum(softmax(convert(logits, FLOAT64)), 1)[:, None]
-    draws = _draws(sizes_of((len(logits), sample_size, 1)), seed, source_id)
+    draws = _draws(sizes_of((len(logits), sample_size, 1)), _key(seed, node_name, counters))
     classes = count_nonzero(bounds <= draws * bounds[..., -1:], -1)
     return convert(classes, element_type(dtype) if dtype else INT32)
 
@@ -110,14 +132,15 @@ def dropout(
     training_mode: bool = False,
     *,
     seed: int | None = None,
-    source_id: int,
+    node_name: str,
+    counters: Sequence[Indices] = (),
 ) -> tuple[Tracer, Tracer]:
     if not single(training_mode, "the training mode"):
         return x, full(x.shape, True, BOOL)
     ratio = single(ratio, "the ratio")
     if not 0 <= ratio < 1:
         raise ArgumentError(f"expected a ratio from 0 to below 1; got {ratio}")
-    kept = _draws(x.shape, seed, source_id) > ratio
+    kept = _draws(x.shape, _key(seed, node_name, counters)) > ratio
     return convert(where(kept, widen(x) / (1 - ratio), 0), x.dtype), kept
 
 
@@ -126,11 +149,21 @@ def dropout_with_float_mask(x: Tracer, *, ratio: float = 0.5) -> tuple[Tracer, T
     return x, full(x.shape, 1, x.dtype)
 
 
-def _draws(shape: Integers, seed: float | None, source_id: int) -> Tracer:
+def _key(seed: float | None, node_name: str, counters: Sequence[Tracer]) -> Tracer:
+    """Nodes with the same seed share their draws. One without has those of its name."""
+    if seed is None:
+        key = lift(np.frombuffer(hashlib.sha256(node_name.encode()).digest(), "<u8")[0])
+    else:
+        key = lift(np.float64(seed).view(np.uint64))
+    for counter in counters:  # Mixing in between keeps trips (1, 0) apart from (0, 1).
+        high, low = convert(noise(key, (2,)), UINT64)
+        key = (high << 32 | low) + convert(counter, UINT64)
+    return key
+
+
+def _draws(shape: Integers, key: Tracer) -> Tracer:
     """Uniform float64 values strictly between 0 and 1."""
-    # The bits of a seed are a small integer only if it is 0, and that is no node's key.
-    key = np.int64(source_id + 1) if seed is None else np.float64(seed).view(np.int64)
-    return (convert(noise(lift(key), shape), FLOAT64) + 0.5) * 2.0**-32
+    return (convert(noise(key, shape), FLOAT64) + 0.5) * 2.0**-32
 
 
 def _type_like(x: Tracer, code: int | None) -> DType:

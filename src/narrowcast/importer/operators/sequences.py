@@ -99,6 +99,7 @@ def map_(binder: Binder, first: Value, *others: Value, body: Body) -> None:
     def visit(at: int, binder: Binder, _: SourceNode) -> None:
         arguments = [x[at] if isinstance(x, tuple) else x for x in binder.read(node.inputs)]
         reads = (*node.outputs, *body.outputs)
+        binder.define([body.trip], [lift(np.int64(at)).node])
         binder.enter(body, arguments, replace(node, run=append, inputs=reads, attributes={}))
 
     binder.define(node.outputs, itertools.repeat(()))
