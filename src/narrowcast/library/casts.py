@@ -51,11 +51,16 @@ def cast(
 
 
 def noise(seed: Tracer, shape: Shape) -> Tracer:
-    """A uniform uint32 for each element: SplitMix64, keyed by the seed and counting positions."""
+    """A uniform uint32 for each element, by its position."""
+    return noise_at(seed, reshaped(positions(int(np.prod(shape)), start=1), shape))
+
+
+def noise_at(seed: Tracer, places: Tracer) -> Tracer:
+    """SplitMix64, keyed by the seed, at these places of its stream."""
     require_kind(seed.dtype, "iu")
     if seed.size != 1:
         raise ArgumentError(f"expected one integer as the seed; got shape {seed.shape}")
-    counter = convert(reshaped(positions(int(np.prod(shape)), start=1), shape), UINT64)
+    counter = convert(places, UINT64)
     # Mixing the seed first keeps the streams of neighbouring seeds from overlapping.
     key = _mix(convert(reshaped(seed, ()), UINT64) + _GOLDEN_GAMMA)
     return convert(_mix(key + counter * _GOLDEN_GAMMA) >> 32, UINT32)

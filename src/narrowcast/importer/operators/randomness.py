@@ -17,8 +17,8 @@ from narrowcast.importer.operators.arguments import Integers, single
 from narrowcast.importer.registry import operator
 from narrowcast.importer.tensors import element_type
 from narrowcast.library.arithmetic import sqrt
-from narrowcast.library.casts import cast, noise
-from narrowcast.library.core import convert, full, require_kind, widen
+from narrowcast.library.casts import cast, noise, noise_at
+from narrowcast.library.core import convert, full, positions, require_kind, reshaped, widen
 from narrowcast.library.cumulative import cumsum
 from narrowcast.library.elementary import cos, log
 from narrowcast.library.layers import softmax
@@ -162,8 +162,15 @@ def _key(seed: float | None, node_name: str, counters: Sequence[Tracer]) -> Trac
 
 
 def _draws(shape: Integers, key: Tracer) -> Tracer:
-    """Uniform float64 values strictly between 0 and 1."""
-    return (convert(noise(key, shape), FLOAT64) + 0.5) * 2.0**-32
+    """Uniform float64 values strictly between 0 and 1.
+
+    Each row has a stretch of the stream to itself, so that a longer row begins with the same draws.
+    A voice that rounding has made one frame longer then still says the same.
+    """
+    *outer, length = shape or (1,)
+    starts = reshaped(positions(math.prod(outer)), (*outer, 1)) * 2**32
+    places = reshaped(starts + positions(length, start=1), tuple(shape))
+    return (convert(noise_at(key, places), FLOAT64) + 0.5) * 2.0**-32
 
 
 def _type_like(x: Tracer, code: int | None) -> DType:
