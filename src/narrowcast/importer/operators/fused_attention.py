@@ -5,6 +5,8 @@ Their masks do not hide a key outright: they add `mask_filter_value` to its scor
 
 from __future__ import annotations
 
+from typing import Any
+
 from narrowcast.errors import ShapeError, UnsupportedError
 from narrowcast.formats import wide
 from narrowcast.importer.operators.arguments import Integers, require_choice
@@ -47,27 +49,32 @@ def projecting_attention(
     """Queries, keys and values lie side by side in `x @ weights + bias`."""
     require_choice("do_rotary", do_rotary, (0,))
     require_choice("past_present_share_buffer", past_present_share_buffer, (0,))
-    projected = biased(matmul(x, weights, dtype=wide(x.dtype)), bias)
-    query, key, value = _thirds(projected, qkv_hidden_sizes or (projected.shape[-1] // 3,) * 3)
-    if past is not None and past.shape[:1] != (2,):
-        raise ShapeError(f"expected a past of keys stacked on values; got shape {past.shape}")
-    past_key, past_value = (None, None) if past is None else past
-    output, *present = multi_head_attention(
-        query,
-        key,
-        value,
+    results = attend_projected(
+        biased(matmul(x, weights, dtype=wide(x.dtype)), bias),
+        qkv_hidden_sizes,
+        past,
         mask=mask,
         attention_bias=attention_bias,
-        past_key=past_key,
-        past_value=past_value,
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,
         unidirectional=unidirectional,
-        output_count=3,
     )
-    results = (output, stack(present)) if output_count > 1 else (output,)
-    return tuple(convert(result, x.dtype) for result in results)
+    return tuple(convert(result, x.dtype) for result in results[:output_count])
+
+
+def attend_projected(
+    projected: Tracer, sizes: Integers, past: Tracer | None, **options: Any
+) -> tuple[Tracer, ...]:
+    """The output, and the keys stacked on the values if there is one shape for both."""
+    query, key, value = _thirds(projected, sizes or (projected.shape[-1] // 3,) * 3)
+    if past is not None and past.shape[:1] != (2,):
+        raise ShapeError(f"expected a past of keys stacked on values; got shape {past.shape}")
+    past_key, past_value = (None, None) if past is None else past
+    output, key, value = multi_head_attention(
+        query, key, value, past_key=past_key, past_value=past_value, output_count=3, **options
+    )
+    return (output, stack([key, value])) if key.shape == value.shape else (output,)
 
 
 @operator("MultiHeadAttention", domain=MICROSOFT, since=1)

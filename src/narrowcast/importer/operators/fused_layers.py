@@ -19,7 +19,7 @@ from narrowcast.trace import Indices, Tracer
 
 MICROSOFT = "com.microsoft"
 
-_FUSED_EPSILON = 9.999999960041972e-13
+FUSED_EPSILON = 9.999999960041972e-13
 """onnxruntime's default: 1e-12 in float32."""
 
 
@@ -92,7 +92,7 @@ def skip_layer_normalization(
     beta: Tracer | None = None,
     bias: Tracer | None = None,
     *,
-    epsilon: float = _FUSED_EPSILON,
+    epsilon: float = FUSED_EPSILON,
     output_count: int = 1,
 ) -> tuple[Tracer, ...]:
     total = biased(widen(x) + widen(skip), bias)
@@ -109,7 +109,7 @@ def skip_simplified_layer_normalization(
     gamma: Tracer,
     bias: Tracer | None = None,
     *,
-    epsilon: float = _FUSED_EPSILON,
+    epsilon: float = FUSED_EPSILON,
     output_count: int = 1,
 ) -> tuple[Tracer, ...]:
     """Its second output is the mean that it subtracts, which is 0."""
@@ -132,7 +132,7 @@ def embed_layer_normalization(
     mask: Indices | None = None,
     place_ids: Indices | None = None,
     *,
-    epsilon: float = _FUSED_EPSILON,
+    epsilon: float = FUSED_EPSILON,
     mask_index_type: int = 1,
     output_count: int = 1,
 ) -> tuple[Tracer, ...]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from narrowcast.errors import ArgumentError, ShapeError, UnsupportedError
 from narrowcast.formats.dtypes import UINT8
 from narrowcast.importer.operators.arguments import require_choice
@@ -9,9 +11,10 @@ from narrowcast.importer.operators.fused_layers import MICROSOFT, biased
 from narrowcast.importer.operators.quantization import dequantize
 from narrowcast.importer.registry import operator
 from narrowcast.library.core import convert, full, reshaped, widen
+from narrowcast.library.indexing import take
 from narrowcast.library.products import matmul
-from narrowcast.library.shapes import concatenate, swapaxes
-from narrowcast.trace import Indices, Tracer
+from narrowcast.library.shapes import concatenate, stack, swapaxes
+from narrowcast.trace import Indices, Tracer, lift
 
 
 @operator("MatMulNBits", domain=MICROSOFT, since=1)
@@ -49,6 +52,38 @@ def matmul_with_packed_weights(
         block_size=block_size,
     )
     return convert(biased(matmul(a, swapaxes(weights, 0, 1)), bias), a.dtype)
+
+
+_FP4_MAGNITUDES = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4], np.float32)
+_NF4_VALUES = """-1 -0.6961928 -0.52507305 -0.39491749 -0.28444138 -0.18477343 -0.091050036 0
+    0.0795803 0.1609302 0.2461123 0.33791524 0.44070983 0.562617 0.72295684 1"""
+_CODE_BOOKS = {
+    0: np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES]),
+    1: np.array(_NF4_VALUES.split(), np.float32),
+}
+"""The values of bitsandbytes' 16 codes, by `quant_type`: its FP4, and its NF4."""
+
+
+@operator("MatMulBnb4", domain=MICROSOFT, since=1)
+def matmul_with_coded_weights(
+    a: Tracer,
+    packed: Tracer,
+    scales: Tracer,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tracer:
+    """The blocks run through all N rows of K weights, and a byte's high half comes first."""
+    require_choice("quant_type", quant_type, _CODE_BOOKS)
+    require_choice("transB", transB, (1,))
+    codes = stack([packed >> 4, packed & 15], -1).reshape(-1)[: N * K]
+    values = take(lift(_CODE_BOOKS[quant_type]), codes, 0)
+    weights = dequantize(values, widen(scales), axis=0, block_size=block_size).reshape(N, K)
+    return convert(matmul(a, swapaxes(weights, 0, 1)), a.dtype)
 
 
 def _unpacked(packed: Tracer, bits: int, rows: int, length: int) -> Tracer:

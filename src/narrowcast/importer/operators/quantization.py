@@ -138,3 +138,8 @@ def quantize_dynamically(x: Tracer) -> tuple[Tracer, Tracer, Tracer]:
     scale = where(span == 0, 1, span / 255)
     zero_point = codes_of(-lowest / scale, None, UINT8)
     return codes_of(values / scale, zero_point, UINT8), convert(scale, x.dtype), zero_point
+
+
+def quantized_and_back(x: Tracer) -> Tracer:
+    """What `DynamicQuantizeLinear` leaves of `x`, wide."""
+    return dequantize(*quantize_dynamically(widen(x)))

@@ -80,7 +80,7 @@ def conv_integer(
     strides: Integers = (),
 ) -> Tracer:
     return convolve(
-        centred(x, None if x_zero_point is None else _scalar(x_zero_point), _STEPS),
+        centred(x, None if x_zero_point is None else scalar_parameter(x_zero_point), _STEPS),
         centred(w, None if w_zero_point is None else lined_up(w_zero_point, w, 0), _STEPS),
         INT32,
         auto_pad=auto_pad,
@@ -123,7 +123,7 @@ def quantized_conv(
         pads=pads,
         strides=strides,
     )
-    unit = widen(_scalar(x_scale)) * widen(lined_up(w_scale, total, 1))
+    unit = widen(scalar_parameter(x_scale)) * widen(lined_up(w_scale, total, 1))
     return _requantized(with_bias(total, bias, INT32), unit, scale, zero_point, zero_point.dtype)
 
 
@@ -131,11 +131,11 @@ def _requantized(
     total: Tracer, unit: Tracer, scale: Tracer, zero_point: Tracer, dtype: DType
 ) -> Tracer:
     """The codes for `total * unit`."""
-    steps = convert(total, unit.dtype) * (unit / widen(_scalar(scale)))
-    return codes_of(steps, _scalar(zero_point), dtype)
+    steps = convert(total, unit.dtype) * (unit / widen(scalar_parameter(scale)))
+    return codes_of(steps, scalar_parameter(zero_point), dtype)
 
 
-def _scalar(parameter: Tracer) -> Tracer:
+def scalar_parameter(parameter: Tracer) -> Tracer:
     if parameter.size != 1:
         raise ShapeError(f"expected one scale and zero point; got shape {parameter.shape}")
     return reshaped(parameter, ())

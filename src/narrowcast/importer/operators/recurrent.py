@@ -22,6 +22,7 @@ from narrowcast.importer.operators.activations import (
     thresholded_relu,
 )
 from narrowcast.importer.operators.arguments import require_choice
+from narrowcast.importer.operators.quantization import quantized_and_back
 from narrowcast.importer.registry import operator
 from narrowcast.library import arithmetic
 from narrowcast.library.control import loop
@@ -151,9 +152,13 @@ def lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
     layout: int = 0,
+    quantizes_state: bool = False,
 ) -> tuple[Tracer, ...]:
+    """`quantizes_state` is no attribute of ONNX's: onnxruntime's quantized LSTM sets it."""
+
     def cell(own: _Direction, projected: Tracer, states: Sequence[Tracer]) -> list[Tracer]:
         (state, old), (gate, squash_input, squash_output) = states, own.activations
+        state = quantized_and_back(state) if quantizes_state else state
         totals = _parts(projected + matmul(state, own.recurrence) + own.bias, 4)
 
         def opened(which: int, seen: Tracer) -> Tracer:

@@ -23,9 +23,12 @@ def _along_rows(name: str, function: Callable[[Tracer, int], Tracer]) -> None:
 
     @operator(name)
     def along_all_from_axis(x: Tracer, *, axis: int = 1) -> Tracer:
-        axis = normalize_axis(axis, x.ndim)
-        rows = reshaped(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-        return reshaped(function(rows, axis), x.shape)
+        return on_rows(function, x, normalize_axis(axis, x.ndim))
+
+
+def on_rows(function: Callable[[Tracer, int], Tracer], x: Tracer, axis: int) -> Tracer:
+    rows = reshaped(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return reshaped(function(rows, axis), x.shape)
 
 
 def _hardmax(x: Tracer, axis: int) -> Tracer:
