@@ -115,6 +115,12 @@ def test_workers_need_neither_the_files_nor_the_mode(address, tmp_path):
     assert spread.error > 2 * nc.verify(model, SAMPLES, "f16").error
 
 
+def test_a_model_that_takes_many_parcels(address, model, monkeypatch):
+    monkeypatch.setattr("narrowcast.analysis.cluster.PARCEL_BYTES", 200)
+    local, spread = (nc.verify(model, SAMPLES, "f16", scheduler=x) for x in (None, address))
+    assert untimed(spread) == untimed(local)
+
+
 def test_workers_draw_what_the_caller_draws(address):
     nodes = [node("RandomNormalLike", "x", "noise"), node("Add", "x noise", "y")]
     model = nc.onnx.load(model_of(nodes, {"x": (F32, [3, 8])}))

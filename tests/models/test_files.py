@@ -1,9 +1,7 @@
 """External data, sparse tensors, and saving."""
 
 import os
-from pathlib import Path
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import onnx
@@ -107,27 +105,6 @@ def test_a_proto_has_no_folder(tmp_path):
     proto = onnx.load(write(tmp_path / "model.onnx", "w"), load_external_data=False)
     with pytest.raises(nc.Error, match="load the model by its path"):
         nc.onnx.load(proto)
-
-
-def test_the_hub_cache_links_to_its_own_blobs(tmp_path, monkeypatch):
-    repository, requests = tmp_path / "models--owner--name", []
-    W.tofile(write(repository / "blobs/model.onnx", "w").with_name("w"))
-    snapshot = repository / "snapshots/abc"
-    (snapshot / "onnx").mkdir(parents=True)
-
-    def download(name, file, revision):
-        requests.append((name, file, revision))
-        (snapshot / file).symlink_to(f"../../../blobs/{Path(file).name}")
-        return snapshot / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_works("hf://owner/name/onnx/model.onnx")
-    assert requests == [("owner/name", "onnx/model.onnx", None), ("owner/name", "onnx/w", "abc")]
-    assert_works(snapshot / "onnx/model.onnx")
-    (repository / "blobs/w").rename(tmp_path / "w")
-    (repository / "blobs/w").symlink_to(tmp_path / "w")
-    with pytest.raises(nc.Error, match="in the model's folder"):
-        nc.onnx.load(snapshot / "onnx/model.onnx")
 
 
 def test_saving_over_the_files_that_are_mapped(tmp_path):

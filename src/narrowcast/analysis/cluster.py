@@ -13,7 +13,7 @@ from typing import Any
 import dask
 from distributed import Client, Future, KilledWorker
 
-from narrowcast.analysis.parcels import Parcel, Sweeper, measure, packed
+from narrowcast.analysis.parcels import PARCEL_BYTES, Names, Parcel, Sweeper, measure, packed
 from narrowcast.analysis.workers import Item, Map, Progress, Result
 from narrowcast.api.draws import shared_seed
 from narrowcast.errors import ArgumentError, ClusterError, Error
@@ -53,7 +53,7 @@ class _Cluster:
     def __init__(self, client: Any, progress: Progress) -> None:
         self._client, self._progress = client, progress
         self._name = f"narrowcast-{uuid.uuid4().hex}"
-        self._parcels: dict[str, object] = {}
+        self._parcels: dict[Names, object] = {}
         self._numbers = itertools.count()
         self._futures: set[Any] = set()
 
@@ -67,7 +67,7 @@ class _Cluster:
     def map(
         self, function: Callable[[Item], Result], items: Iterable[Item]
     ) -> Iterator[tuple[Item, Result]]:
-        name = self._send(function)
+        names = self._send(function)
         pending: deque[tuple[Item, Future[Result]]] = deque()
         for item in items:
             pending.append((item, self._submit(function, item)))
@@ -75,13 +75,13 @@ class _Cluster:
                 yield self._result(*pending.popleft())
         while pending:
             yield self._result(*pending.popleft())
-        self._take_back(name)
+        self._take_back(names)
 
     def close(self) -> None:
         for future in self._futures:
             future.release()
-        for name in list(self._parcels):
-            self._take_back(name)
+        for names in list(self._parcels):
+            self._take_back(names)
         if self._client.status == "running":
             with suppress(OSError, ValueError):
                 self._client.unregister_scheduler_plugin(self._name)
@@ -90,21 +90,26 @@ class _Cluster:
         with _blaming_the_cluster():
             return sum(self._client.nthreads().values())
 
-    def _send(self, contents: object) -> str:
-        name = f"{self._name}-{next(self._numbers)}"
-        parcel = Parcel(packed(contents, self._parcels))
-        self._parcels[name] = contents
+    def _send(self, contents: object) -> Names:
+        pickled = packed(contents, self._parcels)
+        starts = range(0, len(pickled), PARCEL_BYTES)
+        names = tuple(f"{self._name}-{next(self._numbers)}" for _ in starts)
+        self._parcels[names] = contents
+        for name, start in zip(names, starts, strict=True):
+            self._deliver(Parcel(pickled[start : start + PARCEL_BYTES]), name)
+        return names
+
+    def _deliver(self, parcel: Parcel, name: str) -> None:
         with _blaming_the_cluster():
             for remaining in reversed(range(_ATTEMPTS)):
                 # A worker that dies meanwhile fails the delivery to all of them.
                 with suppress(*([OSError] if remaining else [])):
                     self._client.register_plugin(parcel, name)
                     break
-        return name
 
-    def _take_back(self, name: str) -> None:
-        del self._parcels[name]
-        if self._client.status == "running":
+    def _take_back(self, names: Names) -> None:
+        del self._parcels[names]
+        for name in names if self._client.status == "running" else ():
             with suppress(OSError, ValueError):  # A worker has died, or the parcel never arrived.
                 self._client.unregister_worker_plugin(name)
 

@@ -1,7 +1,8 @@
 """Objects that stay on a Dask cluster's workers, and the tasks that use them there.
 
 A parcel is a worker plugin, so the scheduler hands it to every worker once, and to any that joins
-later. A task therefore depends on nothing that is lost with a worker, and may run anywhere.
+later. A task therefore depends on nothing that is lost with a worker, and may run anywhere. One
+message holds less than 2 GiB, so a large object takes several parcels.
 """
 
 import asyncio
@@ -20,16 +21,21 @@ from narrowcast.float_mode import in_default_mode
 from narrowcast.ir import math_mode
 from narrowcast.runtime.pool import MOST_THREADS, set_num_threads, thread_count
 
+PARCEL_BYTES = 2**27
+
+Names = tuple[str, ...]
+"""Those of the parcels that hold one object."""
+
 _running = threading.Lock()
 """A worker runs one task at a time, on all of its threads, so a parcel needs no lock."""
 
 
-def packed(value: object, parcels: Mapping[str, object]) -> bytes:
-    """A pickle in which what has been sent as a parcel is only its name."""
+def packed(value: object, parcels: Mapping[Names, object]) -> bytes:
+    """A pickle in which what has been sent as parcels is only their names."""
     names = {id(contents): name for name, contents in parcels.items()}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, part: object) -> str | None:
+        def persistent_id(self, part: object) -> Names | None:
             return names.get(id(part))
 
     try:
@@ -42,19 +48,25 @@ def packed(value: object, parcels: Mapping[str, object]) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, name: str) -> Any:
-        parcel: Any = get_worker().plugins[name]
-        return parcel.opened()
+    def persistent_load(self, names: Names) -> Any:
+        plugins: Any = get_worker().plugins
+        return plugins[names[0]].opened([plugins[name] for name in names[1:]])
 
 
 class Parcel(WorkerPlugin):
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled, self._contents = pickled, None
+    def __init__(self, piece: bytes) -> None:
+        self._pickled, self._contents = io.BytesIO(piece), None
 
-    def opened(self) -> Any:
+    def opened(self, others: list["Parcel"]) -> Any:
         """A task opens it, since reading a model would hold up the worker's event loop."""
-        if self._pickled:
-            self._contents, self._pickled = _Unpickler(io.BytesIO(self._pickled)).load(), b""
+        if not self._pickled.closed:
+            self._pickled.seek(0, io.SEEK_END)
+            for other in others:  # Each is emptied at once, so that joining them takes no room.
+                self._pickled.write(other._pickled.getvalue())
+                other._pickled = io.BytesIO()
+            self._pickled.seek(0)
+            self._contents = _Unpickler(self._pickled).load()
+            self._pickled.close()
         return self._contents
 
 

@@ -14,26 +14,39 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing_path(path: PathLike) -> Iterator[Path]:
-    """Where to write a file that takes the place of `path` if the block ends without an error."""
+def staging(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    """The file that `path` leads to, and a folder beside it that lasts as long as the block."""
     try:
-        destination = Path(path).resolve()
-        if destination.exists() and not destination.is_file():
-            raise OSError("expected a regular file or a new name")
+        destination = Path(os.path.realpath(path))
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".narrowcast") as folder:
-            partial = Path(folder, destination.name)
-            partial.touch()
-            # A private file stays private, and a new one gets the usual mode whoever writes it.
-            mode = stat.S_IMODE((destination if destination.exists() else partial).stat().st_mode)
-            yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.chmod(mode)
-            partial.replace(destination)
+            yield destination, Path(folder)
     except Error:
         raise
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextmanager
+def preparing(partial: Path, destination: Path) -> Iterator[None]:
+    """The block writes `partial`. It is then on the disk, and fit to be renamed `destination`."""
+    if destination.exists() and not destination.is_file():
+        raise OSError(f"expected {destination.name} to be a regular file or a new name")
+    partial.touch()
+    # A private file stays private, and a new one gets the usual mode whoever writes it.
+    mode = stat.S_IMODE((destination if destination.exists() else partial).stat().st_mode)
+    yield
+    with partial.open("rb+") as file:
+        os.fsync(file.fileno())
+    partial.chmod(mode)
+
+
+@contextmanager
+def replacing_path(path: PathLike) -> Iterator[Path]:
+    """Where to write a file that takes the place of `path` if the block ends without an error."""
+    with staging(path) as (destination, folder):
+        with preparing(partial := folder / destination.name, destination):
+            yield partial
+        partial.replace(destination)
 
 
 @contextmanager

@@ -270,7 +270,7 @@ class Model:
 
         if self.narrowings:
             raise UnsupportedError("a narrowed model is a simulation, and has no ONNX file to save")
-        save_model(self.source.whole_proto(), self.source.external, path)
+        save_model(self.source.original, self.source.external, path)
 
 
 def _are_unconverted(feeds: Mapping[str, Any], given: Mapping[str, Any]) -> bool:

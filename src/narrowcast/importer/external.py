@@ -13,6 +13,7 @@ from onnx import TensorProto
 
 from narrowcast.errors import FileError, MissingFileError, ModelError
 from narrowcast.formats import Data
+from narrowcast.importer.hub import blob_stores
 from narrowcast.importer.setting_aside import place_aside
 
 
@@ -22,13 +23,17 @@ def is_external(tensor: TensorProto) -> bool:
 
 class ExternalData:
     def __init__(
-        self, folder: Path | None, download: Callable[[str], object] | None = None
+        self,
+        folder: Path | None,
+        download: Callable[[str], object] | None = None,
+        real_folder: Path | None = None,
     ) -> None:
         """`download` fetches a file into `folder`, given its path from there.
 
-        A model that came from memory has no folder.
+        A model that came from memory has no folder. One whose file is a link has a second.
         """
-        self._folder, self._download = folder and folder.absolute(), download
+        self._folders = [each.absolute() for each in (folder, real_folder) if each]
+        self._download = download
         self._files: dict[str, Data] = {}
         self.paths: list[Path] = []
         """The files that have been mapped, with links resolved."""
@@ -44,6 +49,12 @@ class ExternalData:
         if self.set_aside is None or not (place := place_aside(tensor)):
             return None
         return self.set_aside[place]
+
+    def take_back(self, tensor: TensorProto) -> Data | None:
+        """The same, and the tensor forgets where they were."""
+        if (contents := self.contents_aside(tensor)) is not None:
+            del tensor.external_data[-1]
+        return contents
 
     def contents(self, tensor: TensorProto, size: int) -> Data:
         """The `size` bytes of a tensor."""
@@ -64,7 +75,7 @@ class ExternalData:
         return file[offset : offset + size]
 
     def _map(self, location: str, name: str) -> Data:
-        if self._folder is None:
+        if not self._folders:
             raise ModelError(f"tensor {name!r} has external data; load the model by its path")
         refusal = FileError(
             f"tensor {name!r}: expected its data to be in the model's folder; got {location!r}"
@@ -73,8 +84,10 @@ class ExternalData:
             raise refusal
         if self._download:
             self._download(location)
-        path = Path(os.path.realpath(self._folder / location))
-        if not any(map(path.is_relative_to, _trusted(self._folder.resolve()))):
+        places = [folder / location for folder in self._folders]
+        path = Path(os.path.realpath(next(filter(os.path.lexists, places), places[0])))
+        folders = [folder.resolve() for folder in self._folders]
+        if not any(map(path.is_relative_to, (*folders, *blob_stores(folders[0])))):
             raise refusal
         self.paths.append(path)
         try:
@@ -94,10 +107,3 @@ def _is_plain(location: str) -> bool:
         return False
     readings = (PurePosixPath(location), PureWindowsPath(location))
     return not any(path.anchor or ".." in path.parts for path in readings)
-
-
-def _trusted(folder: Path) -> list[Path]:
-    """In the Hugging Face cache, every file of a snapshot is a link into its repository's blobs."""
-    snapshots = (each for each in folder.parents if each.name == "snapshots")
-    repositories = (each.parent for each in snapshots if each.parent.name.startswith("models--"))
-    return [folder, *(repository / "blobs" for repository in repositories)]

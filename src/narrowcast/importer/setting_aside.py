@@ -3,9 +3,6 @@
 The bytes of each large tensor are copied to a temporary file that has no name, and that file is
 mapped. So the model owns them, whatever becomes of the user's file, and they take up memory only
 while they are read. What is left for the parser is the graph.
-
-A protocol buffer is a series of fields, each a number and a kind, then a value. A message inside
-another is a value that starts with its length.
 """
 
 import io
@@ -15,28 +12,16 @@ from collections.abc import Iterable
 from typing import IO, Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from narrowcast.formats import Data
+from narrowcast.importer.wire import fields
 from narrowcast.limits import require_memory
 
 SMALLEST_SET_ASIDE = 2**14
 _PLACE_KEY = "narrowcast.set_aside"
 """The key of the last `external_data` entry of a tensor that was set aside: `offset length`."""
 
-_WAYS_TO_TENSORS = {
-    "graph",
-    "functions",
-    "initializer",
-    "node",
-    "attribute",
-    "attribute_proto",
-    "g",
-    "t",
-}
-_INTEGER, _WITH_LENGTH = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
 _ALIGNMENT, _COPIED_AT_A_TIME = 64, 2**20
 
 
@@ -84,33 +69,19 @@ def place_aside(tensor: TensorProto) -> slice | None:
 
 def _message(file: IO[bytes], size: int, descriptor: Any, aside: IO[bytes]) -> bytes:
     """The message in the next `size` bytes, less its large tensors' contents."""
-    end, kept, place = file.tell() + size, bytearray(), b""
-    while file.tell() < end:
-        tag = _read_integer(file)
-        number, kind = divmod(tag, 8)
-        if not number:  # Such as the zeros of an unfinished download, which could go on for long.
-            raise DecodeError(f"the field before byte {file.tell()} has no number")
-        if kind == _INTEGER:
-            kept += _integer(tag) + _integer(_read_integer(file))
-        elif kind in _FIXED_BYTES:
-            kept += _integer(tag) + file.read(_FIXED_BYTES[kind])
-        elif kind != _WITH_LENGTH or (length := _read_integer(file)) > end - file.tell():
-            raise DecodeError(f"the field at byte {file.tell()} is not valid")
+    kept, place = bytearray(), b""
+    for field in fields(file, size, descriptor):
+        is_large = field.length >= SMALLEST_SET_ASIDE
+        if field.is_raw_data:  # If it is written twice, the last one counts.
+            place = _set_aside(file, field.length, aside) if is_large else b""
+            if place:
+                continue
+        if field.holder and is_large:
+            value = _message(file, field.length, field.holder, aside)
         else:
-            field = descriptor.fields_by_number.get(number)
-            name = field.name if field else None
-            if name == "raw_data":  # If it is written twice, the last one counts.
-                place = _set_aside(file, length, aside) if length >= SMALLEST_SET_ASIDE else b""
-                if place:
-                    continue
-            if name in _WAYS_TO_TENSORS and length >= SMALLEST_SET_ASIDE:
-                value = _message(file, length, field.message_type, aside)
-            else:
-                require_memory(3 * length, "a part of the model")  # Read, kept and parsed.
-                value = file.read(length)
-            kept += _integer(tag) + _integer(len(value)) + value
-    if file.tell() != end:
-        raise DecodeError(f"the field before byte {file.tell()} runs past its message")
+            require_memory(3 * field.length, "a part of the model")  # Read, kept and parsed.
+            value = file.read(field.length)
+        kept += field.header(len(value)) + value
     return bytes(kept) + place
 
 
@@ -118,23 +89,3 @@ def _set_aside(file: IO[bytes], length: int, aside: IO[bytes]) -> bytes:
     """Copy a tensor's bytes, and return the field that says where they went."""
     sizes = (min(_COPIED_AT_A_TIME, length - done) for done in range(0, length, _COPIED_AT_A_TIME))
     return bytes(set_aside(map(file.read, sizes), aside).SerializeToString())
-
-
-def _read_integer(file: IO[bytes]) -> int:
-    """Seven bits a byte, lowest first. The top bit of a byte says that another follows."""
-    value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise DecodeError(f"the number before byte {file.tell()} has no end")
-
-
-def _integer(value: int) -> bytes:
-    written = bytearray()
-    while value >= 0x80:
-        written.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*written, value])

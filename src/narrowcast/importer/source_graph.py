@@ -56,9 +56,8 @@ class SourceGraph:
             return self.original
         whole = copy.deepcopy(self.original)
         for tensor in every_tensor(whole):
-            if (contents := self.external.contents_aside(tensor)) is not None:
+            if (contents := self.external.take_back(tensor)) is not None:
                 tensor.raw_data = contents.tobytes()
-                del tensor.external_data[-1]
         return whole
 
     @cached_property

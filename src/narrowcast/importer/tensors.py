@@ -84,6 +84,20 @@ def byte_count(tensor: TensorProto) -> int:
     return -(-math.prod(tensor.dims) * bit_width(element_type(tensor.data_type)) // 8)
 
 
+def weight_bytes(model: onnx.ModelProto) -> int:
+    return sum(map(byte_count, every_tensor(model)))
+
+
+def store_raw(tensor: TensorProto) -> None:
+    """Turn a tensor's list of numbers, if it has one, into bytes."""
+    for name in ("float_data", "double_data", "int32_data", "int64_data", "uint64_data"):
+        if getattr(tensor, name):
+            tensor.raw_data = onnx.numpy_helper.from_array(
+                onnx.numpy_helper.to_array(tensor)
+            ).raw_data
+            tensor.ClearField(name)
+
+
 def _from_file(contents: Data, tensor: TensorProto, dtype: DType) -> Data:
     """A view of the file, unless several elements share a byte."""
     if bit_width(dtype) < 8:
