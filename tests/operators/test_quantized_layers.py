@@ -41,7 +41,6 @@ def calls_on(dtype):
     by_column = abs(normal(5)) / 900, codes(dtype, 5) // 8
     return [
         call("QLinearAdd", image, *given, row, *other, *result),
-        call("QLinearSigmoid", image, given[0], None, result[0]),
         call("QLinearMul", row, *given, image, *other, *result),
         call("QLinearSigmoid", image, *given, *shares),
         call("QLinearLeakyRelu", image, *other, *result, alpha=0.3),
@@ -89,6 +88,13 @@ def test_one_node(call, device):
     else:
         apart = abs(actual.astype(int) - expected)
         assert apart.max() <= 1 and apart.mean() < 0.02
+
+
+def test_an_absent_zero_point_is_zero():
+    """onnxruntime's schema allows this, and onnxruntime does not."""
+    x = np.uint8([0, 7, 200])
+    (total,) = call("QLinearAdd", x, F32(0.5), None, x, F32(1), None, F32(1.5)).run()
+    np.testing.assert_array_equal(total, x, strict=True)
 
 
 def recurrent():
