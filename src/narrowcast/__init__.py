@@ -3,7 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from narrowcast.cli import guard_start as _guard_start
 from narrowcast.float_mode import default_mode, in_default_mode
+
+_guard_start()
 
 with default_mode():  # Modules compute constants as they load.
     from narrowcast.api.array import Array

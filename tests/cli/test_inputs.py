@@ -76,6 +76,7 @@ WAYS = {
     "Fortran": lambda: [put("a.npz", x=np.asfortranarray(X.astype(">f8")), ids=IDS)],
     "safetensors": lambda: [put("a.safetensors", x=X, ids=IDS, extra=np.ones(3, np.complex64))],
     "json": lambda: [put("a.JSON", "\ufeff" + json.dumps(SAMPLE | {"ids": [2.0, 0], "a": None}))],
+    "json lines": lambda: [put("a.jsonl", json.dumps(SAMPLE))],
     "quoted": lambda: [put("a.json", {"x": X.astype(str).tolist(), "ids": ["2", "0"]})],
     "a file for each": lambda: [put("ids.json", IDS.tolist()), put("x.npy", X)],
     "named tensors": lambda: [put("a.pb", ids=IDS), put("input_1.pb", x=X)],
@@ -97,6 +98,34 @@ def test_the_layout_of_onnx_test_data(capsys):
         put(f"test_data_set_{number}/output_0.pb", x=X[IDS])
     assert [each["x"][1][0] for each in read(PAIR, ".")] == [2, 4, 20]
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("start", "end"), [("", "\n"), ("\ufeff", "\r\n"), ("\n", " \n\n")])
+def test_a_sample_on_each_line(start, end):
+    samples = [SAMPLE | {"ids": [at]} for at in range(3)]
+    lines = (json.dumps(x | {"text": "a\u2028b"}, ensure_ascii=False) + end for x in samples)
+    assert read(PAIR, put("in/a.jsonl", start + "".join(lines))) == read(PAIR, "in") == samples
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ('{"x": [[1, 2]]}\n\n{"x": [[1,\n', "line 3 is not strict JSON.*: column 11"),
+        ('{"x": [[1, 2]]}\n[[1, 2]]', "line 2: expected an object"),
+        ('\n{"x": [[1, null]]}', "line 2: input 'x': expected numbers"),
+        ('{"x": [[1, 2]]}'.encode("utf-16"), "expected JSON Lines in UTF-8"),
+        ("\n", "at least one sample"),
+    ],
+)
+def test_a_line_that_is_no_sample(contents, message):
+    with pytest.raises(nc.Error, match=rf"a\.jsonl.*{message}"):
+        read(SINGLE, put("a.jsonl", contents))
+
+
+def test_data_of_another_kind_is_not_skipped_silently(capsys):
+    put("in/a.npz", x=X), put("in/b.jsonl.gz", b""), put("in/c.pt", b"")
+    assert len(read(SINGLE, "in")) == 1
+    assert capsys.readouterr().err.count("is of a kind that cannot be read; skipped") == 2
 
 
 def test_a_file_for_each_sample_among_strays(capsys):

@@ -1,22 +1,24 @@
 """The commands, as one Typer application."""
 
 import logging
-import sys
+import traceback
 from typing import Annotated
 
 import typer
 
 from narrowcast import __version__
+from narrowcast.cli import FAILED
 from narrowcast.cli.compile import compile
 from narrowcast.cli.convert import convert
 from narrowcast.cli.formats import formats
 from narrowcast.cli.perf import perf
 from narrowcast.cli.run import run
+from narrowcast.cli.streams import guarded_errors, guarded_output
 from narrowcast.cli.sweep import sweep
 from narrowcast.cli.terminal import say
 from narrowcast.cli.verify import verify
 from narrowcast.errors import Error
-from narrowcast.float_mode import in_default_mode
+from narrowcast.float_mode import default_mode
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (verify, convert, sweep, run, perf, compile):
@@ -39,12 +41,21 @@ def _options(
     """Run ONNX models in bfloat16, or any other float format, with exactly the right bits."""
 
 
-@in_default_mode
-def dispatch(arguments: list[str] | None) -> None:
+def dispatch(arguments: list[str] | None) -> int:
+    """Run a command, and return its exit status."""
     # Dask logs a traceback when it loses its scheduler, beside the error that it raises.
     logging.getLogger("distributed.client").disabled = True
-    try:
-        app(arguments, prog_name="narrowcast")
-    except (Error, MemoryError) as error:
-        say(f"error: {str(error) or 'out of memory'}")
-        sys.exit(2)
+    with guarded_errors():
+        try:
+            with guarded_output(), default_mode():
+                app(arguments, prog_name="narrowcast")
+        except SystemExit as ending:
+            # Only a command's own `Exit` is a verdict. Typer also exits with 1 when it gives up.
+            is_meant = isinstance(ending.__context__, typer.Exit)
+            return int(ending.code or 0) if is_meant else FAILED
+        except (Error, MemoryError) as error:
+            say(f"error: {str(error) or 'out of memory'}")
+        except Exception:
+            traceback.print_exc()
+            say("error: this is a bug in narrowcast; the traceback above says where")
+    return FAILED

@@ -4,6 +4,7 @@ Invariant: no pickle is loaded, and no array is allocated before the file is kno
 Arrays are read on request, since those that a model does not want may be anything.
 """
 
+import io
 import json
 import math
 import os
@@ -54,6 +55,14 @@ def open_inputs(path: Path) -> AbstractContextManager[Contents]:
 
 def holds_inputs(path: Path) -> bool:
     return path.suffix.lower() in _OPENERS
+
+
+def holds_data(path: Path) -> bool:
+    """Whether it is of a kind in which people keep samples, even one that cannot be read."""
+    return holds_inputs(path) or path.suffix.lower() in _UNREAD.split()
+
+
+_UNREAD = ".arrow .csv .gz .h5 .hdf5 .mat .parquet .pickle .pkl .pt .pth .tsv .xz .zip .zst"
 
 
 # NumPy reads a header as a Python literal, and lets these escape.
@@ -154,7 +163,7 @@ def _open_pb(path: Path) -> Iterator[Contents]:
 def _open_json(path: Path) -> Iterator[Contents]:
     with reading(path) as file:
         try:
-            content = json.load(file, object_pairs_hook=_unique, parse_float=_finite)
+            content = _parsed(file.read())
         except json.JSONDecodeError as error:
             line = reprlib.repr(error.doc.split("\n")[error.lineno - 1].strip())
             raise ValueError(f"it is not strict JSON, at {line}: {error}") from None
@@ -162,19 +171,50 @@ def _open_json(path: Path) -> Iterator[Contents]:
         if not samples:
             raise ValueError("expected at least one sample; got an empty list")
         if all(isinstance(sample, dict) for sample in samples):
-            yield [
-                {name: partial(_json_array, name, x) for name, x in sample.items()}
-                for sample in samples
-            ]
+            yield list(map(_json_sample, samples))
         else:
-            yield Lone(partial(_json_array, path.stem, content))
+            yield Lone(partial(_json_array, f"input {path.stem!r}", content))
 
 
-def _json_array(name: str, values: Any, dtype: DType) -> Any:
+@contextmanager
+def _open_json_lines(path: Path) -> Iterator[Contents]:
+    with reading(path) as file, io.TextIOWrapper(file, "utf-8-sig") as lines:
+        try:
+            samples = [_json_line(*each) for each in enumerate(lines, start=1) if each[1].strip()]
+        except UnicodeDecodeError as error:
+            raise ValueError(f"expected JSON Lines in UTF-8: {error}") from None
+        if not samples:
+            raise ValueError("expected at least one sample; got no lines")
+        yield samples
+
+
+def _json_line(number: int, line: str) -> dict[str, Reader]:
+    try:
+        if not isinstance(sample := _parsed(line.rstrip("\n")), dict):
+            raise ValueError(f"expected an object of inputs; got {reprlib.repr(sample)}")
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"line {number} is not strict JSON, at {reprlib.repr(line.strip())}: "
+            f"{error.msg}: column {error.colno}"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"line {number}: {error}") from None
+    return _json_sample(sample, f"line {number}: ")
+
+
+def _parsed(text: str | bytes) -> Any:
+    return json.loads(text, object_pairs_hook=_unique, parse_float=_finite)
+
+
+def _json_sample(sample: dict[str, Any], where: str = "") -> dict[str, Reader]:
+    return {name: partial(_json_array, f"{where}input {name!r}", x) for name, x in sample.items()}
+
+
+def _json_array(what: str, values: Any, dtype: DType) -> Any:
     try:
         return _numbers(values, dtype)
     except (ValueError, OverflowError) as error:
-        raise ValueError(f"input {name!r}: {error}") from None
+        raise ValueError(f"{what}: {error}") from None
 
 
 def _numbers(values: Any, dtype: DType) -> Any:
@@ -211,5 +251,7 @@ _OPENERS = {
     ".npy": _open_npy,
     ".safetensors": _open_safetensors,
     ".json": _open_json,
+    ".jsonl": _open_json_lines,
+    ".ndjson": _open_json_lines,
     ".pb": _open_pb,
 }

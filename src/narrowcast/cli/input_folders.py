@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from narrowcast.api.model import Model
-from narrowcast.cli.input_files import Lone, holds_inputs, open_inputs
+from narrowcast.cli.input_files import Lone, holds_data, holds_inputs, open_inputs
 from narrowcast.errors import ArgumentError, FileError, MissingFileError
 from narrowcast.formats import DType
 
@@ -32,7 +32,7 @@ def files_under(path: Path) -> Iterator[list[Path]]:
             seen.add(folder.resolve())
             entries = sorted(filter(_is_visible, folder.iterdir()), key=_natural)
             pending += [entry for entry in reversed(entries) if entry.is_dir()]
-            yield [entry for entry in entries if holds_inputs(entry) and not entry.is_dir()]
+            yield [entry for entry in entries if holds_data(entry) and not entry.is_dir()]
     except OSError as error:
         raise FileError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -48,11 +48,11 @@ def _natural(path: Path) -> list[Any]:
 
 
 class Finder:
-    def __init__(self, model: Model, skipped: Callable[[Path], None]) -> None:
-        """`skipped` is told of each file that has arrays, but none that the model wants."""
+    def __init__(self, model: Model, note: Callable[[str], None]) -> None:
+        """`note` is told of each file in a folder that has data, and gives no sample."""
         declared = model.source.inputs | model.source.optional_inputs
         self._types: dict[str, DType] = {name: each.dtype for name, each in declared.items()}
-        self._required, self._skipped = list(model.source.inputs), skipped
+        self._required, self._note = list(model.source.inputs), note
 
     def samples(self, paths: Sequence[Path]) -> Iterator[Found]:
         if absent := [path for path in paths if not os.path.exists(path)]:
@@ -68,6 +68,9 @@ class Finder:
     def _in_files(self, paths: list[Path], strays: bool) -> Iterator[Found]:
         lone: list[tuple[Path, str]] = []
         for path in paths:
+            if strays and not holds_inputs(path):
+                self._note(f"{path} is of a kind that cannot be read; skipped")
+                continue
             with open_inputs(path) as contents:
                 if isinstance(contents, Lone):
                     lone.append((path, contents.name))
@@ -111,6 +114,9 @@ class Finder:
         if chosen:
             feeds = {name: self._read(path, name) for name, path in chosen.items()}
             yield Found(", ".join(map(str, chosen.values())), feeds)
+
+    def _skipped(self, path: Path) -> None:
+        self._note(f"{path} has no input of the model; skipped")
 
     def _are_samples(self, paths: list[Path], names: list[str | None], strays: bool) -> bool:
         """Beside x.npy in a folder, labels.npy is no second sample of the input x."""

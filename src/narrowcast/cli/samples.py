@@ -26,7 +26,7 @@ def read_samples(paths: Sequence[Path] | None, model: Model) -> Iterator[Sample]
     if not paths:
         yield random_sample(model)
         return
-    finder = Finder(model, lambda path: say(f"note: {path} has no input of the model; skipped"))
+    finder = Finder(model, lambda note: say(f"note: {note}"))
     for where, feeds in finder.samples(paths):
         try:
             yield conform_feeds(model.source, feeds)
