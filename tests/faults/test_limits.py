@@ -253,6 +253,14 @@ def test_a_proto_nested_past_pythons_stack():
         nc.onnx.load(branches(2000))
 
 
+def test_functions_whose_nodes_would_not_fit(monkeypatch):
+    monkeypatch.setattr(limits, "free_memory", lambda: 2**20)
+    proto = doubling(3)
+    proto.graph.node[0].name = "n" * 2**20
+    with pytest.raises(nc.Error, match=f"the functions' nodes.*{MEMORY}"):
+        nc.onnx.load(proto)
+
+
 def test_a_graph_of_too_many_nodes():
     small = model_of([node("Neg", "x", "y")], X).SerializeToString()
     more = onnx.ModelProto(graph=onnx.GraphProto(node=[onnx.NodeProto()] * 1000))

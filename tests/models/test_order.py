@@ -3,6 +3,8 @@
 import random
 
 import numpy as np
+import onnx
+import other_tools
 import pytest
 from onnx_models import graph_of, model_of, node
 
@@ -31,6 +33,19 @@ def test_any_order_of_a_graph_and_its_subgraphs(seed):
     assert model(FEEDS)["y"].tolist() == [-3, 10]
     assert model.source.bare.graph.node[-1].op_type == "If"
     assert model.source.whole_proto() == proto
+
+
+@pytest.mark.parametrize(
+    "options", [{"keep_io_types": True}, {"op_block_list": ["Exp"]}, {"node_block_list": ["n"]}]
+)
+def test_what_the_float16_tool_writes(options, tmp_path):
+    proto = model_of([node("Neg", "x", "n"), node("Exp", "n", "e"), node("Abs", "e", "y")], X)
+    proto.graph.output[0].type.CopyFrom(proto.graph.input[0].type)
+    onnx.save(proto, path := tmp_path / "model.onnx")
+    other_tools.to_float16(**options)(path, path, FEEDS)
+    with pytest.raises(onnx.checker.ValidationError, match="topologically sorted"):
+        onnx.checker.check_model(path)
+    np.testing.assert_allclose(nc.onnx.load(path)(FEEDS)["y"], np.exp(-FEEDS["x"]), 2**-11)
 
 
 def test_a_long_chain_backward():

@@ -36,11 +36,13 @@ def softmax(*inputs, opset, axis):
 def calls_on(dtype):
     given, other, result = (F32(0.031), dtype(5)), (F32(0.017), dtype(90)), (F32(0.043), dtype(70))
     image, shares = codes(dtype, 2, 3, 7, 6), (F32(1 / 256), dtype(np.iinfo(dtype).min))
+    halved = F32(2 / 255), dtype(3)  # Every sum with an odd code of half this scale is a tie.
     row, window = codes(dtype, 6), {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1]}
     a, b, c = codes(dtype, 4, 9), codes(dtype, 5, 9), codes(np.int16, 5).astype(np.int32)
     by_column = abs(normal(5)) / 900, codes(dtype, 5) // 8
     return [
         call("QLinearAdd", image, *given, row, *other, *result),
+        call("QLinearAdd", image, *halved, np.array(1, dtype), F32(1 / 255), dtype(0), *halved),
         call("QLinearMul", row, *given, image, *other, *result),
         call("QLinearSigmoid", image, *given, *shares),
         call("QLinearLeakyRelu", image, *other, *result, alpha=0.3),

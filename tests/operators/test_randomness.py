@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
-from onnx_models import model_of, node
+from onnx_models import model_of, node, relative_error
+from real_samples import VOICE, speech
 from single_nodes import Call, assert_like_onnxruntime, each, floats
+from written_models import narrowing_for
 
 import narrowcast as nc
+from narrowcast.analysis.writer import write
 from narrowcast.api.draws import same_draws
 
 COUNT = 20_000
@@ -62,6 +65,16 @@ def test_narrowing_keeps_the_stream():
     call = Call("RandomNormalLike", 7, ONES)
     with same_draws(0):
         np.testing.assert_allclose(call.run(fmt="bf16")[0], call.run()[0], rtol=2**-8)
+
+
+@pytest.mark.slow
+def test_a_converted_voice_draws_what_its_original_draws(tmp_path):
+    voice, feeds = nc.onnx.load(f"hf://rhasspy/piper-voices/{VOICE}"), speech("hello")
+    write(voice, narrowing_for(voice, "f16")).save(tmp_path / "voice.onnx")
+    with same_draws(3):
+        wide, narrow = (x(feeds)["output"] for x in (voice, nc.onnx.load(tmp_path / "voice.onnx")))
+    assert relative_error(narrow, wide) < 0.1
+    assert not np.array_equal(np.asarray(voice(feeds)["output"]), np.asarray(wide))
 
 
 def test_the_mask_of_dropout_tells_what_was_kept():

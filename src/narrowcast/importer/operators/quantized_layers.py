@@ -6,7 +6,7 @@ integers exactly, and an activation that onnxruntime quantizes on the way is qua
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from narrowcast.errors import ArgumentError
@@ -44,37 +44,58 @@ operator("QuantizeLinear", domain=MICROSOFT, since=1)(quantize)
 operator("DequantizeLinear", domain=MICROSOFT, since=1)(dequantize)
 
 
+def _scale(scale: Tracer | None) -> Tracer:
+    if scale is None:  # What follows an optional input has a default too.
+        raise ArgumentError("expected a scale for each operand and for the result; got none")
+    return widen(scalar_parameter(scale))
+
+
 def _values(codes: Tracer | None, scale: Tracer | None, zero_point: Tracer | None) -> Tracer:
-    if codes is None or scale is None:  # What follows an optional input has a default too.
-        raise ArgumentError("expected codes and a scale for each operand; got none")
-    return dequantize(codes, widen(scalar_parameter(scale)), zero_point)
+    if codes is None:
+        raise ArgumentError("expected codes for each operand; got none")
+    return dequantize(codes, _scale(scale), zero_point)
 
 
 def _codes(values: Tracer, scale: Tracer | None, zero_point: Tracer | None, dtype: DType) -> Tracer:
-    if scale is None:
-        raise ArgumentError("expected a scale for the result; got none")
     offset = None if zero_point is None else scalar_parameter(zero_point)
-    return codes_of(values / widen(scalar_parameter(scale)), offset, dtype)
+    return codes_of(values / _scale(scale), offset, dtype)
 
 
-def _binary(name: str, function: Callable[[Tracer, Tracer], Tracer]) -> None:
-    @operator(name, domain=MICROSOFT, since=1)
-    def combine(
-        a: Tracer,
-        a_scale: Tracer,
-        a_zero_point: Tracer | None = None,
-        b: Tracer | None = None,
-        b_scale: Tracer | None = None,
-        b_zero_point: Tracer | None = None,
-        scale: Tracer | None = None,
-        zero_point: Tracer | None = None,
-    ) -> Tracer:
-        result = function(_values(a, a_scale, a_zero_point), _values(b, b_scale, b_zero_point))
-        return _codes(result, scale, zero_point, a.dtype)
+@operator("QLinearAdd", domain=MICROSOFT, since=1)
+def quantized_add(
+    a: Tracer,
+    a_scale: Tracer,
+    a_zero_point: Tracer | None = None,
+    b: Tracer | None = None,
+    b_scale: Tracer | None = None,
+    b_zero_point: Tracer | None = None,
+    scale: Tracer | None = None,
+    zero_point: Tracer | None = None,
+) -> Tracer:
+    """As onnxruntime does, it adds in the result's steps, and rounds after the zero point.
+
+    Where one scale is twice another, as in a GELU, every sum is a tie, and this keeps it exact.
+    """
+    steps = _values(a, _scale(a_scale) / _scale(scale), a_zero_point)
+    steps = steps + _values(b, _scale(b_scale) / _scale(scale), b_zero_point)
+    if zero_point is not None:
+        steps = steps + convert(scalar_parameter(zero_point), steps.dtype)
+    return codes_of(steps, None, a.dtype)
 
 
-_binary("QLinearAdd", lambda a, b: a + b)
-_binary("QLinearMul", lambda a, b: a * b)
+@operator("QLinearMul", domain=MICROSOFT, since=1)
+def quantized_multiply(
+    a: Tracer,
+    a_scale: Tracer,
+    a_zero_point: Tracer | None = None,
+    b: Tracer | None = None,
+    b_scale: Tracer | None = None,
+    b_zero_point: Tracer | None = None,
+    scale: Tracer | None = None,
+    zero_point: Tracer | None = None,
+) -> Tracer:
+    product = _values(a, a_scale, a_zero_point) * _values(b, b_scale, b_zero_point)
+    return _codes(product, scale, zero_point, a.dtype)
 
 
 @operator("QLinearSigmoid", domain=MICROSOFT, since=1)
@@ -194,7 +215,7 @@ def quantized_gemm(
 ) -> Tracer:
     """`c` is in the units of the integer product. Without a zero point the result is a float."""
     total = matmul_integer(a.T if transA else a, b.T if transB else b, a_zero_point, b_zero_point)
-    unit = widen(scalar_parameter(a_scale)) * widen(b_scale) * alpha
+    unit = _scale(a_scale) * widen(b_scale) * alpha
     values = convert(total if c is None else total + c, unit.dtype) * unit
     if zero_point is None:
         return convert(values, a_scale.dtype)
