@@ -24,6 +24,9 @@ class OperandTypeError(Error, TypeError):
 class IndexRangeError(Error, IndexError):
     """An index or an axis is out of range."""
 
+    source: object = None
+    """The operation that met it, if a program was running."""
+
 
 class IntegerRangeError(Error, OverflowError):
     """A Python integer does not fit the integer type that it meets."""

@@ -64,7 +64,7 @@ def test_a_number_passed_in_that_rounds_to_zero():
 
 
 def test_an_angle_that_is_too_coarse():
-    report = nc.verify(rotary, np.arange(2000, dtype=np.float32), "f16")
+    report = nc.verify(rotary, np.arange(2000, dtype=np.float32), "f16", metric="l2")
     assert report.error == pytest.approx(0.064, abs=0.001)
     assert causes(report) == [("multiply", "precision")]
     assert (report.findings[0].value, report.findings[0].limit) == (1999, 1)
@@ -282,3 +282,81 @@ def test_names_stay_text():
     report = nc.verify(norm_model("f4", "[b]\x1b[31m\n"), {"x": LARGE}, "f16")
     assert r"1. overflow: Mul at [b]\x1b[31m\n" in str(report)
     assert report.findings[0].node == "[b]\x1b[31m\n"
+
+
+def test_a_limit_that_rounds_to_a_pole():
+    def loss(p):
+        limited = np.minimum(p, 1 - 1e-6)
+        return np.log1p(-limited)
+
+    report = nc.verify(loss, np.float32([1, 0.5]), "bf16")
+    (finding,) = report.findings
+    assert (finding.op, finding.kind, finding.limit) == ("minimum", "constant", 1)
+    assert "0.999999 rounds to 1" in finding.message
+    assert nc.verify(loss, np.float32([1, 0.5]), "bf16", keep=finding.keep).passed
+
+
+def stalling(t):
+    return nc.while_loop(lambda t: t < 10, lambda t: t + 0.01, t)
+
+
+def test_a_loop_that_stalls_is_stopped():
+    report = nc.verify(stalling, np.float32(0), "bf16")
+    assert (report.error, causes(report)) == (None, [("add", "precision")])
+    assert str(report).startswith("FAIL in bfloat16: a loop that does not end")
+    assert nc.verify(stalling, np.float32(0), "bf16", keep=report.keep).passed
+    assert causes(nc.verify(stalling, bfloat16(0))) == [("add", "precision")]
+    verdicts = nc.sweep(stalling, np.float32(0), ["bf16", "e8m20"])
+    assert [each.passed for each in verdicts.values()] == [False, True]
+
+
+@pytest.mark.parametrize("grows", [False, True], ids=["compiled", "unrolled"])
+def test_a_loop_that_stalls_in_a_model_is_repaired(grows):
+    nodes = [node("Add", "t step", "later"), node("Less", "later end", "again")]
+    nodes += [
+        node("Concat", "list list_end", "longer", axis=0)
+        if grows
+        else node("Identity", "list", "longer")
+    ]
+    inputs = {"trip": ("i8", []), "go": ("bool", []), "t": ("f4", []), "list": ("i8", None)}
+    body = graph_of(nodes, inputs, ["again", "later", "longer"])
+    loop = helper.make_node("Loop", ["", "yes", "x", "list_end"], ["y", "z"], body=body)
+    weights = {"step": np.float32(0.9), "end": np.float32(264), "yes": True, "list_end": [0]}
+    model = nc.onnx.load(model_of([loop], {"x": ("f4", [])}, weights=weights))
+    assert causes(nc.verify(model, {"x": 256.0}, "bf16")) == [("Add", "precision")]
+    assert nc.convert(model, {"x": 256.0}, "bf16").model({"x": 256.0})["y"].item() > 263
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_only_the_guilty_are_named_and_their_remedy_works(seed):
+    """Faults of three kinds hide among many sound nodes, and overflows that do no harm."""
+    generator = np.random.default_rng(seed)
+    faults = dict(zip(generator.choice(40, 3, replace=False), "abc", strict=True))
+    nodes = []
+    for at in range(40):
+        x, u, v, y = f"x{at}", f"u{at}", f"v{at}", f"x{at + 1}"
+        nodes += {
+            "a": [node("Mul", f"{x} huge", u), node("Div", f"{u} huge", y)],
+            "b": [node("Add", f"{x} offset", u), node("Sub", f"{u} offset", y)],
+            "c": [node("Mul", f"{x} tiny", u), node("Div", f"{u} tiny", y)],
+            None: [node("Mul", f"{x} huge", u), node("Tanh", u, v), node("Mul", f"{x} {v}", y)],
+        }[faults.get(at)]
+    weights = {"huge": np.float32(2**15), "offset": np.float32(2000), "tiny": np.float32(2**-24)}
+    model = nc.onnx.load(model_of(nodes, {"x0": ("f4", [64])}, ["x40"], weights))
+    sample = {"x0": generator.uniform(1, 3, 64)}
+    report = nc.verify(model, sample, "f16")
+    assert {each.node for each in report.findings} == {f"u{at}" for at in faults}
+    assert set(report.keep) == {name for at in faults for name in (f"u{at}", f"x{at + 1}")}
+    assert nc.verify(model, sample, "f16", keep=report.keep).passed
+
+
+def test_samples_that_fail_for_different_reasons():
+    def both(x, y):
+        square = x * x
+        shifted = y + 2000
+        return np.sqrt(square), shifted - 2000
+
+    samples = [(np.float32([888]), np.float32([5])), (np.float32([1]), np.float32([0.4]))]
+    report = nc.verify(both, samples, "f16")
+    assert causes(report) == [("multiply", "overflow"), ("add", "precision")]
+    assert nc.verify(both, samples, "f16", keep=report.keep).passed

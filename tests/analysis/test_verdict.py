@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 from onnx_models import model_of, node, relative_error
 
 import narrowcast as nc
-from narrowcast.analysis.metrics import looks_like_logits
+from narrowcast.analysis.measure.logits import may_be_logits
 
 X, Y = np.random.default_rng(0).normal(size=(2, 20, 30)).astype(np.float32)
 
@@ -27,7 +27,7 @@ def rounded(*arrays):
 def test_the_error_is_the_largest_over_samples():
     samples = [(X, Y), (Y, X)]
     errors = [relative_error(chain(*rounded(x, y)), chain(x, y)) for x, y in samples]
-    report = nc.verify(chain, iter(samples), "bf16")
+    report = nc.verify(chain, iter(samples), "bf16", metric="l2")
     assert report.error == pytest.approx(max(errors))
     assert (report.passed, report.tolerance, report.samples) == (True, 0.05, 2)
     assert (report.findings, report.notes) == ([], [])
@@ -47,7 +47,7 @@ def test_largest_error_cosine_and_top1():
 
 def test_hidden_states_are_not_logits():
     shapes = [(1, 1000), (2, 9, 50257), (2, 384), (2, 9, 384), (5,), (4, 1)]
-    assert [looks_like_logits("y", shape) for shape in shapes] == [True] * 2 + [False] * 4
+    assert [may_be_logits("y", np.full(shape, 2.0)) for shape in shapes] == [True] * 2 + [False] * 4
 
 
 def test_other_types_count_changed_elements():
@@ -99,7 +99,8 @@ def test_ranges_cover_every_sample():
     "options", [{}, {"accumulate": "bf16"}, {"operands": "e4m3fn"}, {"operands": "mxfp4"}]
 )
 def test_one_operation_at_a_time_gives_the_error_of_the_fused_program(options):
-    report = nc.verify(lambda x: np.tanh(x @ Y.T * 0.1).T + 1, X, "bf16", tolerance=1, **options)
+    options = options | {"tolerance": 1, "metric": "l2"}
+    report = nc.verify(lambda x: np.tanh(x @ Y.T * 0.1).T + 1, X, "bf16", **options)
     assert report.operations[-1].total_error == pytest.approx(report.error, rel=1e-9)
 
 

@@ -66,8 +66,13 @@ def test_the_page_never_replaces_an_input(verify, name):
     assert Path(name).read_bytes() == before
 
 
-def test_progress_is_only_for_a_terminal(verify):
-    assert verify("model.onnx --format f16")[2] == ""
+def test_a_log_gets_each_kind_of_step_once(verify):
+    lines = verify("model.onnx --format f16 --tolerance 1e-4 --inputs in.json")[2].splitlines()
+    assert lines[0] == "measuring sample 1 of 2"
+    assert {line.split()[0] for line in lines} == {"measuring", "trying", "estimating"}
+
+
+def test_a_terminal_gets_a_status_line(verify):
     reader, terminal = pty.openpty()
     command = [sys.executable, "-m", "narrowcast", "verify", "model.onnx", "--format", "f16"]
     environment = os.environ | {"TERM": "xterm"}

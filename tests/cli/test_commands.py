@@ -180,5 +180,5 @@ def test_the_main_job():
         [sys.executable, "-m", "narrowcast", *arguments], capture_output=True, text=True
     )
     assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.startswith("PASS in bfloat16: error 0.01")
-    assert " ms in bfloat16, " in finished.stdout
+    assert finished.stdout.startswith("PASS in bfloat16: error 0.02")
+    assert " ms narrow, " in finished.stdout

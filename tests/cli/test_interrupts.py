@@ -71,4 +71,6 @@ def test_during_a_write(verb, monkeypatch, capsys):
     monkeypatch.setattr(os, "fsync", lambda _: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(SystemExit, match="130"):
         main(f"{verb} out.npz m.onnx --inputs x.npy --format f16".split())
-    assert (contents(), capsys.readouterr().err) == (before, "")
+    said = capsys.readouterr().err.splitlines()
+    assert contents() == before
+    assert {line.split()[0] for line in said} <= {"measuring", "trying", "converting,", "checking"}

@@ -8,7 +8,7 @@ from onnx_models import graph_of, model_of, node, program_count, relative_error
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.analysis.subject import Subject
+from narrowcast.analysis.run.subject import Subject
 from narrowcast.api import programs
 from narrowcast.api.draws import same_draws
 from narrowcast.api.feeds import conform_feeds

@@ -43,7 +43,8 @@ def error_on(sample, conversion, proto):
 @pytest.mark.parametrize("fmt", ["f16", "bf16"])
 def test_a_sound_model_keeps_nothing(fmt):
     sample = {"x0": normal(4, 32)}
-    conversion = converted(layers(), sample, fmt)
+    assert converted(layers(), sample, fmt).kept == {}
+    conversion = converted(layers(), sample, fmt, metric="l2")
     assert conversion.kept == {}
     assert conversion.wide_product_work == 0
     assert conversion.report.error == pytest.approx(error_on(sample, conversion, layers()), 0.01)
@@ -138,7 +139,7 @@ def test_a_fault_inside_a_branch():
     inputs = {"x": (F32, [1, 8]), "flag": (bool, [])}
     proto = with_head([choice, node("Div", "x size", "h")], inputs)
     conversion = converted(proto, {"x": 500 * normal(1, 8), "flag": True})
-    assert list(conversion.kept) == ["square", "root"]
+    assert kinds(conversion) == {"abs": "untested", "square": "overflow", "root": "overflow"}
 
 
 def test_an_integer_output():
@@ -251,8 +252,8 @@ def test_operands_are_calibrated_on_every_sample(operands):
 
 def test_operands_that_cost_too_much_leave_some_products_wide():
     sample = {"x0": normal(16, 32)}
-    plain = converted(layers(), sample, operands="e4m3fn").report.error
-    conversion = converted(layers(), sample, operands="e4m3fn", tolerance=plain)
+    plain = converted(layers(), sample, operands="e4m3fn", metric="l2").report.error
+    conversion = converted(layers(), sample, operands="e4m3fn", metric="l2", tolerance=plain)
     assert 0 < conversion.wide_product_work < 1
 
 
@@ -299,7 +300,7 @@ def test_a_large_table_is_not_left_wide_for_what_other_nodes_can_save():
     nodes += [node("Mul", f"t{at} factor", f"t{at + 1}") for at in range(8)]
     weights = {"table": normal(1000, 8), "bias": normal(8, seed=1), "factor": F32(1.25)}
     proto = model_of(nodes, {"ids": (np.int64, [100])}, ["t8"], weights)
-    conversion = converted(proto, {"ids": np.arange(100)}, "bf16", tolerance=0.0045)
+    conversion = converted(proto, {"ids": np.arange(100)}, "bf16", tolerance=0.0045, metric="l2")
     assert conversion.kept
     assert conversion.model.source.whole_proto().ByteSize() < 0.6 * proto.ByteSize()
 

@@ -43,7 +43,8 @@ def contents():
 
 def test_it_diagnoses_and_then_repairs(command):
     status, output, errors = command("-o out.onnx")
-    assert (status, errors) == (0, "")
+    assert (status, errors.splitlines()[-1]) == (0, "checking the new model on sample 1 of 1")
+    assert output.endswith(f"wrote out.onnx, {Path('out.onnx').stat().st_size} bytes\n")
     parts = ["before: FAIL", "overflow: Mul at [b]square\\x1b[31m", "keep 3 of 6", "after:  PASS"]
     assert sorted(parts, key=output.index) == parts
     assert "\x1b" not in output
@@ -51,7 +52,7 @@ def test_it_diagnoses_and_then_repairs(command):
 
 
 def test_json_has_the_error_of_the_file(command):
-    status, output, _ = command("-o out.onnx --json")
+    status, output, _ = command("-o out.onnx --json --metric l2")
     result = json.loads(output)
     assert (status, result["passed"], result["before"]["passed"]) == (0, True, False)
     assert [each["op"] for each in result["kept"]] == ["Mul", "ReduceMean", "Sqrt"]

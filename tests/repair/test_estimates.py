@@ -4,11 +4,11 @@ import pytest
 from faulty_models import layers, normal
 
 import narrowcast as nc
-from narrowcast.analysis.metrics import sample_error
-from narrowcast.analysis.repair.ranking import ranked
-from narrowcast.analysis.repair.search import Candidates, fewest
-from narrowcast.analysis.repair.sensitivity import Rounding, roundings
-from narrowcast.analysis.subject import Subject
+from narrowcast.analysis.examination import Examination, comparison_of, workbench
+from narrowcast.analysis.search.fewest import Search
+from narrowcast.analysis.search.ranking import ranked
+from narrowcast.analysis.search.sensitivity import Rounding
+from narrowcast.analysis.workers import silent
 from narrowcast.formats import BFLOAT16, as_format
 from narrowcast.passes.assign import Narrowing
 
@@ -17,10 +17,13 @@ from narrowcast.passes.assign import Narrowing
 @pytest.mark.parametrize("kept", [(), (0, 1, 2), (1, 2, 3, 4, 5), (0, 1, 2, 3, 4)])
 def test_the_estimate_is_near_the_measured_error(kept, operands):
     model, sample = nc.onnx.load(layers()), {"x0": normal(16, 32)}
-    found = roundings(Subject(model), sample, Narrowing(BFLOAT16, operands=operands))
+    comparison = comparison_of(model, Narrowing(BFLOAT16, operands=operands), "l2", None, None)
+    with workbench(comparison, sample, None, silent) as (samples, map_):
+        found = Examination(comparison, samples, 1, map_, silent).experiments([0]).roundings
     estimate = sum(each.cost for each in found if not each.operations <= set(kept)) ** 0.5
-    narrow = model.narrowed(Narrowing(BFLOAT16, operands=operands, kept_ids=frozenset(kept)))
-    assert estimate == pytest.approx(sample_error(narrow(sample), model(sample), None), rel=0.4)
+    names = [model.source.body.nodes[at].source.name for at in kept]
+    measured = nc.verify(model, sample, "bf16", metric="l2", keep=names, operands=operands).error
+    assert estimate == pytest.approx(measured, rel=0.4)
 
 
 def test_a_neighbour_that_cannot_be_wide_makes_an_operation_worthless():
@@ -31,13 +34,31 @@ def test_a_neighbour_that_cannot_be_wide_makes_an_operation_worthless():
     assert ranked(dict.fromkeys(range(4), 1), {9}, found)[0] == 0
 
 
-def test_the_search_needs_no_good_estimates():
-    needed, trials = {3, 150, 151}, set()
+def searched(error, target, estimates, can_refine=True):
+    trials = set()
 
-    def passes(kept):
+    def trial(kept):
         trials.add(frozenset(kept))
-        return needed <= kept
+        return error(kept)
 
-    candidates = Candidates(set(), dict.fromkeys(range(200), 1), {200: 1}, list)
-    assert fewest(set(), candidates, passes) == needed
-    assert len(trials) < 50
+    search = Search(trial, target, lambda: can_refine, lambda: estimates)
+    return search.fewest(set(), set(), dict.fromkeys(range(200), 1), {200: 1}), len(trials)
+
+
+def test_the_search_needs_no_good_estimates():
+    needed = {3, 150, 151}
+    kept, trials = searched(lambda kept: float(not needed <= kept), 0.5, [])
+    assert kept == needed
+    assert trials < 50
+
+
+def test_good_estimates_make_a_search_of_few_trials():
+    costs = [1e-4 * 0.97**at for at in range(200)]
+
+    def error(kept):
+        return sum(cost for at, cost in enumerate(costs) if at not in kept) ** 0.5
+
+    estimates = [Rounding(frozenset([at]), 7 * cost) for at, cost in enumerate(costs)]
+    kept, trials = searched(error, 0.02, estimates, can_refine=False)
+    assert error(kept) <= 0.02 < error(set(range(len(kept) - 4)))
+    assert trials == 2

@@ -6,28 +6,37 @@ Invariant: a `Measurement` depends on its sample alone, and not on those that ca
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from narrowcast.analysis.experiments import unrounded_outputs
-from narrowcast.analysis.metrics import Figures, Metric, sample_error
-from narrowcast.analysis.observations import Observations
-from narrowcast.analysis.statistics import extent
-from narrowcast.analysis.subject import Subject
-from narrowcast.analysis.survey import survey
+import numpy as np
+
+from narrowcast.analysis.diagnose.observations import Observations
+from narrowcast.analysis.diagnose.survey import survey
+from narrowcast.analysis.judge import Judge, Standard
+from narrowcast.analysis.measure import task_of
+from narrowcast.analysis.measure.agreement import Closeness
+from narrowcast.analysis.measure.metric import Case, Score, is_float, severity
+from narrowcast.analysis.run.contents import Contents, contents_of
+from narrowcast.analysis.run.steps import DERAILED, Stepper, derailment
+from narrowcast.analysis.run.subject import Subject, named
+from narrowcast.analysis.run.versions import NARROW, PROGRAMS_KEPT, RANGE
 from narrowcast.analysis.timing import best_seconds
-from narrowcast.analysis.versions import Versions
-from narrowcast.api.model import Model
+from narrowcast.api.programs import Programs
 from narrowcast.errors import ArgumentError
+from narrowcast.formats import FLOAT32, Format
 from narrowcast.passes.assign import WIDENING, Narrowing
-from narrowcast.trace import stored
+from narrowcast.trace.tree import unflatten
 
 Numbered = tuple[int, Any]
 """A sample, and its position from 1."""
 
 
 class Measurement(NamedTuple):
-    error: float | None
-    outputs: dict[str, Figures]
+    score: Score
+    task: tuple[str, Score] | None
+    """The metric that the outputs look made for, and its score, unless that is the chosen one."""
+    closeness: dict[str, Closeness]
+    contents: Contents
     notes: list[str]
     seconds: list[float]
     """Wide and narrow, for the first sample only."""
@@ -40,67 +49,127 @@ class Comparison:
 
     subject: Subject
     narrowing: Narrowing | None
-    """None if the program is narrow already."""
-    metric: Metric | None
-    surveys: bool = False
-    """Whether each operation is measured too, and not only the outputs."""
-    stand_in: Model | None = None
-    """Gives the narrow outputs in place of the simulation: a file written from it, say."""
+    """None if the program is judged as it is."""
+    judge: Judge
+    reference: Subject | None = None
+    """What it is compared with, in place of its widened self."""
+    surveys: Literal["errors", "ranges"] | None = "errors"
+    """What is measured of each operation, beside the outputs."""
 
     @cached_property
-    def versions(self) -> Versions:
-        return Versions(self.narrowing)
-
-    @cached_property
-    def _wide(self) -> Subject:
-        return self.subject if self.narrowing else self.subject.narrowed(WIDENING)
+    def _programs(self) -> Programs:
+        return Programs(capacity=PROGRAMS_KEPT)
 
     @cached_property
     def _narrow(self) -> Subject:
-        if self.stand_in:
-            return Subject(self.stand_in)
         return self.subject.narrowed(self.narrowing) if self.narrowing else self.subject
+
+    @cached_property
+    def _widened(self) -> Subject:
+        return self.subject.narrowed(WIDENING)
+
+    def stepper(self, sample: Any) -> Stepper:
+        return Stepper(self.subject.bound(sample), self.narrowing, self._programs)
+
+    def own_standard(self, sample: Any, stepper: Stepper, contents: Contents) -> Standard:
+        """A narrow program is widened step by step, so that no output or split rounds a value."""
+        wide = stepper.outputs({}) if contents.formats else self.subject(sample)
+        return self.judge.standard(
+            wide, stepper, sample, self.subject.feeds(sample), [*named(wide)]
+        )
+
+    def standard(self, sample: Any, stepper: Stepper, contents: Contents) -> Standard:
+        if self.reference is None:
+            return self.own_standard(sample, stepper, contents)
+        theirs = Stepper(self.reference.bound(sample), None, self._programs)
+        is_narrow = contents_of(theirs).formats
+        wide = theirs.outputs({}) if is_narrow else self.reference(sample)
+        own = named(unflatten(range(2**63 - 1), stepper.bound.structure))
+        return self.judge.standard(wide, theirs, sample, self.subject.feeds(sample), list(own))
 
     def __call__(self, numbered: Numbered) -> Measurement:
         number, sample = numbered
-        runs = self._wide, self._narrow
-        error, outputs, notes = self._outputs(number, sample)
-        seconds = [best_seconds(partial(run, sample)) for run in runs if number == 1]
-        seen = survey(self.versions, self.subject.bound(sample)) if self.surveys else Observations()
-        return Measurement(error, outputs, notes, seconds, seen)
-
-    def reference(self, sample: Any) -> Any:
-        """Widening keeps the outputs' types, which must not excuse an output that overflows."""
-        outputs = self._wide(sample)
-        if self.narrowing or not any(_unmeasured(self.subject.named(outputs)).values()):
-            return outputs
-        return unrounded_outputs(self.versions, self.subject.bound(sample), outputs)
+        stepper = self.stepper(sample)
+        contents = contents_of(stepper)
+        if not (self.narrowing or self.reference or contents.formats):
+            raise ArgumentError(_nothing_to_judge(contents))
+        measurement = self._outputs(number, sample, stepper, contents)
+        if number == 1:
+            wide = self.reference or (self._widened if contents.formats else self.subject)
+            runs = [wide] if measurement.score.failure else [wide, self._narrow]
+            measurement.seconds.extend(best_seconds(partial(run, sample)) for run in runs)
+        if self.surveys is None:
+            return measurement
+        return measurement._replace(observations=survey(stepper, self.surveys == "errors"))
 
     def _outputs(
-        self, number: int, sample: Any
-    ) -> tuple[float | None, dict[str, Figures], list[str]]:
-        expected, actual = self.reference(sample), self._narrow(sample)
-        wide, narrow = self.subject.named(expected), self.subject.named(actual)
-        unmeasured = _unmeasured(wide)
-        if 0 < sum(unmeasured.values()) == sum(x.size for x in wide.values()):
-            raise ArgumentError(  # Any format would pass.
-                f"expected finite outputs to compare with; for sample {number}, even the "
-                "wide run gives only Inf or NaN. Check the inputs"
-            )
-        figures = {name: Figures.of(name, narrow[name], x) for name, x in wide.items()}
-        notes = list(_notes(narrow, wide, unmeasured))
-        return sample_error(actual, expected, self.metric), figures, notes
+        self, number: int, sample: Any, stepper: Stepper, contents: Contents
+    ) -> Measurement:
+        standard = self.standard(sample, stepper, contents)
+        _require_finite(standard.blank, number)
+        try:
+            if stepper.has_loops:  # Only this way of running it stops a loop that does not end.
+                stepper.arrays(stepper.everywhere(NARROW))
+            case = standard.case(self._narrow(sample))
+        except DERAILED as error:
+            failed, note = standard.failed(derailment(error)), _stop(error, stepper)
+            return Measurement(failed, None, {}, contents, [note], [], Observations())
+        score = standard.score(case)
+        formats = [*([self.narrowing.fmt] if self.narrowing else []), *contents.formats]
+        fmt = min(formats, key=lambda each: each.max, default=FLOAT32)
+        if standard.metric.is_local and fmt.max < FLOAT32.max / 2 and severity(score.error) < 1:
+            own = self.own_standard(sample, stepper, contents) if self.reference else standard
+            score = _with_destruction(score, own, stepper, fmt)
+        with np.errstate(all="ignore"):
+            metric = task_of(case.wide) if standard.metric.tolerance is None else None
+            task = (metric.name, metric.score(case)) if metric else None
+            closeness = {name: Closeness.of(case, name) for name in score.errors}
+        notes = list(_notes(case, score))
+        return Measurement(score, task, closeness, contents, notes, [], Observations())
 
 
-def _unmeasured(outputs: dict[str, Any]) -> dict[str, int]:
-    return {name: extent(stored(x)).unmeasured for name, x in outputs.items()}
+def _with_destruction(score: Score, standard: Standard, stepper: Stepper, fmt: Format) -> Score:
+    try:
+        case = standard.case(stepper.outputs(stepper.everywhere(RANGE)))
+    except DERAILED:  # The narrow run did not, and that has been judged.
+        return score
+    return standard.with_destruction(score, case, fmt)
 
 
-def _notes(
-    narrow: dict[str, Any], wide: dict[str, Any], unmeasured: dict[str, int]
-) -> Iterator[str]:
-    for name, expected in wide.items():
-        if unmeasured[name]:
+def _nothing_to_judge(contents: Contents) -> str:
+    if contents.is_quantized:
+        return (
+            "expected a reference to compare this quantised model with, since it has no wider "
+            "self: pass its original as reference= or --reference"
+        )
+    return (
+        "expected a format to verify in, such as bf16, a reference, or a program that is already "
+        "narrow; got one with nothing narrower than float32"
+    )
+
+
+def _require_finite(case: Case, number: int) -> None:
+    outputs = [x for x in case.wide.values() if x.size]
+    if outputs and not any(np.isfinite(x).any() for x in outputs):
+        raise ArgumentError(  # Any format would pass.
+            f"expected finite outputs to compare with; for sample {number}, even the "
+            "wide run gives only Inf or NaN. Check the inputs"
+        )
+
+
+def _stop(error: Exception, stepper: Stepper) -> str:
+    if derailment(error).startswith("a loop"):
+        trips = stepper.versions.most_trips
+        return f"a narrow loop was stopped after {trips} trips, far past the wide run's"
+    return f"the narrow run stopped: {error}"
+
+
+def _notes(case: Case, score: Score) -> Iterator[str]:
+    for name, wide in case.wide.items():
+        if name not in score.errors:
+            yield f"{name} is not what this metric reads, and was not judged"
+            continue
+        if is_float(wide) and not np.isfinite(wide).all():
             yield f"{name} has Inf or NaN in the wide run too, and those elements were not compared"
-        if narrow[name].shape != expected.shape:
-            yield f"{name} has another shape in the narrow run, which counts as error 1"
+        if case.narrow[name].shape != wide.shape:
+            yield f"{name} has another shape in the narrow run"

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from narrowcast.analysis.comparison import Comparison, Measurement, Numbered
-from narrowcast.analysis.metrics import Metric
-from narrowcast.analysis.report import Report
-from narrowcast.analysis.sample_store import stored_samples
-from narrowcast.analysis.subject import Subject
-from narrowcast.analysis.tally import Tally
+from narrowcast.analysis.examination import comparison_of, risks_of, workbench
+from narrowcast.analysis.measure import MetricLike
+from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.tally import Tally, checked_tolerance
 from narrowcast.analysis.weight_size import weight_bytes
-from narrowcast.analysis.workers import Progress, map_on, silent
+from narrowcast.analysis.workers import Progress, silent
 from narrowcast.api.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
 from narrowcast.float_mode import in_default_mode
@@ -28,10 +27,6 @@ class SweepReport(Report):
     """The float weights, each in the widest format that one of its readers needs."""
     wide_weight_bytes: int = 0
 
-    def to_json(self) -> dict[str, Any]:
-        sizes = {"weight_bytes": self.weight_bytes, "wide_weight_bytes": self.wide_weight_bytes}
-        return super().to_json() | sizes
-
 
 @in_default_mode
 def sweep(
@@ -40,7 +35,9 @@ def sweep(
     formats: Formats,
     *,
     tolerance: float | None = None,
-    metric: Metric | None = None,
+    metric: MetricLike = None,
+    outputs: str | Iterable[str] | None = None,
+    reference: Any = None,
     keep: str | Iterable[str] = (),
     operands: Formats | None = None,
     accumulate: FormatLike | None = None,
@@ -61,35 +58,35 @@ def sweep(
     }
     if not narrowings:
         raise ArgumentError("expected at least one format, such as ['bf16', 'f16']; got none")
-    subject, progress = Subject(f_or_model), progress or silent
-    tallies = {narrowing: Tally(narrowing, tolerance) for narrowing in narrowings.values()}
+    progress, tolerance = progress or silent, checked_tolerance(tolerance)
+    common = replace(comparison_of(f_or_model, None, metric, outputs, reference), surveys="ranges")
+    tallies = {each: Tally(replace(common, narrowing=each)) for each in narrowings.values()}
     labels = {narrowing: label(key) for key, narrowing in narrowings.items()}
-    with (
-        map_on(scheduler, subject.program, progress) as map_,
-        stored_samples(subject.samples(inputs)) as samples,
-    ):
+    with workbench(common, inputs, scheduler, progress) as (samples, map_):
 
         def tasks() -> Iterator[tuple[Narrowing, Numbered]]:
             for narrowing in tallies:
                 progress(f"running in {labels[narrowing]}")
                 yield from ((narrowing, numbered) for numbered in enumerate(samples, start=1))
 
-        for (narrowing, _), measurement in map_(_Comparisons(subject, metric), tasks()):
+        for (narrowing, _), measurement in map_(_Comparisons(common), tasks()):
             tallies[narrowing].add(measurement)
-        first = samples[0]
-    reports = {}
-    for key, narrowing in narrowings.items():
-        report = tallies[narrowing].report(narrowing.formats)
-        narrow, wide = weight_bytes(subject, first, narrowing)
-        reports[key] = SweepReport(**vars(report), weight_bytes=narrow, wide_weight_bytes=wide)
+        reports = {}
+        for key, narrowing in narrowings.items():
+            tally, comparison = tallies[narrowing], replace(common, narrowing=narrowing)
+            report, stepper = tally.report(tolerance), comparison.stepper(samples[0])
+            _, risks = risks_of(comparison, stepper, tally.observations, narrowing.fmt)
+            narrow, wide = weight_bytes(stepper, narrowing)
+            fields = vars(replace(report, risks=risks, operations=[]))
+            reports[key] = SweepReport(**fields, weight_bytes=narrow, wide_weight_bytes=wide)
     return reports
 
 
 class _Comparisons:
     """Formats come one after another, so only the latest keeps its rounded weights."""
 
-    def __init__(self, subject: Subject, metric: Metric | None) -> None:
-        self._latest = Comparison(subject, None, metric)
+    def __init__(self, common: Comparison) -> None:
+        self._latest = common
 
     def __call__(self, task: tuple[Narrowing, Numbered]) -> Measurement:
         narrowing, numbered = task

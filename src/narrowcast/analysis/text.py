@@ -1,17 +1,26 @@
 """What every report needs to be brief: short phrases, safe names, and repeats taken together."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 Member = TypeVar("Member")
 
 
-def described(error: float | None) -> str:
-    return "Inf or NaN" if error is None else f"error {error:.3g}"
+def described(error: float | None, failure: str | None = None) -> str:
+    return failure or "Inf or NaN" if error is None else f"error {error:.3g}"
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def most_common(names: Iterable[str], shown: int = 6) -> str:
+    """Such as "3 Add, 2 Mul and 1 more"."""
+    counts = Counter(names).most_common()
+    rest = sum(count for _, count in counts[shown:])
+    listed = ", ".join(f"{count} {name}" for name, count in counts[:shown])
+    return f"{listed} and {rest} more" if rest else listed
 
 
 def printable(text: str) -> str:

@@ -1,21 +1,19 @@
 """How many bytes a program's weights take, in the formats that their readers need."""
 
 from collections import defaultdict
-from typing import Any
 
-from narrowcast.analysis.subject import Subject
+from narrowcast.analysis.run.steps import Stepper
 from narrowcast.formats import Format
 from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.passes.assign import Assignment, Narrowing
 from narrowcast.passes.traits import product_work
 
 
-def weight_bytes(subject: Subject, sample: Any, narrowing: Narrowing) -> tuple[int, int]:
+def weight_bytes(stepper: Stepper, narrowing: Narrowing) -> tuple[int, int]:
     """The size of the float weights when narrowed, and as they are. Scalars do not count."""
     needs: dict[Node, float] = {}
-    for graph, _ in subject.graphs(sample):
-        assignment = subject.assignment(graph, sample, narrowing)
-        for node, bits in _needed_bits(graph, assignment, narrowing).items():
+    for graph, _ in stepper.graphs:
+        for node, bits in _needed_bits(graph, stepper.versions.assignment, narrowing).items():
             if node.op == "const" and node.size > 1 and isinstance(node.dtype, Format):
                 needs[node] = max(needs.get(node, 0), bits)
     narrow = sum(node.size * min(bits, _own_bits(node)) for node, bits in needs.items())

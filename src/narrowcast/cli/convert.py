@@ -5,36 +5,44 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
-from narrowcast.analysis.conversion import diagnosis_text
-from narrowcast.analysis.convert import convert_narrowing, writable_narrowing
-from narrowcast.analysis.report import Report
+import narrowcast as nc
+from narrowcast.analysis.report.conversion import diagnosis_text
+from narrowcast.analysis.report.records import Report
 from narrowcast.analysis.text import printable
+from narrowcast.api.model import Model
+from narrowcast.api.narrow import narrowing_of
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import read_samples
-from narrowcast.cli.settings import Settings, command
-from narrowcast.cli.terminal import progress, say
+from narrowcast.cli.settings import Judging, Settings, command
+from narrowcast.cli.terminal import progress_shown, say
 from narrowcast.errors import ToleranceError
 
 
 @command()
 def convert(
     settings: Settings,
+    judging: Judging,
     inputs: options.Inputs,
     fmt: Annotated[str, typer.Option("--format", metavar="F", help="f16 or bf16.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The converted model.")
     ],
-    tolerance: options.Tolerance = None,
+    engine: options.Engine = None,
     as_json: options.AsJson = False,
-    scheduler: options.Scheduler = None,
 ) -> None:
     """Write a model in f16 or bf16, keeping wide only what the tolerance needs."""
-    narrowing = writable_narrowing(fmt, **settings.narrowing)
-    model = settings.load()
-    check_destination(output, settings.source, model, inputs)
-    check_destination(Path(f"{output.resolve()}.data"), settings.source, model, inputs)
+    from narrowcast.analysis.writer import check_writable  # It needs onnx, which is slow to import.
+
+    check_writable(narrowing_of(fmt, **settings.narrowing))  # Before any download.
+    keywords = judging.keywords(settings)
+    model, reference = settings.load(), keywords["reference"]
+    for path in (output, Path(f"{output.resolve()}.data")):
+        check_destination(path, settings.source, model, inputs)
+        if reference:
+            check_destination(path, str(judging.reference), reference, None)
     diagnoses: list[Report] = []
 
     def diagnosed(diagnosis: Report) -> None:
@@ -43,25 +51,38 @@ def convert(
             print(diagnosis_text(diagnosis), flush=True)
 
     try:
-        conversion = convert_narrowing(
-            model,
-            read_samples(inputs, model),
-            narrowing,
-            tolerance=tolerance,
-            scheduler=scheduler,
-            progress=progress,
-            diagnosed=diagnosed,
-        )
+        with progress_shown() as progress:
+            conversion = nc.convert(
+                model,
+                read_samples(inputs, reference or model),
+                fmt,
+                engine=engine,
+                progress=progress,
+                diagnosed=diagnosed,
+                **keywords,
+                **settings.narrowing,
+            )
     except ToleranceError as error:
         if as_json:
             refusal = {"passed": False, "message": str(error), "output": None}
             print(json.dumps(diagnoses[0].to_json() | refusal, allow_nan=False))
         say(f"nothing written: {error}")
         raise typer.Exit(1) from None
-    del model  # Serialising takes two more copies of the new weights; the old ones make room.
-    progress(f"writing {output}")
-    conversion.model.save(output)
+    size = _saved(conversion.model, output)
     if as_json:
-        print(json.dumps(conversion.to_json() | {"output": str(output)}, allow_nan=False))
+        written = {"output": str(output), "size": size}
+        print(json.dumps(conversion.to_json() | written, allow_nan=False))
     else:
-        print(conversion.repair_text(), printable(f"wrote {output}"), sep="\n")
+        print(conversion.repair_text(), printable(f"wrote {output}, {decimal(size)}"), sep="\n")
+
+
+def _saved(model: Model, output: Path) -> int:
+    """Gives the bytes that were written. A file of data that was there before is another's."""
+    paths = [output.resolve(), Path(f"{output.resolve()}.data")]
+    earlier = {path.stat().st_ino for path in paths[1:] if path.exists()}
+    model.save(output)
+    return sum(
+        x.st_size
+        for x in (path.stat() for path in paths if path.exists())
+        if x.st_ino not in earlier
+    )

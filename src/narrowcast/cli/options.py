@@ -54,3 +54,24 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Spread the samples over a Dask cluster.")
 ]
+Metric = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Judge by l2, kl, cosine, ranking, boxes or spectrum."),
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB", help="The outputs to judge; by default all but a cache. Repeatable."
+    ),
+]
+Reference = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="The model to compare with, such as the original."),
+]
+Engine = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="onnxruntime-cpu, onnxruntime-cuda or tensorrt. By default the file suits them all.",
+    ),
+]

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import narrowcast as nc
+from narrowcast.analysis.measure import metric_of
 from narrowcast.api.model import Model
 from narrowcast.cli import options
 from narrowcast.cli.terminal import progress
@@ -46,29 +48,54 @@ class Settings:
         return model
 
 
+@dataclass(frozen=True)
+class Judging:
+    """What `verify`, `convert` and `sweep` are told beside that."""
+
+    tolerance: options.Tolerance = None
+    metric: options.Metric = None
+    outputs: options.Outputs = None
+    reference: options.Reference = None
+    scheduler: options.Scheduler = None
+
+    def keywords(self, settings: Settings) -> dict[str, Any]:
+        """For those functions. The reference is loaded."""
+        metric_of(self.metric)  # A misspelt name is reported before any download.
+        globs = [glob for each in self.outputs or () for glob in each.split(",")]
+        reference = self.reference and replace(settings, source=self.reference).load()
+        return asdict(self) | {"outputs": globs or None, "reference": reference or None}
+
+
 Command = Callable[..., None]
 
 
 def command(*, without: Container[str] = ()) -> Callable[[Command], Command]:
-    """Make the fields of a function's first parameter, its `Settings`, into its options.
+    """Make the fields of a function's `Settings`, and of its `Judging`, into its options.
 
     It then runs in their math mode, and with their threads.
     """
-    fields = inspect.signature(Settings).parameters.values()
-    shared = [each for each in fields if each.name not in without]
 
     def decorate(function: Command) -> Command:
+        own = dict(inspect.signature(function).parameters)
+        groups = {x: own.pop(x).annotation for x in ("judging", "settings") if x in own}
+        fields = {
+            name: [x for x in inspect.signature(group).parameters.values() if x.name not in without]
+            for name, group in groups.items()
+        }
+
         @functools.wraps(function)
         def with_settings(**given: Any) -> None:
-            settings = Settings(**{each.name: given.pop(each.name) for each in shared})
+            for name, group in groups.items():
+                given[name] = group(**{each.name: given.pop(each.name) for each in fields[name]})
+            settings = given["settings"]
             if settings.threads is not None:
                 nc.set_num_threads(settings.threads)
             with nc.math_mode(settings.math_mode):
-                function(settings, **given)
+                function(**given)
 
         # Typer reads a command's options from its signature.
-        _, *own = inspect.signature(function).parameters.values()
-        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared)]
+        every = itertools.chain(own.values(), *fields.values())
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in every]
         vars(with_settings)["__signature__"] = inspect.Signature(parameters)
         with_settings.__annotations__ = {each.name: each.annotation for each in parameters}
         return with_settings

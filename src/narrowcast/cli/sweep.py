@@ -11,42 +11,42 @@ from rich.text import Text
 
 import narrowcast as nc
 from narrowcast.analysis.sweep import SweepReport, label
-from narrowcast.analysis.text import printable
+from narrowcast.analysis.text import counted, described, printable
 from narrowcast.cli import options
 from narrowcast.cli.samples import WEAK_VERDICT, read_samples
-from narrowcast.cli.settings import Settings, command
-from narrowcast.cli.terminal import progress
+from narrowcast.cli.settings import Judging, Settings, command
+from narrowcast.cli.terminal import progress_shown
 
 
 @command()
 def sweep(
     settings: Settings,
+    judging: Judging,
     formats: Annotated[
         str,
         typer.Option(metavar="F,F,...", help="A block format means float32 with such operands."),
     ],
     inputs: options.Inputs = None,
-    tolerance: options.Tolerance = None,
     as_json: options.AsJson = False,
-    scheduler: options.Scheduler = None,
 ) -> None:
     """Run a model in each of several formats: the error, the verdict and the weights' size.
 
     Here --operands may be a list too, and every pair is tried.
     """
+    keywords = judging.keywords(settings)
     model = settings.load()
     narrowing: dict[str, Any] = settings.narrowing | {"operands": _names(settings.operands or "")}
-    reports = nc.sweep(
-        model,
-        read_samples(inputs, model),
-        _names(formats),
-        tolerance=tolerance,
-        scheduler=scheduler,
-        progress=progress,
-        **narrowing,
-    )
+    with progress_shown() as progress:
+        samples = read_samples(inputs, keywords["reference"] or model)
+        reports = nc.sweep(
+            model, samples, _names(formats), progress=progress, **keywords, **narrowing
+        )
     labelled = {label(key): report for key, report in reports.items()}
     notes = [] if inputs else [WEAK_VERDICT]
+    if weights := next(iter(reports.values())).unjudged_weights:
+        notes += [
+            f"the model's {weights} weights were not judged; pass its original with --reference"
+        ]
     if as_json:
         rows = {name: report.to_json() for name, report in labelled.items()}
         print(json.dumps({"formats": rows, "notes": notes}, allow_nan=False))
@@ -67,8 +67,9 @@ def _table(reports: dict[str, SweepReport]) -> Table:
     for name, report in reports.items():
         table.add_row(
             Text(printable(name)),
-            "PASS" if report.passed else "FAIL",
-            "Inf or NaN" if report.error is None else f"{report.error:.3g}",
+            ("PASS" if report.passed else "FAIL")
+            + (f", {counted(len(report.risks), 'risk')}" if report.risks else ""),
+            described(report.error, report.failure).removeprefix("error "),
             f"{report.tolerance:g}",
             decimal(report.weight_bytes),
             f"{report.weight_bytes / report.wide_weight_bytes:.0%}"

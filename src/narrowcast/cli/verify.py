@@ -1,55 +1,81 @@
 """`narrowcast verify`."""
 
 import json
-from dataclasses import replace
+import shlex
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import narrowcast as nc
-from narrowcast.analysis.page import write_page
+from narrowcast.analysis.report.advice import Advice, advice, short_name
+from narrowcast.analysis.report.page import write_page
+from narrowcast.analysis.report.records import Report
+from narrowcast.api.narrow import narrowing_of
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import WEAK_VERDICT, read_samples
-from narrowcast.cli.settings import Settings, command
-from narrowcast.cli.terminal import status_line
+from narrowcast.cli.settings import Judging, Settings, command
+from narrowcast.cli.terminal import progress_shown
+from narrowcast.formats import BFLOAT16
 
 
 @command()
 def verify(
     settings: Settings,
+    judging: Judging,
     inputs: options.Inputs = None,
     fmt: options.FormatName = None,
-    tolerance: options.Tolerance = None,
     as_json: options.AsJson = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the report as a web page.")
     ] = None,
-    scheduler: options.Scheduler = None,
 ) -> None:
-    """Run a model in a narrow format and as it is, judge the difference, and find its causes.
+    """Run a model in a narrow format and in float32, judge the difference, and find its causes.
 
-    Without --format, the model is narrow already, and is compared with its widened self.
+    Without --format, the model is judged as it is: against --reference, or its widened self.
     """
-    if fmt is not None:
-        nc.finfo(fmt)  # A misspelt name is reported before any download.
-    model = settings.load()
+    narrowing = None if fmt is None else narrowing_of(fmt, **settings.narrowing)
+    keywords = judging.keywords(settings)
+    model, reference = settings.load(), keywords["reference"]
     if html is not None:
         check_destination(html, settings.source, model, inputs)
-    with status_line() as progress:
-        report = nc.verify(
-            model,
-            read_samples(inputs, model),
-            fmt,
-            tolerance=tolerance,
-            scheduler=scheduler,
-            progress=progress,
-            **settings.narrowing,
-        )
-    if not inputs:
-        report = replace(report, notes=[WEAK_VERDICT, *report.notes])
+        if reference:
+            check_destination(html, str(judging.reference), reference, None)
+    with progress_shown(in_one_line=True) as progress:
+        samples = read_samples(inputs, reference or model)
+        report = nc.verify(model, samples, fmt, progress=progress, **keywords, **settings.narrowing)
+    given: dict[str, Any] = {"inputs": inputs or ["SAMPLES"], "format": fmt or short_name(report)}
+    given |= asdict(replace(judging, scheduler=None)) | settings.narrowing
+    words = _next_command(advice(report, narrowing, True), report, settings.source, given)
+    notes = report.notes if inputs else [WEAK_VERDICT, *report.notes]
+    report = replace(report, notes=notes, next_step=shlex.join(words))
     if html is not None:
         write_page(report, html, settings.source)
     print(json.dumps(report.to_json(), allow_nan=False) if as_json else report)
     raise typer.Exit(0 if report.passed else 1)
+
+
+def _next_command(
+    step: Advice | None, report: Report, source: str, given: dict[str, Any]
+) -> list[str]:
+    """This command again, with what the step changes. `given` has its options."""
+    if step is None:
+        return []
+    verb = "verify"
+    if step == "compare":
+        given["reference"] = "ORIGINAL.onnx"
+    elif step == "keep":
+        given["keep"] = [*given["keep"], *report.keep]
+    else:
+        if step == "convert the reference":
+            source, given["reference"] = given["reference"], None
+        given["format"] = "bf16" if report.fmt == BFLOAT16 else "f16"
+        verb, given["output"] = "convert", f"{Path(source).stem}.{given['format']}.onnx"
+    words = ["narrowcast", verb, source]
+    for name, values in given.items():
+        for value in values if isinstance(values, list | tuple) else [values]:
+            if value is not None and value is not False:
+                words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+    return words

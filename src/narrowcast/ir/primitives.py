@@ -107,7 +107,9 @@ def index_error(check: Node, index: int) -> IndexRangeError:
     where = f" in {check.source}" if check.source else ""
     size = check["size"]
     expected = f"an index from {-size} to {size - 1}" if size else "no index into an empty axis"
-    return IndexRangeError(f"index {index} is out of range{where}: expected {expected}")
+    error = IndexRangeError(f"index {index} is out of range{where}: expected {expected}")
+    error.source = check.source
+    return error
 
 
 def _require(condition: bool, expectation: str, *nodes: Node) -> None:

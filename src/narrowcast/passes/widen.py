@@ -1,6 +1,6 @@
 """A program that is already narrow, as its wide self: what `verify` compares it with."""
 
-from narrowcast.formats import DType, Format, wide
+from narrowcast.formats import DType, Format
 from narrowcast.ir import (
     Graph,
     Node,
@@ -16,14 +16,18 @@ from narrowcast.ir import (
 
 def widen(graph: Graph) -> Graph:
     """`graph` with float32 for every narrower float, apart from its inputs and outputs."""
-    outputs = replay(graph, [_cast(x, wide(x.dtype)) for x in graph.inputs], _rule)
+    outputs = replay(graph, [_cast(x, wide_type(x.dtype)) for x in graph.inputs], _rule)
     return Graph(graph.inputs, tuple(map(_cast, outputs, (x.dtype for x in graph.outputs))))
+
+
+def wide_type(dtype: DType) -> DType:
+    return dtype.wide if isinstance(dtype, Format) else dtype
 
 
 def is_narrow(node: Node) -> bool:
     """Whether an operation reads or gives a float that is narrower than float32."""
     inner = (x for graph in subgraphs(node) for x in graph.outputs)
-    return any(x.dtype != wide(x.dtype) for x in (node, *node.inputs, *inner) if _is_float(x))
+    return any(x.dtype != wide_type(x.dtype) for x in (node, *node.inputs, *inner))
 
 
 def is_quantizer(node: Node) -> bool:
@@ -48,7 +52,7 @@ def narrow_formats(graph: Graph) -> set[Format]:
 
 def _rule(node: Node, inputs: list[Node]) -> Rewritten:
     if node.op == "const":
-        return _cast(node, wide(node.dtype))
+        return _cast(node, wide_type(node.dtype))
     if node.op == "call":
         return widened_call(node, inputs)
     if node.op in ("cond", "loop"):
@@ -61,7 +65,7 @@ def _rule(node: Node, inputs: list[Node]) -> Rewritten:
 def widened_call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
     composite = call["composite"]
     inputs = [
-        _cast(new, wide(old.dtype)) if _is_float(old) else new
+        _cast(new, wide_type(old.dtype)) if _is_float(old) else new
         for new, old in zip(inputs, call.inputs, strict=True)
     ]
     first, *others = composite.body.outputs
@@ -72,7 +76,7 @@ def widened_call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
         inputs = [_cast(new, old.dtype) for new, old in zip(inputs, call.inputs, strict=True)]
     retraced = composite.retrace(tuple(x.dtype for x in inputs))
     values = results(make("call", *inputs, composite=retraced, source=call.source))
-    return tuple(_cast(x, wide(x.dtype)) for x in values)
+    return tuple(_cast(x, wide_type(x.dtype)) for x in values)
 
 
 _READ_THE_FORMAT = ("to_bits", "BitCast")
@@ -80,7 +84,7 @@ _READ_THE_FORMAT = ("to_bits", "BitCast")
 
 
 def wide_throughout(graph: Graph) -> Graph:
-    inputs = tuple(placeholder(wide(x.dtype), x.shape) for x in graph.inputs)
+    inputs = tuple(placeholder(wide_type(x.dtype), x.shape) for x in graph.inputs)
     return Graph(inputs, tuple(replay(graph, inputs, _rule)))
 
 

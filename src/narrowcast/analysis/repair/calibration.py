@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from narrowcast.analysis.statistics import extent
+from narrowcast.analysis.measure.statistics import extent
 from narrowcast.analysis.workers import Map
 from narrowcast.api.model import Model
 from narrowcast.formats import Format

@@ -1,6 +1,6 @@
 """Choose what stays wide, write the model, and check it on every sample, until it is good."""
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,21 +8,19 @@ import numpy as np
 
 from narrowcast.analysis import writer
 from narrowcast.analysis.comparison import Comparison
-from narrowcast.analysis.conversion import Conversion
-from narrowcast.analysis.metrics import Metric, severity
+from narrowcast.analysis.diagnose.experiments import Experiments
+from narrowcast.analysis.examination import HARDEST, Examination, tally_of
+from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.repair.calibration import calibrate
 from narrowcast.analysis.repair.plan import Planner
-from narrowcast.analysis.repair.trials import Trials
-from narrowcast.analysis.report import Report
-from narrowcast.analysis.sample_store import SampleStore
-from narrowcast.analysis.subject import Subject
-from narrowcast.analysis.tally import Tally
-from narrowcast.analysis.text import counted, described
-from narrowcast.analysis.workers import Map, Progress
+from narrowcast.analysis.report import wording
+from narrowcast.analysis.report.conversion import Conversion
+from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.run.subject import Subject
+from narrowcast.analysis.text import counted, described, most_common
 from narrowcast.api.model import Model
 from narrowcast.errors import ToleranceError
 from narrowcast.formats import Format
-from narrowcast.passes.assign import Narrowing
 
 MARGIN = 0.8
 """The samples must come within this part of the tolerance. The rest is for unseen inputs."""
@@ -30,49 +28,51 @@ MARGIN = 0.8
 ROUNDS = 6
 """How many models are written and checked before giving up."""
 
+CARE = 0.3
+"""The diagnosis only has to start the search off, so it gets this much of its usual time."""
+
 
 class Converter:
     def __init__(
-        self,
-        model: Model,
-        samples: SampleStore,
-        narrowing: Narrowing,
-        diagnosis: Report,
-        metric: Metric | None,
-        map_: Map,
-        progress: Progress,
+        self, model: Model, examination: Examination, diagnosis: Report, engine: str | None
     ) -> None:
-        self._model, self._samples, self._narrowing = model, samples, narrowing
-        self._diagnosis, self._tolerance = diagnosis, diagnosis.tolerance
-        self._metric, self._map, self._progress = metric, map_, progress
-        self._trials = Trials(model, narrowing, metric, progress)
-        self._trials.add(samples[0])
-        self._planner = Planner(model, narrowing, diagnosis, self._trials, progress)
+        assert examination.comparison.narrowing
+        self._model, self._narrowing = model, examination.comparison.narrowing
+        self._examination, self._diagnosis, self._engine = examination, diagnosis, engine
+        self._tolerance, self._progress = diagnosis.tolerance, examination.progress
+        self._planner = Planner(model, self._narrowing, examination, diagnosis, engine)
 
     def conversion(self) -> Conversion:
         aim = target = MARGIN * self._tolerance
-        round_tables = True
+        hardest, round_tables = self._examination.hardest[:1], True
         for remaining in reversed(range(ROUNDS)):
-            kept = self._keep_set(target)
+            experiments = self._examination.experiments(hardest)
+            kept = self._keep_set(experiments, target)
             written = self._written(kept, round_tables)
             report, errors = self._measured(written)
-            if max(errors) <= aim or (report.passed and not remaining):
-                return self._described(written, kept, report)
-            del written  # The next one is as large.
-            self._trials.add(self._samples[int(np.argmax(errors))])
-            if (tried := self._trials.error(kept)) <= target:
-                # The file is worse than its trial, which has exact tables and no fixed scales.
-                if round_tables and not self._narrowing.operands:
-                    round_tables = False
-                else:
-                    target = tried * min(max(aim / max(errors), 0.25), 0.9)
+            is_the_best = (
+                experiments.sparing(kept).error == experiments.alone(set()).error
+                if max(errors) > aim
+                else False
+            )
+            if max(errors) <= aim or (report.passed and (is_the_best or not remaining)):
+                return self._described(written, kept, report, experiments)
+            if (worst := int(np.argmax(errors))) not in hardest:
+                hardest = [worst, *hardest][:HARDEST]
+            elif round_tables and not self._narrowing.operands:
+                round_tables = False  # The file is worse than its trial, which has exact tables.
+            else:  # Nor has a trial fixed scales.
+                tried = severity(experiments.sparing(kept).error)
+                target = tried * min(max(aim / max(errors), 0.25), 0.9)
         raise ToleranceError(
             f"the last of {ROUNDS} attempts in {self._narrowing.fmt} still gives "
-            f"{described(report.error)}, and the tolerance is {self._tolerance:g}"
+            f"{described(report.error, report.failure)}, and the tolerance is {self._tolerance:g}"
         )
 
-    def _keep_set(self, target: float) -> set[int]:
-        fmt, kept = self._narrowing.fmt, self._planner.keep_set(target)
+    def _keep_set(self, experiments: Experiments, target: float) -> set[int]:
+        fmt, kept = self._narrowing.fmt, self._planner.keep_set(experiments, target)
+        if kept is None:  # What a reference differs by may leave no margin.
+            kept = self._planner.keep_set(experiments, self._tolerance)
         if kept is None:
             raise ToleranceError(
                 f"the model misses the tolerance {self._tolerance:g} even with every node wide"
@@ -89,7 +89,6 @@ class Converter:
 
     def _written(self, kept: Set[int], round_tables: bool) -> Model:
         narrowing, scales = replace(self._narrowing, kept_ids=frozenset(kept)), self._scales
-        self._trials.release()
         self._progress(f"converting, with {counted(len(kept), 'node')} wide")
         exact = self._planner.exact_values(kept) if round_tables else None
         scaled = self._planner.scaled
@@ -100,31 +99,55 @@ class Converter:
         if not isinstance(operands := self._narrowing.operands, Format):
             return {}
         self._progress(f"calibrating the scales of {operands} operands")
-        narrowing = replace(
-            self._narrowing, kept_ids=writer.unwritable(self._model, self._narrowing.fmt)
-        )
-        names = writer.quantized_values(self._model, narrowing)
-        return calibrate(self._model, names, self._samples, operands, self._map)
+        kept = frozenset(writer.unwritable(self._model, self._narrowing.fmt))
+        names = writer.quantized_values(self._model, replace(self._narrowing, kept_ids=kept))
+        examination = self._examination
+        return calibrate(self._model, names, examination.samples, operands, examination.map)
 
     def _measured(self, written: Model) -> tuple[Report, list[float]]:
         """The written model against the original, and the error of each sample."""
-        comparison = Comparison(
-            Subject(self._model), self._narrowing, self._metric, stand_in=written
-        )
-        tally = Tally(self._narrowing, self._tolerance)
-        for (number, _), measurement in self._map(comparison, enumerate(self._samples, start=1)):
-            self._progress(f"checking sample {number} of {len(self._samples)}")
-            tally.add(measurement)
-        return tally.report(self._narrowing.formats), list(map(severity, tally.errors))
+        examination, before = self._examination, self._examination.comparison
+        reference = before.reference or before.subject
+        comparison = Comparison(Subject(written), None, before.judge, reference, surveys=None)
+        what = "checking the new model on"
+        tally = tally_of(comparison, examination.samples, examination.map, self._progress, what)
+        return tally.report(self._tolerance), tally.errors
 
-    def _described(self, written: Model, kept: Set[int], report: Report) -> Conversion:
-        notes = [*report.notes, *self._planner.notes(kept)]
-        if (report.error or 0) > MARGIN * self._tolerance:
-            notes.append("the error is close to the tolerance, so other inputs may exceed it")
+    def _described(
+        self, written: Model, kept: Set[int], report: Report, experiments: Experiments
+    ) -> Conversion:
+        planner, diagnosis = self._planner, self._diagnosis
+        risks = zip(self._examination.risks, diagnosis.risks, strict=True)
+        report = replace(
+            report,
+            fmt=diagnosis.fmt,
+            notes=[*report.notes, *planner.notes(kept), *self._notes(kept, report)],
+            risks=[finding for risk, finding in risks if not risk.keep <= kept],
+            assumptions=wording.assumptions(self._narrowing, diagnosis.has_reference),
+            has_reference=diagnosis.has_reference,
+            unjudged_weights=diagnosis.unjudged_weights,
+        )
         return Conversion(
             model=written,
-            kept=self._planner.explained(kept),
-            report=replace(report, notes=notes),
-            diagnosis=self._diagnosis,
-            wide_product_work=self._planner.wide_work(kept),
+            kept=planner.explained(kept, experiments),
+            report=report,
+            diagnosis=diagnosis,
+            wide_product_work=planner.wide_work(kept),
+            computing_nodes=len(planner.computing),
+            size_nodes=len(planner.sizes),
         )
+
+    def _notes(self, kept: Set[int], report: Report) -> Iterator[str]:
+        if (report.error or 0) > MARGIN * self._tolerance:
+            yield "the error is close to the tolerance, so other inputs may exceed it"
+        if operands := self._narrowing.operands:
+            operations = self._examination.seen.operations
+            narrowing = replace(self._narrowing, kept_ids=frozenset(kept))
+            quantized = writer.quantized_ids(self._model, narrowing)
+            plain = [
+                x.op
+                for id_, x in operations.items()
+                if x.work and x.fmt and id_ not in {*kept, *quantized}
+            ]
+            if plain:
+                yield f"a file cannot give {operands} operands to {most_common(plain)}"

@@ -1,0 +1,94 @@
+"""Measure the error of a few samples when only some operations suffer, and the rest are wide."""
+
+from collections.abc import Callable, Sequence, Set
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from narrowcast.analysis.diagnose.observations import Observations
+from narrowcast.analysis.judge import Standard
+from narrowcast.analysis.measure.metric import Score, severity
+from narrowcast.analysis.run.steps import DERAILED, Stepper, derailment
+from narrowcast.analysis.run.versions import NARROW, Plan
+from narrowcast.analysis.search.sensitivity import Rounding, roundings
+from narrowcast.analysis.text import counted, described
+from narrowcast.analysis.workers import Progress
+from narrowcast.formats import Format
+
+_SECONDS, _FEWEST, _MOST = 12, 6, 300
+"""What may be spent on making an answer finer, and the bounds on how many experiments that is."""
+
+
+class Witness(NamedTuple):
+    stepper: Stepper
+    standard: Standard
+
+
+class Outcome(NamedTuple):
+    error: float | None
+    failure: str | None = None
+
+    def __str__(self) -> str:
+        return described(self.error, self.failure)
+
+
+class Experiments:
+    def __init__(
+        self,
+        witnesses: Sequence[Witness],
+        others: Sequence[Score],
+        seen: Observations,
+        progress: Progress,
+    ) -> None:
+        """`others` are the scores of the samples that are not among the witnesses."""
+        self._witnesses, self._others = witnesses, others
+        self._seen, self._progress = seen, progress
+        self._outcomes: dict[frozenset[object], Outcome] = {}
+        affordable = int(_SECONDS / (len(witnesses) * seen.effort or 1))
+        self.allowance = min(max(affordable, _FEWEST), _MOST)
+
+    @property
+    def count(self) -> int:
+        return len(self._outcomes)
+
+    def budget(self, share: float = 1) -> Callable[[], bool]:
+        """Says whether an allowance that starts now has anything left."""
+        end = self.count + share * self.allowance
+        return lambda: self.count < end
+
+    def outcome(self, plan: Plan, ranges: Format | None = None) -> Outcome:
+        """With `ranges`, the plan has no rounding noise, and a lost value counts in full."""
+        key = frozenset([*plan.items(), ranges])
+        if key not in self._outcomes:
+            scores = [self._score(witness, plan, ranges) for witness in self._witnesses]
+            with np.errstate(all="ignore"):
+                settled = self._witnesses[0].standard.metric.settle(scores, self._others)
+            score = max(settled, key=lambda each: severity(each.error))
+            self._outcomes[key] = outcome = Outcome(score.error, score.failure)
+            wide = f"{counted(len(self._seen.narrow - plan.keys()), 'node')} wide"
+            what = f"the range of {counted(len(plan), 'node')}" if ranges else wide
+            self._progress(f"trying {what}: {outcome}")
+        return self._outcomes[key]
+
+    def alone(self, narrow: Set[int]) -> Outcome:
+        return self.outcome(dict.fromkeys(narrow, NARROW))
+
+    def sparing(self, kept: Set[int]) -> Outcome:
+        return self.alone(self._seen.narrow - kept)
+
+    def _score(self, witness: Witness, plan: Plan, ranges: Format | None) -> Score:
+        stepper, standard = witness
+        try:
+            case = standard.case(stepper.outputs(plan))
+        except DERAILED as error:
+            return standard.failed(derailment(error))
+        score = standard.score(case)
+        if ranges and standard.metric.is_local:
+            return standard.with_destruction(score, case, ranges)
+        return score
+
+    @cached_property
+    def roundings(self) -> list[Rounding]:
+        self._progress("estimating what each rounding costs")
+        return roundings(*self._witnesses[0], self._seen, probes=1 if self.allowance < 20 else 3)

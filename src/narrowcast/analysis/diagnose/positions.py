@@ -1,0 +1,141 @@
+"""Find the arithmetic on positions, lengths and counts that a longer input would spoil.
+
+Such a number grows with the input, and its rounding error with it. Mostly only relative error
+matters, and nothing is lost. But a sine, a comparison or a difference needs every digit, and a
+divisor can overflow. Invariant: what is found does not depend on how long the samples are.
+"""
+
+from collections.abc import Hashable, Iterator, Set
+
+import numpy as np
+
+from narrowcast.analysis.diagnose.observations import Observations
+from narrowcast.analysis.run.subject import Bound
+from narrowcast.formats import kind
+from narrowcast.ir import Node, Outline, Step
+
+# NumPy's and ONNX's names for these operations, in lower case.
+_PERIODIC = {"sin", "cos", "tan", "mod", "fmod", "remainder", "divmod"}
+_TO_WHOLE = {"floor", "ceil", "round", "rint", "trunc", "floor_divide"}
+_EXPONENTIAL = {"exp", "exp2", "softmax", "logsoftmax", "log_softmax", "attention"}
+_COMPARING = {"equal", "not_equal", "less", "greater", "less_equal", "greater_equal"}
+_COMPARING |= {"lessorequal", "greaterorequal"}
+_DIFFERENCES, _QUOTIENTS = {"sub", "subtract"}, {"div", "divide"}
+_PRODUCTS, _TOTALS = {"mul", "multiply", "outer", "fma"}, {"sum", "reducesum", "count_nonzero"}
+_CARRYING = {"add", "neg", "negative", "abs", "absolute", "clip", "where", "cumsum", "deg2rad"}
+_CARRYING |= {"min", "max", "minimum", "maximum", *_DIFFERENCES, *_QUOTIENTS, *_PRODUCTS, *_TOTALS}
+_COUNTING = {"shape", "size", "range", "argmax", "argmin", "nonzero"}
+
+_LARGEST_COUNT = 2**31
+
+
+def position_chains(bound: Bound, seen: Observations) -> set[frozenset[int]]:
+    """For each place where a position's rounding would matter, the narrow operations up to it."""
+    growth = _Growth(bound, seen)
+    chains = (
+        growth.chain(step, values)
+        for step in bound.outline.steps
+        if (values := growth.needed_by(step))
+    )
+    return {frozenset(chain & seen.narrow) for chain in chains} - {frozenset()}
+
+
+class _Growth:
+    def __init__(self, bound: Bound, seen: Observations) -> None:
+        self._outline, self._seen = bound.outline, seen
+        outline = bound.outline
+        self._varying = outline.after(outline.inputs, lambda x: (*x.data, *x.positions))
+        self._valued = outline.after(outline.inputs, lambda x: (*x.data, *x.indices, *x.sizes))
+        self._counts = set(_counters(outline, bound))
+        """Positions, lengths and counts, as they are or scaled, shifted and added to data."""
+        self._whole = {name for name, x in bound.inputs.items() if kind(x.dtype) != "f"}
+        self._whole |= self._counts
+        self._growing = self._whole | set(_ramps(outline))
+        """Those, and whatever else may grow: flags that could be counts, and multiples of data."""
+        self._floats: set[Hashable] = set()
+        for step in outline.steps:
+            self._follow(step)
+
+    def _follow(self, step: Step) -> None:
+        op, id_ = _op(step), step.source and step.source.id
+        computes = id_ in self._seen.operations
+        data = [x for x in step.data if x in self._varying]
+        is_whole = self._whole.issuperset(data) and self._carries(step) and op not in _QUOTIENTS
+        if is_whole or op in _TO_WHOLE | _COMPARING | _COUNTING:
+            self._whole.update(step.results)
+        passes_floats = id_ not in self._seen.deciding if computes else self._floats & {*data}
+        if passes_floats or op == "range":
+            self._floats.update(step.results)
+        carried = step.data[:1] if op in _QUOTIENTS else step.data if self._carries(step) else ()
+        scales_data = (op in _PRODUCTS | _QUOTIENTS or id_ in self._seen.thin) and any(
+            x in self._valued and x not in self._whole | self._counts for x in data
+        )
+        is_tally = data and is_whole and (op in _TOTALS or op == "cumsum")
+        if op in _COUNTING or is_tally or not (scales_data or self._counts.isdisjoint(carried)):
+            self._counts.update(step.results)
+            self._growing.update(step.results)
+        elif op == "cumsum" or not self._growing.isdisjoint(carried):
+            self._growing.update(step.results)
+
+    def _carries(self, step: Step) -> bool:
+        """Whether an absolute error in its operands is one in its results."""
+        if step.source is None or step.is_cast or step.source.id in self._seen.thin:
+            return True
+        is_known = step.source.id in self._seen.operations
+        return _op(step) in _CARRYING or not (is_known or _op(step) in _COMPARING)
+
+    def needed_by(self, step: Step) -> set[Hashable]:
+        """The growing floats of which a step needs every digit."""
+        operation = self._seen.operations.get(step.source.id) if step.source else None
+        op, floats = _op(step), self._floats.intersection(step.data)
+        counts = floats & self._counts
+        if operation is None:
+            return set()
+        if op in _PERIODIC:
+            return floats & self._growing
+        if op in _TO_WHOLE | _EXPONENTIAL or operation.id in self._seen.deciding:
+            return counts
+        if op in _DIFFERENCES and len(counts) > 1:
+            return counts
+        can_overflow = operation.fmt is not None and operation.fmt.max < _LARGEST_COUNT
+        return counts.intersection(step.data[1:]) if can_overflow and op in _QUOTIENTS else set()
+
+    def chain(self, end: Step, values: Set[Hashable]) -> set[int]:
+        """`end`, all that works out `values`, and what they are scaled by, unless that is data."""
+        growing = self._growing if _op(end) in _PERIODIC else self._counts
+        casts = {x for step in self._outline.steps if step.is_cast for x in step.results}
+
+        def through(step: Step) -> tuple[Hashable, ...]:
+            is_plain = self._valued.isdisjoint(step.results)
+            if not (is_plain or self._carries(step)) or (
+                step.is_cast and not is_plain and growing.isdisjoint(step.results)
+            ):
+                return ()
+            return tuple(
+                x for x in step.data if x in growing or x in casts or x not in self._valued
+            )
+
+        assert end.source
+        return {end.source.id} | self._outline.writers(self._outline.before(values, through))
+
+
+def _op(step: Step) -> str:
+    return step.source.op.lower() if step.source else ""
+
+
+def _counters(outline: Outline, bound: Bound) -> Iterator[Hashable]:
+    """The integers that come from outside: loops' trip numbers, and inputs that are not flags."""
+    written = {value for step in outline.steps for value in step.results}
+    for value in outline.inputs:
+        if (given := bound.inputs.get(value)) is None:
+            if value not in written:
+                yield value
+        elif kind(given.dtype) in "iu" and given.data.itemsize > 1:
+            is_flags = np.abs(given.data).max(initial=0) <= 1 and "pos" not in str(value).lower()
+            yield from () if is_flags else [value]
+
+
+def _ramps(outline: Outline) -> Iterator[Hashable]:
+    """A function's `np.arange(len(x))` is a constant of its trace, but not of the function."""
+    values = (x for step in outline.steps for x in step.data if isinstance(x, Node))
+    return (x for x in values if x.op == "const" and x.shape and kind(x.dtype) in "iu")

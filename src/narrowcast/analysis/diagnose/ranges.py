@@ -1,0 +1,86 @@
+"""The operations that must stay wide because of the size of their values.
+
+An overflow can leave the samples' outputs unharmed and ruin the next input, so this is decided from
+ranges and never from the error. The one exception is a mask: a huge constant that is added to
+scores so that an exponential makes them zero, which the format's largest value does as well.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+
+from narrowcast.analysis.report.records import Operation
+from narrowcast.ir import Outline, Step
+
+HEADROOM = 2.0
+"""How many times larger than in the samples a narrow value may become."""
+
+HEADROOM_AFTERWARD = 32.0
+"""The same, for a value computed from some that lack headroom. Those are outliers, and a mean of
+their squares can be fifteen times larger on the next input."""
+
+_SMALLEST_MASK = 1e4
+_CHOOSE = {"Where", "Min", "Max", "Clip"}
+_CARRY_MASKS = {*_CHOOSE, "Add", "Sub", "Sum", "Mul", "Cast", "CastLike"}
+_ABSORB_MASKS = {
+    *("Softmax", "LogSoftmax", "Hardmax", "Exp", "Sigmoid", "ReduceLogSumExp"),
+    *("Attention", "MultiHeadAttention"),
+    *("Max", "Clip", "ReduceMax", "MaxPool", "ArgMax", "TopK"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf", "IsNaN"),
+}
+
+
+def near_the_limit(
+    outline: Outline, operations: Mapping[int, Operation], largest: float
+) -> Iterator[Operation]:
+    """Those that read or write a value with too little headroom or none, masks aside."""
+    limit = largest / HEADROOM
+    exposed = _exposed(outline, operations, limit)
+    large: set[Hashable] = set()  # The values that must not be rounded.
+    for step in outline.steps:
+        reads_large = not large.isdisjoint(step.data)
+        if not (step.source and (operation := operations.get(step.source.id))):
+            large.update(step.results if reads_large else ())
+            continue
+        follows = reads_large and not operation.work
+        own_limit = largest / HEADROOM_AFTERWARD if follows else limit
+        if max(operation.peak, operation.operand_peak) > own_limit and (
+            reads_large
+            or _grows(operation, limit)
+            or not _hides_masks(step, operation, exposed, limit)
+        ):
+            # A root undoes the squaring that made the values vary so much.
+            result_limit = limit if operation.op == "Sqrt" else own_limit
+            large.update(step.results if operation.peak > result_limit else ())
+            yield operation
+
+
+def masks(outline: Outline, operations: Mapping[int, Operation]) -> set[int]:
+    """The operations whose results are large only because they hold a mask."""
+    large = {each.id for each in near_the_limit(outline, operations, _SMALLEST_MASK)}
+    return {x for x, each in operations.items() if each.peak * HEADROOM > _SMALLEST_MASK} - large
+
+
+def _grows(operation: Operation, limit: float) -> bool:
+    """Whether it computes a large value from small ones, and not by applying a huge constant."""
+    if operation.operand_peak > limit or operation.op in _CHOOSE:
+        return False
+    adds_constant = operation.op in ("Add", "Sub") and operation.peak > 2 * operation.operand_peak
+    scales_flags = operation.op == "Mul" and operation.operand_peak == 1
+    return not (adds_constant or scales_flags)
+
+
+def _exposed(outline: Outline, operations: Mapping[int, Operation], limit: float) -> set[Hashable]:
+    """The values in which it would matter how large a mask is."""
+    exposed = set(outline.outputs)
+    for step in reversed(outline.steps):
+        if step.source and (operation := operations.get(step.source.id)):
+            matters = not _hides_masks(step, operation, exposed, limit)
+        else:
+            matters = not exposed.isdisjoint(step.results)
+        exposed.update(step.data if matters else ())
+    return exposed
+
+
+def _hides_masks(step: Step, operation: Operation, exposed: set[Hashable], limit: float) -> bool:
+    if operation.peak <= limit:
+        return operation.op in _ABSORB_MASKS
+    return operation.op in _CARRY_MASKS | _ABSORB_MASKS and exposed.isdisjoint(step.results)

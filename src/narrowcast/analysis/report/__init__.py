@@ -1,0 +1,1 @@
+"""What `verify` and `convert` found: as records, in words, and on a page."""

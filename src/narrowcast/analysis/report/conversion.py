@@ -1,0 +1,103 @@
+"""What `convert` made: as data, as JSON, and as text for a terminal."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from narrowcast.analysis.report.layers import block_of
+from narrowcast.analysis.report.records import Kind, Report
+from narrowcast.analysis.report.terminal import grouped, task_line, verdict
+from narrowcast.analysis.text import counted, grouped_by, most_common, printable
+from narrowcast.api.model import Model
+from narrowcast.float_mode import in_default_mode
+
+CAUSES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A node that stays wide."""
+
+    node: str
+    op: str
+    kind: Kind | Literal["headroom", "unsupported", "fused", "asked"]
+    reason: str
+    value: float | None = None
+    """The figure in `reason`: a magnitude, or a share of the squared error."""
+    layer: str = ""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    model: Model
+    """The converted model. Its `save` writes the file."""
+    kept: dict[str, Kept] = field(repr=False)
+    """The computing nodes that stay wide, by name, each with its reason."""
+    report: Report = field(repr=False)
+    """`model` against the original, on every sample."""
+    diagnosis: Report = field(repr=False)
+    """What `verify` says of the original in the format, before any repair."""
+    wide_product_work: float | None
+    """The share of multiply-adds in products that stays wide, or None if there are no products."""
+    computing_nodes: int
+    """How many nodes compute with floats, those in `kept` included."""
+    size_nodes: int
+    """How many of those are wide by rule, since they only work out sizes."""
+
+    def to_json(self) -> dict[str, Any]:
+        before = {
+            "passed": self.diagnosis.passed,
+            "error": self.diagnosis.error,
+            "findings": [finding.to_json() for finding in self.diagnosis.findings],
+            "risks": [risk.to_json() for risk in self.diagnosis.risks],
+        }
+        return self.report.to_json() | {
+            "kept": list(map(asdict, self.kept.values())),
+            "wide_product_work": self.wide_product_work,
+            "before": before,
+        }
+
+    @in_default_mode
+    def __str__(self) -> str:
+        return f"{diagnosis_text(self.diagnosis)}\n{self.repair_text()}"
+
+    def repair_text(self) -> str:
+        report = self.report
+        lines = [*self._repair(), f"after:  {verdict(report)}"]
+        lines += [f"  task: {task_line(report)}"] if report.figures else []
+        lines += [*_titles(report), *(f"note: {note}" for note in report.notes)]
+        return "\n".join(map(printable, lines))
+
+    def _repair(self) -> list[str]:
+        work, total = self.wide_product_work, counted(self.computing_nodes, "computing node")
+        products = "" if work is None else f", with {work:.1%} of the work in products"
+        sizes = f"{self.size_nodes} that only work out sizes"
+        if not self.kept:
+            return [
+                "repair: none needed"
+                + (f"; {sizes} stay wide{products}" if self.size_nodes else "")
+            ]
+        also = f", and {sizes}" if self.size_nodes else ""
+        lines = [f"repair: keep {len(self.kept)} of {total} wide{also}{products}"]
+        kinds = grouped_by(self.kept.values(), lambda each: each.kind)
+        for nodes in sorted(kinds, key=lambda nodes: nodes[0].kind in ("headroom", "fused")):
+            kind = nodes[0].kind
+            lines.append(f"  {kind}: {most_common(each.op for each in nodes)}")
+            # The first overflow is the cause of those after it, but roundings only add up.
+            shown = max(nodes, key=lambda x: x.value or 0) if kind == "precision" else nodes[0]
+            lines.append(f"    such as {shown.node}: {shown.reason}")
+        if blocks := [f"in {block_of(each.layer)}" for each in self.kept.values() if each.layer]:
+            lines.append(f"  by layer: {most_common(blocks, shown=3)}")
+        return lines
+
+
+def diagnosis_text(diagnosis: Report) -> str:
+    """The verdict and the first causes, briefly."""
+    return "\n".join(map(printable, [f"before: {verdict(diagnosis)}", *_titles(diagnosis)]))
+
+
+def _titles(report: Report) -> list[str]:
+    return [
+        f"  {label}{first.title}{f', and {len(repeats)} more' if repeats else ''}"
+        for label, findings in (("", report.findings), ("risk of ", report.risks))
+        for first, *repeats in grouped(findings)[:CAUSES_SHOWN]
+    ]

@@ -1,0 +1,142 @@
+"""A report as text for a terminal."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from typing import TYPE_CHECKING
+
+from narrowcast.analysis.report.layers import block_of, layers_of
+from narrowcast.analysis.text import counted, described, grouped_by, printable
+
+if TYPE_CHECKING:
+    from narrowcast.analysis.report.records import Agreement, Finding, Operation, Report
+
+GROUPS_SHOWN = 6
+OUTPUTS_SHOWN = 4
+_WIDTH = 100
+
+
+def report_text(report: Report) -> str:
+    """The verdict, the cause and what to do next come first."""
+    first, *findings = _listed(report.findings, "{}. ", "finding") or [[]]
+    risks = _listed(report.risks, "risk of ", "risk")
+    lead = [verdict(report), *first, *([f"next: {report.next_step}"] if report.next_step else [])]
+    paragraphs = [lead, *findings, *risks, _details(report)]
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs)
+
+
+def verdict(report: Report) -> str:
+    """One line, which also says what it does not cover."""
+    error = described(report.error, report.failure)
+    if report.error is not None and report.metric != "default":
+        error += f" by {report.metric}"
+    caveats = [counted(len(report.risks), "risk")] if report.risks else []
+    if report.unjudged_weights:
+        caveats += [f"its {report.unjudged_weights} weights were not judged"]
+    return (
+        f"{'PASS' if report.passed else 'FAIL'}{f' in {report.fmt}' if report.fmt else ''}: "
+        f"{error} against the {'reference' if report.has_reference else 'wide run'} "
+        f"(tolerance {report.tolerance:g}, {counted(report.samples, 'sample')})"
+    ) + "".join(f"; {caveat}" for caveat in caveats)
+
+
+def task_line(report: Report) -> str:
+    """The task's own figures, and which metric judges by them."""
+    figures = ", ".join(f"{name} {_figure(name, value)}" for name, value in report.figures.items())
+    if report.suggested_metric:
+        return f"{figures} (to judge by these, use the metric {report.suggested_metric})"
+    return figures
+
+
+def _figure(name: str, value: float) -> str:
+    if "agreement" in name:
+        return f"{value:.1%}"
+    return f"{value:.6g}" if 0.9 < value < 1 or value == int(value) else f"{value:.3g}"
+
+
+def grouped(findings: list[Finding]) -> list[list[Finding]]:
+    """Findings of one kind at one type of operation, which is how layers repeat them."""
+    return grouped_by(findings, lambda finding: (finding.kind, finding.op))
+
+
+def likewise(repeats: list[Finding]) -> str:
+    first, last = (block_of(each.layer) or each.node for each in (repeats[0], repeats[-1]))
+    where = f"in {first}" if first == last else f"from {first} to {last}"
+    return f"Likewise at {len(repeats)} more {repeats[0].op}, {where}"
+
+
+def _listed(findings: list[Finding], label: str, noun: str) -> list[list[str]]:
+    groups = grouped(findings)
+    paragraphs = [
+        [
+            label.format(number) + first.title,
+            *_wrapped(first.message, "   ", "   "),
+            *([f"   {likewise(repeats)}"] if repeats else []),
+        ]
+        for number, (first, *repeats) in enumerate(groups[:GROUPS_SHOWN], start=1)
+    ]
+    hidden = sum(map(len, groups[GROUPS_SHOWN:]))
+    return [*paragraphs, [f"and {counted(hidden, f'more {noun}')}"]] if hidden else paragraphs
+
+
+def _details(report: Report) -> list[str]:
+    outputs = sorted(
+        report.outputs.items(), key=lambda item: -math.inf if item[1] is None else -item[1]
+    )
+    lines = [
+        f"{name}: {described(error, report.failure)}{_agreement(report.agreement.get(name))}"
+        for name, error in outputs[:OUTPUTS_SHOWN]
+    ]
+    if rest := len(outputs[OUTPUTS_SHOWN:]):
+        lines += [f"and {counted(rest, 'more output')}, none of them worse"]
+    lines += [f"task: {task_line(report)}"] if report.figures else []
+    layers = (x for x in layers_of(report.operations) if x.is_named and not report.passed)
+    if layer := next((x for x in layers if x.error is None or x.error > report.tolerance), None):
+        lines += [f"first layer whose result is off by more than the tolerance: {layer.name}"]
+    lines += _extremes(report.operations)
+    if report.narrow_seconds is not None:
+        narrow, wide = report.narrow_seconds * 1e3, report.wide_seconds * 1e3
+        lines += [f"time: {narrow:.3g} ms narrow, {wide:.3g} ms wide"]
+    lines += [f"note: {note}" for note in report.notes]
+    return [*lines, *_wrapped(f"assumes: {report.assumptions}", "", "  ")]
+
+
+def _extremes(operations: list[Operation]) -> list[str]:
+    """Among the operations that stay in range: the others are findings or notes already."""
+    rounded = [
+        (each, each.headroom, each.own_error)
+        for each in operations
+        if each.stays_in_range
+        and not each.holds_mask
+        and each.headroom is not None
+        and each.own_error is not None
+    ]
+    if not rounded:
+        return []
+    tight, headroom, _ = min(rounded, key=lambda row: row[1])
+    rough, _, error = max(rounded, key=lambda row: row[2])
+    return [
+        f"least headroom without overflow: {headroom:.3g}x, {tight.op} at {tight.node}",
+        f"largest own error without overflow: {error:.3g}, {rough.op} at {rough.node}",
+    ]
+
+
+def _agreement(agreement: Agreement | None) -> str:
+    if agreement is None or agreement.largest_error is None:
+        return ""
+    cosine = "" if agreement.cosine is None else f", cosine {agreement.cosine:.6f}"
+    top1 = "" if agreement.top1 is None else f", top-1 agreement {agreement.top1:.1%}"
+    return f", largest difference {agreement.largest_error:.3g}{cosine}{top1}"
+
+
+def _wrapped(text: str, first: str, later: str) -> list[str]:
+    """Names are never broken, so that they can be copied."""
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=later,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,202 @@
+"""Causes, risks, harmless hazards and assumptions, in words."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence, Set
+
+import numpy as np
+
+from narrowcast.analysis.diagnose.causes import Cause
+from narrowcast.analysis.diagnose.experiments import Outcome
+from narrowcast.analysis.diagnose.hazards import Hazard
+from narrowcast.analysis.diagnose.observations import Observations
+from narrowcast.analysis.diagnose.risks import Risk
+from narrowcast.analysis.report.records import Finding, Kind, Operation
+from narrowcast.analysis.text import counted, grouped_by, most_common
+from narrowcast.formats import Format
+from narrowcast.formats.rounding import round_to
+from narrowcast.ir import Source, current_mode
+from narrowcast.ir.mode import is_fast
+from narrowcast.passes.assign import Narrowing
+
+_NAMES_SHOWN = 3
+
+
+def finding(cause: Cause, seen: Observations, narrowing: Narrowing | None) -> Finding:
+    operation, fault, fmt = cause.operation, cause.fault, cause.operation.fmt
+    assert fmt
+    others = [x for id_, x in seen.operations.items() if id_ in cause.keep and id_ != operation.id]
+    kind: Kind
+    if isinstance(fault, Hazard):
+        kind = "overflow" if fault.is_large else "underflow"
+        kind = "constant" if fault.place == "constant" else kind
+        value, limit = fault.value, _limit(fault)
+        problem = f"It {_event(fault, narrowing)}."
+    elif fault == "constant":
+        kind, value = "constant", seen.constants[operation.id]
+        limit = float(round_to(np.array(value), fmt))
+        problem = f"Its constant of magnitude {value:.7g} rounds to {limit:.7g} in {fmt}."
+    else:
+        value = max(operation.peak, operation.operand_peak)
+        kind, limit = "precision", _spacing(value, fmt)
+        problem = _coarseness(operation, fmt, narrowing)
+        if fault == "many":
+            types = most_common(each.op for each in (operation, *others))
+            problem = f"Rounding adds up over {types}; this one's costs most."
+    return Finding(
+        node=operation.node,
+        op=operation.op,
+        kind=kind,
+        message=f"{problem} {_damage(cause)} {_remedy(cause, others, narrowing)}",
+        value=value if math.isfinite(value) else None,
+        limit=limit,
+        keep=tuple(dict.fromkeys(each.node for each in (operation, *others))),
+        layer=operation.layer,
+    )
+
+
+def difference(outcome: Outcome, is_quantized: bool) -> Finding:
+    stored = "quantised" if is_quantized else "stored"
+    message = (
+        f"With every operation in float32, the model still gives {outcome} against the reference. "
+        f"That was lost when its weights were {stored}, or it computes something else. "
+        "Keeping nodes wide cannot bring it back: convert the original again."
+    )
+    return Finding("the model's own weights", "", "reference", message, outcome.error)
+
+
+def risk(found: Risk, sources: Mapping[int, Source], seen: Observations, fmt: Format) -> Finding:
+    source, count = found.source, len(found.keep)
+    others = [sources[x] for x in sorted(found.keep - {source.id}) if x in sources]
+    known = [seen.operations[x] for x in found.keep if x in seen.operations]
+    fmt = next((each.fmt for each in known if each.fmt), fmt)
+    value = limit = None
+    if found.kind == "position":
+        value, limit = max(max(x.peak, x.operand_peak) for x in known), 2.0**fmt.precision
+        message = (
+            f"It computes with a position, a length or a count, which reaches {value:.6g} in the "
+            f"samples and grows with the input. {fmt} has every whole number only up to "
+            f"{limit:.0f}, so a longer input can go wrong although these do not."
+        )
+    elif found.kind == "untested":
+        message = (
+            f"No sample runs the branch or loop that it is in, so nothing is known of its "
+            f"{counted(count, 'narrow operation')}. Add a sample that does."
+        )
+    else:
+        message = (
+            "What it rounds decides an index or a size. On other inputs a near tie can flip that, "
+            "and the result is then another one, not a slightly different one."
+        )
+    names = [f"{each.op} at {each.name}" for each in others]
+    return Finding(
+        source.name,
+        source.op,
+        found.kind,
+        f"{message} {_keep_it(names)}.",
+        value,
+        limit,
+        tuple(dict.fromkeys(each.name for each in (source, *others))),
+        source.layer,
+    )
+
+
+def _limit(hazard: Hazard) -> float:
+    fmt = hazard.fmt
+    if hazard.is_large:
+        return fmt.max
+    return fmt.smallest_positive if hazard.value < fmt.smallest_positive else fmt.smallest_normal
+
+
+def _event(hazard: Hazard, narrowing: Narrowing | None) -> str:
+    fmt, limit = hazard.fmt, _limit(hazard)
+    largest = f"{limit:.6g}, the largest {fmt} value"
+    if hazard.place == "inside":
+        return (
+            f"gives Inf or NaN although its true result, up to {hazard.value:.6g}, fits: a step "
+            f"inside it passes the largest value of its format ({limit:.6g} in {fmt})"
+        )
+    what = {"constant": "reads a constant of", "operand": "reads a value of", "result": "reaches"}
+    event = f"{what[hazard.place]} magnitude {hazard.value:.6g}"
+    if hazard.is_large:
+        is_clamped = narrowing is not None and hazard.place == "constant"
+        return (
+            f"{event}, which was clamped to {largest}" if is_clamped else f"{event}, past {largest}"
+        )
+    if hazard.value <= fmt.smallest_positive / 2:
+        return f"{event}, which rounds to zero: the smallest {fmt} value is {limit:.3g}"
+    return f"{event}, where {fmt} runs out of digits: below {limit:.3g}"
+
+
+def _spacing(magnitude: float, fmt: Format) -> float:
+    exponent = math.frexp(max(min(magnitude, fmt.max), fmt.smallest_normal))[1] - 1
+    return math.ldexp(1, exponent - fmt.mantissa_bits)
+
+
+def _coarseness(operation: Operation, fmt: Format, narrowing: Narrowing | None) -> str:
+    peak = max(operation.peak, operation.operand_peak)
+    whose = "results" if peak == operation.peak else "operands"
+    text = (
+        f"Rounding is too coarse here. Its {whose} reach {peak:.6g}, where {fmt} values are "
+        f"{_spacing(peak, fmt):.3g} apart."
+    )
+    if narrowing and (narrowing.operands or narrowing.accumulate):
+        text += " That includes the operand and accumulator formats, where they apply."
+    return text
+
+
+def _damage(cause: Cause) -> str:
+    who = "Together they give" if cause.fault == "many" else "Alone, this gives"
+    alike = f" Another {cause.alike} like it were only measured together." if cause.alike else ""
+    return f"{who} {cause.damage}.{alike}"
+
+
+def _keep_it(others: Sequence[str]) -> str:
+    more = [f"{len(others) - _NAMES_SHOWN} more"] if others[_NAMES_SHOWN:] else []
+    return "Keep it wide" + (
+        f", with {', '.join([*others[:_NAMES_SHOWN], *more])}" if others else ""
+    )
+
+
+def _remedy(cause: Cause, others: list[Operation], narrowing: Narrowing | None) -> str:
+    fault = cause.fault
+    remedy = (
+        "Keep them wide" if fault == "many" else _keep_it([f"{x.op} at {x.node}" for x in others])
+    )
+    if fault == "constant" or (isinstance(fault, Hazard) and fault.place == "constant"):
+        return f"{remedy}; or use a constant that {cause.operation.fmt} holds."
+    if not isinstance(fault, Hazard):
+        return f"{remedy}; or use a format with more mantissa bits."
+    if fault.place == "inside" and narrowing and narrowing.accumulate:
+        return f"{remedy}; or accumulate in a wider format."
+    return f"{remedy}; or scale the values {'down' if fault.is_large else 'up'} before it."
+
+
+def outcome(kept: Set[int], remaining: Outcome, samples: int) -> str:
+    which = "the worst sample has" if samples == 1 else f"the {samples} worst samples have"
+    return f"with {counted(len(kept), 'operation')} kept wide, as above, {which} {remaining}"
+
+
+def harmless(hazards: Iterable[Hazard], narrowing: Narrowing | None) -> list[str]:
+    """A note for each kind of overflow that is no finding. Harmless underflow is everywhere."""
+    large = (hazard for hazard in hazards if hazard.is_large)
+    return [
+        f"{first.source} {_event(first, narrowing)}"
+        + (f" (likewise {len(repeats)} more {first.source.op})" if repeats else "")
+        + ("" if first.place == "constant" else "; the outputs do not show it")
+        for first, *repeats in grouped_by(large, lambda each: (each.harm, each.source.op))
+    ]
+
+
+def assumptions(narrowing: Narrowing | None, has_reference: bool) -> str:
+    accumulator = narrowing.accumulate if narrowing else None
+    unless = ", unless it is fused with the next" if is_fast(current_mode()) else ""
+    clauses = [f"each operation rounds its operands and its result once{unless}"]
+    clauses += [f"sums and products add up in {accumulator or 'float32 or wider'}"]
+    if narrowing is None and not has_reference:
+        clauses += ["the wide run is the same program and stored weights in float32"]
+    if narrowing:
+        clauses += [f"products read {narrowing.operands} operands"] if narrowing.operands else []
+        clauses += ["overflow saturates"] if narrowing.saturate else []
+        clauses += [f"{', '.join(narrowing.keep)} kept wide"] if narrowing.keep else []
+    clauses += [f"{current_mode()} math mode"]
+    return f"{'; '.join(clauses)}. An engine that fuses or accumulates differently may differ."

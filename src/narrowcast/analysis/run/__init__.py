@@ -1,0 +1,1 @@
+"""Running a program for analysis: its samples, and one source operation at a time."""

@@ -1,0 +1,172 @@
+"""Go through a program one source operation at a time, holding only the values still to be read."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from narrowcast.analysis.run.subject import Bound, Subject
+from narrowcast.analysis.run.versions import CONTROL, Harms, Plan, Versions, held
+from narrowcast.api.array import as_arrays
+from narrowcast.api.model import Model
+from narrowcast.api.programs import Programs
+from narrowcast.errors import AllocationError, IndexRangeError, LimitError, ModelError, ShapeError
+from narrowcast.ir import Graph, Node, subgraphs
+from narrowcast.passes.assign import Narrowing
+from narrowcast.passes.trips import TRIP_LIMIT
+from narrowcast.trace import Stored
+from narrowcast.trace.tree import unflatten
+
+Value = TypeVar("Value")
+Later = Callable[[], Stored]
+
+DERAILED = (AllocationError, IndexRangeError, LimitError, ModelError, ShapeError)
+"""What a narrow run may raise and the wide one not, once rounding reaches an index or a size."""
+
+FAR_PAST = 16
+"""A narrow loop is stopped after at least this many times the wide run's trips."""
+
+
+def derailment(error: Exception) -> str:
+    """What went wrong, to follow "gives"."""
+    return "a loop that does not end" if _is_stopped(error) else "an impossible index or size"
+
+
+def _is_stopped(error: Exception) -> bool:
+    return isinstance(error, IndexRangeError) and error.source == TRIP_LIMIT
+
+
+class Stepper:
+    """A program with one sample, which can be run with any mix of its operations' versions."""
+
+    def __init__(self, bound: Bound, narrowing: Narrowing | None, programs: Programs) -> None:
+        self.bound, self.versions = bound, Versions(narrowing, bound.outline, programs)
+        self.has_loops = any(block.is_loop for block in bound.outline.blocks)
+        if self.has_loops:
+            self.versions.most_trips = FAR_PAST * self._wide_trips()
+
+    def _wide_trips(self) -> int:
+        """A bound on the trips of every loop in the wide run, found by running it."""
+        for power in itertools.count(4, 2):
+            self.versions.most_trips = 2**power
+            try:
+                self.arrays({})
+                break
+            except IndexRangeError as error:
+                if not _is_stopped(error):
+                    raise
+        return 1 << power
+
+    def everywhere(self, harms: Harms) -> Plan:
+        return {step.source.id: harms for step in self.bound.outline.steps if step.source}
+
+    def arrays(self, plan: Plan) -> list[Stored]:
+        return self.bound.run(Mix(self.versions, plan))
+
+    def outputs(self, plan: Plan) -> Any:
+        """As the program nests them, but never narrower than float32."""
+        return unflatten(as_arrays(self.arrays(plan), "cpu"), self.bound.structure)
+
+    @property
+    def graphs(self) -> list[tuple[Graph, list[Later]]]:
+        """Those of the wide run, with their arguments: several if shapes depend on data."""
+        lazy = _Lazy(Mix(self.versions, {}))
+        self.bound.run(lazy)
+        return lazy.graphs
+
+    def narrow_operations(self, subject: Subject) -> set[int]:
+        """Every source operation that rounds, whether or not this sample runs it."""
+        versions = self.versions
+        if not isinstance(subject.program, Model):
+            return {x for graph, _ in self.graphs for x in _narrow_in(graph, versions)}
+        assignment = versions.assignment
+        return {
+            id_
+            for id_, formats in subject.declared_formats().items()
+            if id_ not in assignment.kept | assignment.constants
+            and (id_ in assignment.formats or any(fmt != fmt.wide for fmt in formats))
+        }
+
+
+def _narrow_in(graph: Graph, versions: Versions) -> Iterator[int]:
+    constants = versions.constants(graph)
+    for node in graph.nodes:
+        if node.op in CONTROL:
+            yield from (x for inner in subgraphs(node) for x in _narrow_in(inner, versions))
+        elif node.source and versions.format_of(node) and node not in constants:
+            yield node.source.id
+
+
+class Mix:
+    """The evaluator in which each operation suffers what a plan says."""
+
+    def __init__(self, versions: Versions, plan: Plan) -> None:
+        self._versions, self._plan, self._graphs = versions, plan, itertools.count()
+
+    def given(self, array: Stored) -> Stored:
+        return held(array)
+
+    def array(self, value: Stored) -> Stored:
+        return value
+
+    def run(self, graph: Graph, arguments: list[Stored]) -> list[Stored]:
+        versions = self._versions
+        if versions.most_trips and next(self._graphs) > versions.most_trips:  # An unrolled loop.
+            stop = IndexRangeError()
+            stop.source = TRIP_LIMIT
+            raise stop
+        constants = versions.constants(graph)
+        return step_through(
+            graph,
+            arguments,
+            held,
+            lambda node, operands: versions.run(node, operands, constants, self._plan),
+        )
+
+
+class _Lazy:
+    """Collects graphs, and runs one only if a later one depends on its values."""
+
+    def __init__(self, mix: Mix) -> None:
+        self._mix, self.graphs = mix, list[tuple[Graph, list[Later]]]()
+
+    def given(self, array: Stored) -> Later:
+        return partial(held, array)
+
+    def array(self, value: Later) -> Stored:
+        return value()
+
+    def run(self, graph: Graph, arguments: list[Later]) -> list[Later]:
+        self.graphs.append((graph, arguments))
+        results = cache(lambda: self._mix.run(graph, [x() for x in arguments]))
+        return [partial(lambda at: results()[at], at) for at in range(len(graph.outputs))]
+
+
+def step_through(
+    graph: Graph,
+    arguments: Sequence[Value],
+    given: Callable[[Stored], Value],
+    step: Callable[[Node, list[Value]], Sequence[Value]],
+) -> list[Value]:
+    """The outputs of `graph`, where `step(node, operands)` gives each operation's results."""
+    values: dict[Node, Sequence[Value]] = {
+        node: [value] for node, value in zip(graph.inputs, arguments, strict=True)
+    }
+    last_reader: dict[Node, Node | None] = {x: node for node in graph.nodes for x in node.inputs}
+    last_reader |= dict.fromkeys(graph.outputs)
+
+    def read(node: Node) -> Value:
+        # Weights all come first in a graph, so each is made when it is read, and never kept.
+        if node.op == "const":
+            return given(Stored(node["value"].data, node.dtype))
+        return values[node][0]
+
+    for node in graph.nodes:
+        if node.op == "result":
+            values[node] = [values[node.inputs[0]][node["index"]]]
+        elif node.op not in ("input", "const"):
+            values[node] = step(node, list(map(read, node.inputs)))
+        for operand in node.inputs:
+            if last_reader[operand] is node:
+                values.pop(operand, None)
+    return list(map(read, graph.outputs))
