@@ -28,9 +28,9 @@ def subgraph(nodes, inputs, outputs, constants=()):
     return helper.make_graph(nodes, "inner", declared(inputs), declared(outputs), tensors)
 
 
-def narrowing_for(model, fmt, keep=(), kept_ids=frozenset(), operands=None):
+def narrowing_for(model, fmt, keep=(), kept_ids=frozenset(), operands=None, engine=None):
     fmt = as_format(fmt)
-    kept = unwritable(model, fmt) | kept_ids
+    kept = frozenset(unwritable(model, fmt, engine)) | kept_ids
     return Narrowing(fmt, tuple(keep), kept_ids=kept, operands=operands and as_format(operands))
 
 
@@ -51,7 +51,7 @@ def checked(source, feeds, fmt="f16", *, device="reference", in_onnxruntime=True
     """The written file, once it is known to be valid and to give the bits of `narrow`."""
     model = nc.onnx.load(source, device=device)
     narrowing = narrowing_for(model, fmt, **options)
-    written = file_of(model, narrowing)
+    written = file_of(model, narrowing, engine=options.get("engine"))
     onnx.checker.check_model(written, full_check=True)
     loaded = nc.onnx.load(written, device=device)
     assert loaded.inputs == model.inputs

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx_models import model_of, node, onnxruntime_session, relative_error
 from written_models import (
     added_casts,
@@ -22,7 +22,7 @@ from written_models import (
 import narrowcast as nc
 from narrowcast.analysis.writer import unwritable, write
 from narrowcast.api.narrow import narrowing_of
-from narrowcast.formats import BFLOAT16, FLOAT16
+from narrowcast.formats import BFLOAT16, FLOAT16, as_format
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:numpy")
 both_formats = pytest.mark.parametrize("fmt", ["f16", "bf16"])
@@ -81,7 +81,7 @@ def test_the_scales_of_a_resize_stay_wide(fmt):
     constants = {"half": scales / 2, "two": np.float32(2)}
     proto = model_of(nodes, {"x": (np.float32, [1, 1, 2, 4])}, weights=constants)
     feeds = {"x": normal(1, 1, 2, 4)}
-    written = checked(proto, feeds, fmt)
+    written = checked(proto, feeds, fmt, engine="tensorrt")
     assert nc.onnx.load(written)(feeds)["y"].shape == (1, 1, 2, 7)
     assert len(added_casts(written, proto)) == 2
 
@@ -182,8 +182,38 @@ def test_metadata_is_kept_and_stale_annotations_are_not():
     for field in ("producer_name", "doc_string", "metadata_props", "opset_import", "ir_version"):
         assert getattr(written, field) == getattr(proto, field)
     assert (written.graph.doc_string, written.graph.input) == ("graph", proto.graph.input)
+    assert not written.graph.value_info
     first = next(each for each in written.graph.node if each.name == "first")
     assert first.metadata_props == proto.graph.node[0].metadata_props
+
+
+@both_formats
+def test_declared_shapes_are_kept_with_the_written_types(fmt):
+    proto = model_of([node("Exp", "x", "a"), node("Neg", "a", "b"), node("Abs", "b", "y")], X)
+    written = checked(onnx.shape_inference.infer_shapes(proto), FEEDS, fmt, keep=["b"])
+    narrow = helper.np_dtype_to_tensor_dtype(as_format(fmt).dtype)
+    declared = {x.name: x.type for x in written.graph.value_info}
+    assert declared["a"] == helper.make_tensor_type_proto(narrow, ["batch", 4])
+    assert declared["a_float32"] == declared["b"] == proto.graph.input[0].type
+
+
+@both_formats
+@pytest.mark.parametrize("opset", [11, 13])
+@pytest.mark.parametrize("place", ["initialiser", "node"])
+def test_a_resize_to_sizes_inside_a_loop(fmt, opset, place):
+    image, flag = (TensorProto.FLOAT, [1, 1, 2, 2]), (TensorProto.BOOL, [])
+    constants = {"none": np.float32([]), "sizes": np.array([1, 1, 4, 4])}
+    steps = [node("Resize", "state none none sizes", "large"), node("Neg", "state", "next")]
+    steps.append(node("Identity", "go", "again"))
+    while place == "node" and constants:
+        name, values = constants.popitem()
+        steps.insert(0, node("Constant", "", name, value=numpy_helper.from_array(values)))
+    inputs = {"trip": (TensorProto.INT64, []), "go": flag, "state": image}
+    outputs = {"again": flag, "next": image, "large": (TensorProto.FLOAT, [1, 1, 4, 4])}
+    loop = node("Loop", "trips  x", "last y", body=subgraph(steps, inputs, outputs, constants))
+    outer = {"trips": np.int64(2)}
+    proto = model_of([loop], {"x": (np.float32, [1, 1, 2, 2])}, weights=outer, opset=opset)
+    checked(proto, {"x": normal(1, 1, 2, 2)}, fmt)
 
 
 @both_formats
@@ -204,8 +234,10 @@ def test_a_function_of_the_model_is_written_out(fmt):
     assert weights(written)["w"].itemsize == 2
 
 
-@pytest.mark.parametrize(("fmt", "size"), [("f16", 2), ("bf16", 4)])
-def test_operators_of_onnxruntime_are_narrow_in_f16(fmt, size):
+@pytest.mark.parametrize(
+    ("fmt", "engine", "size"), [("f16", None, 2), ("bf16", None, 2), ("f16", "tensorrt", 4)]
+)
+def test_operators_of_onnxruntime_are_narrow_where_it_has_them(fmt, engine, size):
     nodes = [
         node("SkipLayerNormalization", "x x gain", "normal", domain="com.microsoft"),
         node("BiasGelu", "normal gain", "active", domain="com.microsoft"),
@@ -214,13 +246,15 @@ def test_operators_of_onnxruntime_are_narrow_in_f16(fmt, size):
     proto = model_of(nodes, {"x": (np.float32, [1, 3, 4])}, weights={"gain": normal(4)})
     proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     proto.graph.output[0].type.CopyFrom(proto.graph.input[0].type)
-    assert weights(checked(proto, {"x": normal(1, 3, 4)}, fmt))["gain"].itemsize == size
+    written = checked(proto, {"x": normal(1, 3, 4)}, fmt, engine=engine)
+    assert weights(written)["gain"].itemsize == size
 
 
 def test_a_node_that_onnx_lacks_in_the_format_must_be_kept():
     nodes = [node("Neg", "x", "a"), node("Einsum", "a a", "y", equation="ij,kj->ik")]
     model = nc.onnx.load(model_of(nodes, X))
-    assert (unwritable(model, FLOAT16), unwritable(model, BFLOAT16)) == (set(), {1})
+    assert unwritable(model, FLOAT16) == {}
+    assert unwritable(model, BFLOAT16) == {1: "ONNX does not define Einsum for bfloat16"}
     with pytest.raises(nc.Error, match=r"Einsum.*Keep it wide"):
         write(model, narrowing_of("bf16", (), None, False))
 

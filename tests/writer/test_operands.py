@@ -5,10 +5,19 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import model_of, node, onnxruntime_session, relative_error
-from written_models import file_of, narrowing_for, normal, operators, opset, weight_types, weights
+from written_models import (
+    file_of,
+    narrowing_for,
+    normal,
+    operators,
+    opset,
+    subgraph,
+    weight_types,
+    weights,
+)
 
 import narrowcast as nc
-from narrowcast.analysis.writer import quantized_values, write
+from narrowcast.analysis.writer import computing_ids, quantized_ids, quantized_values, write
 from narrowcast.api.narrow import narrowed_by
 
 FEEDS = {"x": normal(1, 4, 6, 6)}
@@ -55,6 +64,33 @@ def test_products_are_as_accurate_as_narrow_says(fmt, operands):
     if fmt != "bf16":
         theirs = onnxruntime_session(written).run(None, FEEDS)[0]
         assert relative_error(theirs, y) < simulated
+
+
+@pytest.mark.parametrize(("engine", "dtype"), [(None, "float32"), ("tensorrt", "bfloat16")])
+def test_bf16_is_quantized_from_float32_unless_the_engine_has_no_need(engine, dtype):
+    model = nc.onnx.load(network())
+    narrowing = narrowing_for(model, "bf16", operands="e4m3fn", engine=engine)
+    scales = dict.fromkeys(quantized_values(model, narrowing, engine), 0.1)
+    written = file_of(model, narrowing, engine=engine, scales=scales)
+    assert weight_types(written)["kernel_scale"] == dtype
+
+
+def test_which_products_are_quantized():
+    branch = subgraph([node("Neg", "x", "n"), node("MatMul", "n w", "p")], {}, {"p": (1, [4, 4])})
+    nodes = [
+        node("Gemm", "x w", "a"),
+        node("Einsum", "a w", "b", equation="ij,jk->ik"),
+        node("Einsum", "b w w", "c", equation="ij,jk,kl->il"),
+        node("MatMul", "c w", "kept"),
+        node("MatMul", "kept w", "unused"),
+        node("If", "flag", "y", then_branch=branch, else_branch=branch),
+    ]
+    inputs = {"x": (np.float32, [4, 4]), "flag": (bool, [])}
+    model = nc.onnx.load(model_of(nodes, inputs, ("kept", "y"), CONSTANTS))
+    narrowing = narrowing_for(model, "f16", keep=["kept"], operands="e4m3fn")
+    assert quantized_ids(model, narrowing) == {0, 1}
+    assert quantized_ids(model, narrowing_for(model, "f16")) == set()
+    assert computing_ids(model) == {0, 1, 2, 3, 4, 6, 7, 8, 9}
 
 
 def test_the_given_scale_is_used_and_saturates():

@@ -61,7 +61,7 @@ def test_an_old_node_beside_one_that_needs_opset_22(old, nodes, is_kept):
     y = np.asarray(nc.onnx.load(proto, device="reference")(FEEDS)["y"])
     proto.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, y.shape))
     keep = [each.name for each in nodes] if is_kept else []
-    written = checked(proto, FEEDS, "bf16", keep=keep)
+    written = checked(proto, FEEDS, "bf16", keep=keep, engine="tensorrt")
     assert opset(written) == 22
     # Without its one bf16 node, onnxruntime can judge the file. It has no RoiAlign for opset 22.
     if is_kept and nodes[0].op_type != "RoiAlign":
@@ -82,7 +82,7 @@ def test_an_old_node_beside_one_that_needs_opset_22(old, nodes, is_kept):
 def test_the_opset_is_the_oldest_that_will_do(fmt, keep, expected):
     nodes = [node("Conv", "x w", "a"), node("LeakyRelu", "a", "b"), node("Neg", "b", "y")]
     proto = model_of(nodes, X, weights={"w": normal(2, 4, 1, 1)}, opset=11)
-    assert opset(checked(proto, FEEDS, fmt, keep=keep)) == expected
+    assert opset(checked(proto, FEEDS, fmt, keep=keep, engine="tensorrt")) == expected
 
 
 def test_a_softmax_over_the_last_axis_stays_one_node():
@@ -90,14 +90,39 @@ def test_a_softmax_over_the_last_axis_stays_one_node():
     assert operators(checked(proto, FEEDS, "bf16")) == ["Cast", "Softmax", "Cast"]
 
 
+def test_a_softmax_after_a_reshape_to_computed_sizes_stays_one_node():
+    nodes = [node("Shape", "x", "sizes"), node("Reshape", "x sizes", "scores")]
+    proto = model_of([*nodes, node("Softmax", "scores", "y", axis=3)], X, opset=11)
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    assert "Flatten" not in operators(checked(proto, FEEDS, "bf16"))
+
+
+@pytest.mark.parametrize("scales", [(2, 3), (1.7, 0.6), (1, 0.5), (1 / 3, 1.5)])
 @pytest.mark.parametrize(
-    ("old", "gone"),
+    ("options", "is_standard"),
     [
-        (7, node("BatchNormalization", "x s s s s", "y", spatial=0)),
-        (11, node("Resize", "x s s", "y", coordinate_transformation_mode="tf_half_pixel_for_nn")),
+        ({}, True),
+        ({"nearest_mode": "floor"}, True),
+        ({"nearest_mode": "ceil"}, False),
+        ({"nearest_mode": "round_prefer_ceil"}, False),
+        ({"mode": "linear"}, False),
     ],
 )
-def test_a_node_that_later_opsets_cannot_express(old, gone):
-    model = nc.onnx.load(model_of([gone], X, weights={"s": normal(4, 3, 6)}, opset=old))
-    with pytest.raises(nc.Error, match=f"cannot raise the opset of {gone.op_type} 'y'"):
+def test_a_resize_with_the_coordinates_of_tensorflow(scales, options, is_standard):
+    mode = {"coordinate_transformation_mode": "tf_half_pixel_for_nn"}
+    nodes = [node("Resize", "x none scales", "y", **mode, **options), node("Neg", "x", "z")]
+    constants = {"none": np.float32([]), "scales": np.float32([1, 1, *scales])}
+    proto = model_of(nodes, X, ("y", "z"), constants, opset=11)
+    written = checked(proto, FEEDS, "bf16")
+    assert opset(written) == 13
+    assert (b"tf_half_pixel_for_nn" not in written.SerializeToString()) == is_standard
+    wide = onnx.utils.Extractor(written).extract_model(["x"], ["y"])
+    actual, expected = (onnxruntime_session(x).run(["y"], FEEDS) for x in (wide, proto))
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_node_that_later_opsets_cannot_express():
+    nodes = [node("BatchNormalization", "x s s s s", "a", spatial=0), node("Neg", "a", "y")]
+    model = nc.onnx.load(model_of(nodes, X, weights={"s": normal(4, 3, 6)}, opset=7))
+    with pytest.raises(nc.Error, match="cannot raise the opset of BatchNormalization 'a'"):
         write(model, narrowing_for(model, "bf16"))

@@ -64,9 +64,8 @@ class Planner:
             and seen.operations[x].operand_peak <= fmt.max / HEADROOM
         }
         """The products that get their headroom from a scale, unless they are kept."""
-        self._unwritable = dict.fromkeys(
-            writer.unwritable(model, fmt) & self._assigned, "ONNX does not define it"
-        )
+        unwritable = writer.unwritable(model, fmt)
+        self._unwritable = {x: reason for x, reason in unwritable.items() if x in self._assigned}
         causes = [each for each in examination.causes if each.fault != "many"]
         faults = kept_by([each for each in causes if isinstance(each.fault, Hazard)])
         repairs = frozenset[int]().union(*(risk.repair for risk in examination.risks))

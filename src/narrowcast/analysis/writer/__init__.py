@@ -1,18 +1,21 @@
 """Write a narrowed model as an ONNX model.
 
 The writer reads the same assignment of formats as the compiler, so the file, run as it is, gives
-the bits of the narrowed model. `operations` and `element_types` read the model, `legality` says
-what a file can hold, `plan` chooses each value's type, and `emission` writes the nodes.
+the bits of the narrowed model, unless an epsilon had to be kept from zero. `operations` and
+`element_types` read the model, `legality` says what a file can hold and `engines` take, `plan`
+chooses each value's type, `emission` writes the nodes, and `storage` the weights.
 """
 
 from collections.abc import Container, Hashable, Mapping, Set
 
 from narrowcast.analysis.writer.assembly import assemble
-from narrowcast.analysis.writer.legality import check_writable, unwritable_ids
+from narrowcast.analysis.writer.engines import ENGINES, check_name
+from narrowcast.analysis.writer.legality import Legality, check_writable
 from narrowcast.analysis.writer.operations import Program
 from narrowcast.analysis.writer.plan import Plan
 from narrowcast.analysis.writer.repairs import SCALE, read_exactly, scalable_ids
 from narrowcast.analysis.writer.storage import temporary_storage
+from narrowcast.analysis.writer.units import find_units
 from narrowcast.analysis.writer.widening import Widener, has_halves
 from narrowcast.api.model import Model
 from narrowcast.errors import ArgumentError, UnsupportedError
@@ -20,6 +23,7 @@ from narrowcast.formats import Format
 from narrowcast.passes.assign import Narrowing
 
 __all__ = [
+    "ENGINES",
     "SCALE",
     "check_writable",
     "computing_ids",
@@ -27,6 +31,7 @@ __all__ = [
     "quantized_values",
     "read_exactly",
     "scalable",
+    "units",
     "unwritable",
     "widened",
     "write",
@@ -37,11 +42,12 @@ def write(
     model: Model,
     narrowing: Narrowing,
     *,
+    engine: str | None = None,
     scales: Mapping[str, float] | None = None,
     scaled: Set[int] = frozenset(),
     exact: Container[Hashable] | None = None,
 ) -> Model:
-    """`model` as `narrowing` narrows it. Nodes that no output needs, and `value_info`, are dropped.
+    """`model` as `narrowing` narrows it, for `engine`, or for all that have the format.
 
     `scales` has the size of one unit of `narrowing.operands` for each of `quantized_values`. The
     compiler finds its scales anew for each input, so with `operands` the bits differ from its.
@@ -50,8 +56,8 @@ def write(
     narrow. Given `exact`, every table that only `Gather` reads and that is not among those values
     is stored narrow, whatever reads its rows.
     """
-    check_writable(narrowing)
-    plan, scales = Plan(_program(model), narrowing, scaled, exact), scales or {}
+    check_writable(narrowing, engine)
+    plan, scales = Plan(_program(model), narrowing, engine, scaled, exact), scales or {}
     if missing := [name for name in plan.calibrated if name not in scales]:
         raise ArgumentError(f"expected a scale for each operand; got none for {missing[0]!r}")
     with temporary_storage() as storage:
@@ -70,9 +76,22 @@ def widened(model: Model) -> Model:
         return Model(storage.source(Widener(program, storage).model()), model.device)
 
 
-def unwritable(model: Model, fmt: Format) -> frozenset[int]:
-    """The source operations that a file cannot have in `fmt`, and so must be kept."""
-    return unwritable_ids(_program(model), fmt)
+def unwritable(model: Model, fmt: Format, engine: str | None = None) -> dict[int, str]:
+    """The source operations that must be kept out of `fmt`, each with the reason.
+
+    ONNX or an engine lacks it in `fmt`, or its unit would not be fused if it were narrow.
+    """
+    check_name(engine)
+    program = _program(model)
+    return Legality(program, fmt, engine).unwritable(find_units(program))
+
+
+def units(model: Model) -> list[frozenset[int]]:
+    """The source operations of each norm, activation and attention block that is written out.
+
+    An engine fuses one only if it has a single type. They are disjoint, and may include casts.
+    """
+    return [frozenset(x.id for x in unit.operations) for unit in find_units(_program(model))]
 
 
 def scalable(model: Model, narrowing: Narrowing, wide: Set[int]) -> set[int]:
@@ -84,18 +103,17 @@ def scalable(model: Model, narrowing: Narrowing, wide: Set[int]) -> set[int]:
 
 def computing_ids(model: Model) -> set[int]:
     """The source operations that compute with floats, and do not just move or cast them."""
-    program = _program(model)
-    return {x.id for x in program.operations if x.role == "compute" and program.has_floats(x)}
+    return {operation.id for operation in _program(model).computing}
 
 
-def quantized_values(model: Model, narrowing: Narrowing) -> list[str]:
+def quantized_values(model: Model, narrowing: Narrowing, engine: str | None = None) -> list[str]:
     """The values that need a calibrated scale for `narrowing.operands`."""
-    return Plan(_program(model), narrowing).calibrated
+    return Plan(_program(model), narrowing, engine).calibrated
 
 
-def quantized_ids(model: Model, narrowing: Narrowing) -> set[int]:
+def quantized_ids(model: Model, narrowing: Narrowing, engine: str | None = None) -> set[int]:
     """The products whose factors the file has in `narrowing.operands`."""
-    return Plan(_program(model), narrowing).quantized_ids
+    return Plan(_program(model), narrowing, engine).quantized_ids
 
 
 def _program(model: Model) -> Program:

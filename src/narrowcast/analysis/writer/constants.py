@@ -6,14 +6,15 @@ import numpy as np
 
 from narrowcast.analysis.writer.operations import SMALL, Operation, Program
 from narrowcast.analysis.writer.weights import Extremes, Values, combined, extremes, values_of
+from narrowcast.formats import FLOAT32
 from narrowcast.importer.binding import Binder, evaluated, tensor
 from narrowcast.importer.nodes import Name, needed
 from narrowcast.importer.streams import is_random
+from narrowcast.passes.assign import Narrowing, assign
 
 
 class Constants:
-    def __init__(self, program: Program, folded_ids: frozenset[int]) -> None:
-        """`folded_ids` are the source operations that the compiler folds wide."""
+    def __init__(self, program: Program) -> None:
         self._program = program
         self.origins: dict[Name, frozenset[Name]] = {x: frozenset([x]) for x in program.literals}
         """For each constant, the literals that it follows from."""
@@ -22,6 +23,7 @@ class Constants:
         self._values = {name: values_of(literal) for name, literal in program.literals.items()}
         self._sizes: dict[Name, int] = {}
         self._extremes: dict[Name, Extremes] = {}
+        folded_ids = assign(program.source.outline, Narrowing(FLOAT32)).constants
         for operation in program.operations:
             self._add(operation, operation.id in folded_ids)
 

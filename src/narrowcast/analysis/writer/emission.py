@@ -8,11 +8,12 @@ from onnx import GraphProto, NodeProto, helper
 from narrowcast.analysis.writer.builder import Names, Nodes
 from narrowcast.analysis.writer.constants import filler_of
 from narrowcast.analysis.writer.element_types import local_name, type_code
+from narrowcast.analysis.writer.epsilons import must_not_be_zero
 from narrowcast.analysis.writer.operations import Operation, Scope
 from narrowcast.analysis.writer.plan import Form, Plan
-from narrowcast.analysis.writer.protos import copy_fields
+from narrowcast.analysis.writer.protos import annotate, copy_fields
 from narrowcast.analysis.writer.repairs import SCALE
-from narrowcast.analysis.writer.upgrades import Upgrade
+from narrowcast.analysis.writer.upgrades import Upgrade, add_upgraded
 from narrowcast.analysis.writer.values import ValueWriter
 from narrowcast.analysis.writer.weights import tensor_of
 from narrowcast.formats import Format
@@ -26,6 +27,7 @@ class GraphWriter:
         """`ranks` has the rank of those values whose upgrade depends on it."""
         self._plan, self._values, self._ranks = plan, values, ranks
         self._nodes = Nodes(names)
+        self._shields: dict[str, str] = {}
 
     def write(self, scope: Scope, graph: GraphProto) -> None:
         plan, values, nodes = self._plan, self._values, self._nodes
@@ -51,6 +53,11 @@ class GraphWriter:
         if scope is not plan.program.main:
             self._name_outputs(scope, graph)
         graph.node.extend(nodes.written)
+        given = {name for node in nodes.written for name in node.output}
+        for name, annotation in plan.program.annotations(scope):
+            for written, dtype in values.types_of(name).items():
+                if written in given:
+                    annotate(graph, annotation, written, type_code(dtype))
 
     def _name_outputs(self, scope: Scope, graph: GraphProto) -> None:
         """Each output of a subgraph must be a value of its own, defined in it."""
@@ -67,6 +74,9 @@ class GraphWriter:
         copy_fields(operation.proto, node, but=("input", "output", "attribute"))
         node.output.extend(values.reserve(x, plan.gives[operation]) for x in operation.outputs)
         self._attributes(operation, node)
+        for at, name in enumerate(operation.node.inputs if operation in plan.shielded else ()):
+            if name not in plan.constants.origins:
+                node.input[at] = self._shielded(node.input[at])
         if plan.gives[operation] == Form.SCALED:
             part = self._nodes.constant(np.array(1 / SCALE, plan.fmt.dtype), f"{node.name}/scale")
             node.input[0] = self._nodes.add("Mul", [node.input[0], part])
@@ -75,6 +85,20 @@ class GraphWriter:
         Upgrade(self._nodes, node, first, rank).between(operation.node.opset, plan.opset)
         for name in operation.results:
             values.derive(self._nodes, name)
+
+    def _shielded(self, value: str) -> str:
+        """The same value, behind two nodes that copy nothing if it comes from a cast."""
+        writer = next((x for x in reversed(self._nodes.written) if value in x.output), None)
+        if writer and writer.op_type == "Identity":  # An engine drops it before it fuses.
+            shielded = self._shielded(writer.input[0])
+            return value if shielded == writer.input[0] else shielded
+        if not writer or writer.op_type != "Cast":
+            return value
+        if value not in self._shields:
+            raised = add_upgraded(self._nodes, "Unsqueeze", value, self._plan.opset, axes=[0])
+            lowered = add_upgraded(self._nodes, "Squeeze", raised, self._plan.opset, axes=[0])
+            self._shields[value] = lowered
+        return self._shields[value]
 
     def _attributes(self, operation: Operation, node: NodeProto) -> None:
         plan, form = self._plan, self._plan.gives[operation]
@@ -89,6 +113,8 @@ class GraphWriter:
             changed["to"] = type_code(result)
         elif node.op_type == "ConstantOfShape":  # The original's filler may be in another file.
             changed["value"] = tensor_of(self._values.conversion(form)(filler_of(operation)))
+        elif self._has_tiny_floor(operation):
+            changed["min"] = plan.fmt.smallest_positive
         for each in operation.proto.attribute:
             if inner := operation.subgraphs.get(each.name):
                 graph = node.attribute.add(name=each.name, type=each.type).g
@@ -96,3 +122,11 @@ class GraphWriter:
             elif each.name not in changed:
                 node.attribute.append(each)
         node.attribute.extend(helper.make_attribute(*item) for item in changed.items())
+
+    def _has_tiny_floor(self, operation: Operation) -> bool:
+        """Whether an old Clip, whose limits are attributes, has an epsilon that would be 0."""
+        plan = self._plan
+        if operation.proto.op_type != "Clip" or operation not in plan.narrowed:
+            return False
+        is_tiny = 0 < operation.node.attributes.get("min", 0) < plan.fmt.smallest_positive
+        return is_tiny and must_not_be_zero(plan.program, plan.constants, operation)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 
 from narrowcast.analysis.writer.builder import Names
-from narrowcast.analysis.writer.element_types import Types, local_name, with_protos
+from narrowcast.analysis.writer.element_types import Types, local_name, type_code, with_protos
 from narrowcast.analysis.writer.protos import FIRST_IR_WITH_PLAIN_INITIALIZERS
 from narrowcast.formats import Format, widens
 from narrowcast.importer.functions import domain_name, opsets_of
@@ -99,8 +100,13 @@ class Program:
         }
         """The initialisers, and the values of Constant nodes."""
         self.types = Types(source.bare, source.body)
-        self.read = {name for x in self.operations for name in x.node.inputs}
-        self.read.update(name for x in self.main.nested() for name in x.body.outputs)
+        self.computing = [x for x in self.operations if x.role == "compute" and self.has_floats(x)]
+        self.writers = {name: x for x in self.operations for name in x.results}
+        self._readers: dict[Name, list[Operation]] = defaultdict(list)
+        for operation in self.operations:
+            for name in operation.node.inputs:
+                self._readers[name].append(operation)
+        self.read = set(self._readers).union(*(x.body.outputs for x in self.main.nested()))
         has_defaults = source.bare.ir_version >= FIRST_IR_WITH_PLAIN_INITIALIZERS
         self.defaults: set[Name] = set(source.optional_inputs if has_defaults else ())
         """The initialisers that are inputs too, which a caller may feed."""
@@ -110,6 +116,23 @@ class Program:
     def names(self) -> Names:
         values = (*self.main.body.inputs, *self.literals)
         return Names(self.main.proto.node, map(local_name, values))
+
+    def readers(self, operation: Operation) -> list[Operation]:
+        """The nodes that read the elements of its results."""
+        found = (x for name in operation.results for x in self._readers.get(name, ()))
+        return [x for x in dict.fromkeys(found) if not x.reads_only_shape]
+
+    def annotations(self, scope: Scope) -> Iterator[tuple[Name, ValueInfoProto]]:
+        """What a graph declares of its nodes' results, unless a wrong type shows it to be stale."""
+        results = {local_name(name): name for x in scope.operations for name in x.results}
+        for value in scope.proto.value_info:
+            dtype = self.types.element(name := results.get(value.name, ABSENT))
+            if dtype is not None and type_code(dtype) == value.type.tensor_type.elem_type:
+                yield name, value
+
+    def float_data(self, operation: Operation) -> list[Name]:
+        """The second input of a CastLike only names a type."""
+        return self.floats(operation.data[: 1 if operation.role == "cast" else None])
 
     def has_floats(self, operation: Operation) -> bool:
         return bool(self.floats([*operation.data, *operation.results]))

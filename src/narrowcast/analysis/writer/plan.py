@@ -11,14 +11,19 @@ from collections.abc import Container, Hashable, Set
 from enum import Enum, auto
 
 from narrowcast.analysis.writer.constants import Constants
-from narrowcast.analysis.writer.legality import BFLOAT16_OPSET, FLOAT8_OPSET, admits, first_opset
+from narrowcast.analysis.writer.epsilons import is_epsilon
+from narrowcast.analysis.writer.legality import Legality
 from narrowcast.analysis.writer.operations import SMALL, Operation, Program
 from narrowcast.analysis.writer.repairs import can_be_scaled, lookup_tables
-from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.analysis.writer.units import absorbing_casts
+from narrowcast.errors import ArgumentError
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from narrowcast.importer.nodes import ABSENT, Name
 from narrowcast.passes.assign import Narrowing, assign
 from narrowcast.trace.values import overflows
+
+BFLOAT16_OPSET = 13
+FLOAT8_OPSET = 19
 
 _PRODUCTS = {
     *("MatMul", "Gemm", "Einsum", "FusedMatMul", "GroupedMatMul"),
@@ -36,6 +41,8 @@ class Form(Enum):
     ROUNDED = auto()
     CLAMPED = auto()
     """Rounded as a constant is. Only for values where that makes a difference."""
+    LIFTED = auto()
+    """Rounded as an epsilon is: never to zero."""
     QUANTIZED = auto()
     """Rounded to the operands' format, and back."""
     SCALED = auto()
@@ -49,13 +56,15 @@ class Plan:
         self,
         program: Program,
         narrowing: Narrowing,
+        engine: str | None,
         scaled: Set[int] = frozenset(),
         exact: Container[Hashable] | None = None,
     ) -> None:
         self.program, self.fmt = program, narrowing.fmt
         self.operands = narrowing.operands if isinstance(narrowing.operands, Format) else None
         assignment = assign(program.source.outline, narrowing)
-        self.constants = Constants(program, assignment.constants)
+        self.constants = Constants(program)
+        self._legality = Legality(program, self.fmt, engine)
         self.narrowed = {
             operation
             for operation in program.operations
@@ -64,6 +73,10 @@ class Plan:
             and program.has_floats(operation)
         }
         self.opset = self._oldest_opset()
+        self.shielded = absorbing_casts(program, self.fmt, self.opset)
+        lacks_format = self._legality.engines.lacking("QuantizeLinear", self.fmt, self.opset)
+        self.dequantized = FLOAT32 if lacks_format else self.fmt
+        """The type from which operands are quantized, and to which they come back."""
         self._scaled = self._scaled_products(scaled)
         self.wanted: dict[Name, set[Form]] = defaultdict(set)
         self.takes: dict[Operation, list[Form]] = {}
@@ -112,6 +125,8 @@ class Plan:
         if form in (Form.DECLARED, Form.SCALED):
             return form
         rounding = self.rounding_of(name)
+        if form == Form.LIFTED and rounding != Form.DECLARED:
+            return form
         return form if rounding == Form.CLAMPED else rounding
 
     def _is_copy(self, operation: Operation) -> bool:
@@ -126,19 +141,13 @@ class Plan:
         return operation.role == "cast" and types in ([self.fmt, FLOAT32], [self.fmt, FLOAT64])
 
     def _oldest_opset(self) -> int:
-        needs = [self.program.opset]
-        for operation in sorted(self.narrowed, key=lambda x: x.id):
-            if operation.role == "compute":
-                opset = first_opset(self.program, operation, self.fmt)
-                if opset is None:
-                    raise UnsupportedError(
-                        f"cannot write {operation.node.source} in {self.fmt}: ONNX does not define "
-                        "it for that type. Keep it wide"
-                    )
-                needs.append(opset)
-            needs += [BFLOAT16_OPSET] if self.fmt == BFLOAT16 else []
-            needs += [FLOAT8_OPSET] if self._quantized(operation) else []
-        return max(needs)
+        is_quantized = any(map(self._quantized, self.narrowed))
+        least = max(
+            BFLOAT16_OPSET if self.narrowed and self.fmt == BFLOAT16 else 0,
+            FLOAT8_OPSET if is_quantized else 0,
+        )
+        computing = [x for x in self.program.computing if x in self.narrowed]
+        return self._legality.oldest_opset(computing, least)
 
     def _scaled_products(self, ids: Set[int]) -> set[Operation]:
         scaled = {operation for operation in self.narrowed if operation.id in ids}
@@ -165,12 +174,8 @@ class Plan:
             return is_copy and operation not in self.narrowed
         return operation.role == "move" and operation.proto.op_type != "BitCast"
 
-    def _data(self, operation: Operation) -> list[Name]:
-        """Its float data. The second input of a CastLike only names a type."""
-        return self.program.floats(operation.data[: 1 if operation.role == "cast" else None])
-
     def _follow(self, operation: Operation) -> None:
-        results, data = self.program.floats(operation.results), self._data(operation)
+        results, data = self.program.floats(operation.results), self.program.float_data(operation)
         if operation in self._scaled:
             return
         if operation in self.narrowed:
@@ -218,9 +223,8 @@ class Plan:
         return all(self.is_fixed(x) and self.constants.growth(x) <= 2 * SMALL for x in names)
 
     def _moving(self, operation: Operation) -> Form:
-        data, results = self._data(operation), self.program.floats(operation.results)
-        is_legal = operation.role == "cast" or admits(self.program, operation, self.fmt, self.opset)
-        if not is_legal:
+        data, results = self.program.float_data(operation), self.program.floats(operation.results)
+        if operation.role != "cast" and self._legality.obstacle(operation, self.opset):
             return Form.DECLARED
         wanted = {form for name in results for form in self._asked_of_writer(name)} - {Form.ANY}
         if data and self._narrow.issuperset(data):
@@ -251,6 +255,8 @@ class Plan:
             return Form.DECLARED
         if at < 2 and operation in self.narrowed and self._quantized(operation):
             return Form.QUANTIZED
+        if is_epsilon(self.program, self.constants, operation, at, self.fmt):
+            form = Form.LIFTED
         return self.form_of(name, form)
 
     def _want(self, name: Name, form: Form) -> None:

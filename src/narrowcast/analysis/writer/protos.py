@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
-from onnx import ModelProto, helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from narrowcast.importer.functions import domain_name, every_node, opsets_of
 
@@ -22,6 +22,13 @@ def copy_fields(source: Any, target: Any, *, but: Container[str]) -> None:
             getattr(target, field.name).CopyFrom(value)
         else:
             setattr(target, field.name, value)
+
+
+def annotate(graph: GraphProto, original: ValueInfoProto, name: str, code: int) -> None:
+    """Declare that a value has the shape of `original`. Engines fuse some nodes only by that."""
+    if all(name != output.name for output in graph.output):
+        graph.value_info.append(original)
+        graph.value_info[-1].name, graph.value_info[-1].type.tensor_type.elem_type = name, code
 
 
 def set_versions(model: ModelProto, opset: int) -> None:

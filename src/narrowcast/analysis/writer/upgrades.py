@@ -20,6 +20,7 @@ from narrowcast.analysis.writer.weights import Values, rounded
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import FLOAT32, DType, Format
 from narrowcast.importer.functions import domain_name
+from narrowcast.importer.reading import OLDEST_OPSET
 
 NEWEST_TARGET = 22
 """The steps go this far, which is where convolutions and pools gain bf16."""
@@ -85,6 +86,16 @@ class Upgrade:
     def refusal(self, reason: str) -> UnsupportedError:
         node = self.node
         return UnsupportedError(f"cannot raise the opset of {node.op_type} {node.name!r}: {reason}")
+
+
+def add_upgraded(
+    nodes: Nodes, op: str, x: str, opset: int, dtype: DType = FLOAT32, **attributes: Any
+) -> str:
+    """Add a node of one input that is given as the oldest opset has it, and return its output."""
+    output = nodes.names.fresh(f"{x}_{op.lower()}")
+    node = helper.make_node(op, [x], [output], nodes.names.fresh(f"{output}/{op}"), **attributes)
+    Upgrade(nodes, node, dtype).between(OLDEST_OPSET, opset)
+    return output
 
 
 def _step(opset: int, operators: str) -> Callable[[Step], Step]:
@@ -178,8 +189,22 @@ def _axes_as_input(upgrade: Upgrade) -> None:
 
 @_step(13, "Resize")
 def _fewer_coordinate_modes(upgrade: Upgrade) -> None:
-    if any(each.s == b"tf_half_pixel_for_nn" for each in upgrade.node.attribute):
-        raise upgrade.refusal("later opsets have no tf_half_pixel_for_nn")
+    """`tf_half_pixel_for_nn` is `half_pixel` plus a half, which two of the roundings can take up.
+
+    Nothing later in ONNX stands for the rest, but every engine still reads the old name.
+    """
+    texts = {each.name: each for each in upgrade.node.attribute}
+    coordinates, mode = texts.get("coordinate_transformation_mode"), texts.get("mode")
+    if (
+        coordinates
+        and coordinates.s == b"tf_half_pixel_for_nn"
+        and (not mode or mode.s == b"nearest")
+    ):
+        rounding = upgrade.pop("nearest_mode", b"round_prefer_floor")
+        shifted = {b"floor": b"round_prefer_ceil", b"round_prefer_floor": b"ceil"}.get(rounding)
+        if shifted:
+            coordinates.s = b"half_pixel"
+        upgrade.set(nearest_mode=shifted or rounding)
 
 
 @_step(13, "Split")

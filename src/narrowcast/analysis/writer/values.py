@@ -16,12 +16,13 @@ from narrowcast.analysis.writer.plan import Form, Plan
 from narrowcast.analysis.writer.quantization import codes_of, stored_scale, weight_scale
 from narrowcast.analysis.writer.repairs import SCALE
 from narrowcast.analysis.writer.storage import Conversion
-from narrowcast.analysis.writer.upgrades import Upgrade
-from narrowcast.analysis.writer.weights import Values, numpy_type, rounded, tensor_of
+from narrowcast.analysis.writer.upgrades import add_upgraded
+from narrowcast.analysis.writer.weights import Values, lifted, numpy_type, rounded, tensor_of
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, DType
 from narrowcast.importer.nodes import ABSENT, Name
 
-_NARROW = (Form.ROUNDED, Form.CLAMPED)
+_PLAIN = (Form.DECLARED, Form.ROUNDED, Form.CLAMPED, Form.LIFTED)
+"""The forms in which a constant can be stored."""
 
 
 class ValueWriter:
@@ -43,6 +44,10 @@ class ValueWriter:
         is_declared = self._plan.form_of(name, form) == Form.DECLARED
         return declared if is_declared and declared is not None else self._plan.fmt
 
+    def types_of(self, name: Name) -> dict[str, DType]:
+        """Each name under which a value is written, with its element type."""
+        return {x: self.dtype(name, form) for form, x in self._written.get(name, {}).items()}
+
     def is_stored_narrow(self, name: Name) -> bool:
         """Whether a weight that is listed as an input has changed its type."""
         return Form.DECLARED not in self._written[name]
@@ -58,40 +63,41 @@ class ValueWriter:
         wanted, written = self._plan.wanted.get(name, set()), self._written[name]
         if Form.SCALED in written:
             self._take_scale_back(nodes, name)
-        for form in (Form.DECLARED, *_NARROW):
+        for form in _PLAIN:
             if form in wanted and form not in written:
                 source = self.read(name, Form.ANY)
-                source = self._clamped(nodes, name, source) if form == Form.CLAMPED else source
+                if form in (Form.CLAMPED, Form.LIFTED):
+                    source = self._limited(nodes, name, source, form)
                 to = type_code(self.dtype(name, form))
                 nodes.add("Cast", [source], self._name(name, form), to=to)
         if Form.QUANTIZED in wanted:
             written[Form.QUANTIZED] = self._quantized(nodes, name)
 
     def literal(self, nodes: Nodes, name: Name, origin: NodeProto | None = None) -> None:
-        """Store a constant. A small one stays a Constant node if `origin` was one."""
+        """Store a constant. `origin` is its Constant node, if it had one."""
         wanted, self._written[name] = self._plan.wanted.get(name, set()), {}
         if not (wanted or name in self._interface):
             return
         program, size = self._plan.program, self._plan.constants.size(name)
-        forms = [form for form in (Form.DECLARED, *_NARROW) if form in wanted]
+        forms = [form for form in _PLAIN if form in wanted]
         # The other forms of a weight, or of an input, are made from it as the model runs.
         is_stored_once = len(forms) > 1 and (size > SMALL or name in program.defaults)
         has_no_form = not forms and wanted != {Form.QUANTIZED}
         if name in program.settings or is_stored_once or has_no_form:
             forms = [Form.DECLARED]
         for form in forms:
-            self._store(nodes, name, form, origin if size <= SMALL else None)
+            self._store(nodes, name, form, origin)
         self.derive(nodes, name)
 
     def _store(self, nodes: Nodes, name: Name, form: Form, origin: NodeProto | None) -> None:
         values, convert = self._plan.constants.value(name), self.conversion(form)
         is_first, stored = not self._written[name], self._name(name, form)
-        if origin and is_first:
+        # A subgraph keeps its small constants: shape inference does not look for them outside.
+        if values.size <= SMALL and is_first and (origin or not isinstance(name, str)):
+            label = origin.name if origin else self._names.fresh(f"{stored}/Constant")
             value = tensor_of(convert(values))
-            nodes.written.append(
-                helper.make_node("Constant", [], [stored], origin.name, value=value)
-            )
-        else:  # A subgraph's constant moves to the main graph, where its name may be taken.
+            nodes.written.append(helper.make_node("Constant", [], [stored], label, value=value))
+        else:  # A subgraph's weight moves to the main graph, where its name may be taken.
             stored = stored if isinstance(name, str) else self._names.fresh(stored)
             is_shared = name not in self._interface
             written = self._initializers.add(values, stored, convert, is_shared=is_shared)
@@ -101,6 +107,8 @@ class ValueWriter:
         """How a constant is brought into a form."""
         if form == Form.DECLARED:
             return np.asarray
+        if form == Form.LIFTED:
+            return partial(lifted, fmt=self._plan.fmt)
         return partial(rounded, fmt=self._plan.fmt, clamp=form == Form.CLAMPED)
 
     def _name(self, name: Name, form: Form) -> str:
@@ -121,18 +129,17 @@ class ValueWriter:
         nodes.add("Mul", [wide, scale], self._name(name, Form.DECLARED))
         del self._written[name][Form.SCALED]
 
-    def _clamped(self, nodes: Nodes, name: Name, source: str) -> str:
-        """Clamp at run time what is also read wide, or is not stored at all."""
+    def _limited(self, nodes: Nodes, name: Name, source: str, form: Form) -> str:
+        """Clamp or lift at run time what is also read wide, or is not stored at all."""
         plan, dtype = self._plan, self.dtype(name, Form.DECLARED)
         if dtype == BFLOAT16:  # It cannot hold the limits.
             source, dtype = nodes.add("Cast", [source], to=type_code(FLOAT32)), FLOAT32
 
-        def clipped(x: str, limit: float) -> str:
-            output = self._names.fresh(f"{x}_clamped")
-            node = helper.make_node("Clip", [x], [output], output, min=-limit, max=limit)
-            Upgrade(nodes, node, dtype).between(7, plan.opset)
-            return output
+        def clipped(x: str, limit: float, least: float | None = None) -> str:
+            return add_upgraded(nodes, "Clip", x, plan.opset, dtype, min=least or -limit, max=limit)
 
+        if form == Form.LIFTED:
+            return clipped(source, plan.fmt.max, plan.fmt.smallest_positive)
         if not plan.constants.extremes(name).has_infinity:
             return clipped(source, plan.fmt.max)
         small = source
@@ -149,19 +156,25 @@ class ValueWriter:
         def stored(values: Values, suffix: str, convert: Conversion = np.asarray) -> str:
             return self._initializers.add(values, self._names.fresh(f"{text}_{suffix}"), convert)
 
+        def cast(x: str, to: DType) -> str:
+            return x if plan.dequantized == plan.fmt else nodes.add("Cast", [x], to=type_code(to))
+
         if plan.is_fixed(name):
             weight = plan.constants.value(name)
             scale = weight_scale(weight, plan.fmt, plan.operands, text)
         else:
             weight, scale = None, stored_scale(self._scales[text], plan.fmt, plan.operands, text)
-        grid = [stored(scale, "scale"), stored(np.zeros((), plan.operands.dtype), "zero_point")]
+        dtype = numpy_type(plan.dequantized)
+        zero = np.zeros((), plan.operands.dtype)
+        grid = [stored(scale.astype(dtype), "scale"), stored(zero, "zero_point")]
         if weight is None:
+            source = cast(self.read(name, plan.rounding_of(name)), plan.dequantized)
             # This Min changes nothing. Where QuantizeLinear directly follows a layer, onnxruntime
             # takes the codes for integers: it drops a Relu, and rounds a bias to their steps.
-            unlimited = stored(np.array(np.inf, plan.fmt.dtype), "limit")
-            source = nodes.add("Min", [self.read(name, plan.rounding_of(name)), unlimited])
+            source = nodes.add("Min", [source, stored(np.array(np.inf, dtype), "limit")])
             coded = nodes.add("QuantizeLinear", [source, *grid], self._names.fresh(f"{text}_codes"))
         else:
             coding = partial(codes_of, scale=scale, fmt=plan.fmt, operands=plan.operands)
             coded = stored(weight, "codes", coding)
-        return nodes.add("DequantizeLinear", [coded, *grid], self._names.fresh(f"{text}_quantized"))
+        result = self._names.fresh(f"{text}_quantized")
+        return cast(nodes.add("DequantizeLinear", [coded, *grid], result), plan.fmt)

@@ -22,6 +22,8 @@ class Extremes(NamedTuple):
     largest: float
     """The largest finite magnitude."""
     has_infinity: bool
+    least: float
+    """The least value, with its sign."""
 
 
 def numpy_type(dtype: DType) -> np.dtype[Any]:
@@ -50,18 +52,19 @@ def extremes(values: Values) -> Extremes:
 
 
 def combined(parts: Iterable[Extremes]) -> Extremes:
-    largest, infinities = zip(Extremes(0.0, False), *parts, strict=True)
-    return Extremes(max(largest), any(infinities))
+    largest, infinities, least = zip(Extremes(0.0, False, np.inf), *parts, strict=True)
+    return Extremes(max(largest), any(infinities), min(least))
 
 
 def _extremes(values: Values) -> Extremes:
     if values.dtype not in (FLOAT32.dtype, FLOAT64.dtype):
         values = values.astype(np.float32)
-    largest = max(values.max(initial=0), -values.min(initial=0))
+    least = float(np.fmin.reduce(values, initial=np.inf))
+    largest = max(values.max(initial=0), -least)
     if np.isfinite(largest):
-        return Extremes(float(largest), False)
+        return Extremes(float(largest), False, least)
     finite = np.abs(values).max(initial=0, where=np.isfinite(values))
-    return Extremes(float(finite), bool(np.isinf(values).any()))
+    return Extremes(float(finite), bool(np.isinf(values).any()), least)
 
 
 def rounded(values: Values, fmt: Format, *, clamp: bool = False) -> Values:
@@ -74,6 +77,11 @@ def rounded(values: Values, fmt: Format, *, clamp: bool = False) -> Values:
         values = np.where(np.isinf(values), values, np.clip(values, -fmt.max, fmt.max))
     with np.errstate(over="ignore", invalid="ignore"):
         return values.astype(fmt.dtype)
+
+
+def lifted(values: Values, fmt: Format) -> Values:
+    """Positive values, rounded to nearest but never to zero."""
+    return rounded(np.maximum(values.astype(np.float64), fmt.smallest_positive), fmt)
 
 
 def tensor_of(values: Values, name: str = "") -> TensorProto:

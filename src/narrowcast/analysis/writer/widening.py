@@ -14,7 +14,7 @@ from narrowcast.analysis.writer.builder import Nodes
 from narrowcast.analysis.writer.element_types import local_name, type_code
 from narrowcast.analysis.writer.legality import TYPE_ATTRIBUTES, is_quantized
 from narrowcast.analysis.writer.operations import Operation, Program, Scope
-from narrowcast.analysis.writer.protos import copy_fields, set_versions
+from narrowcast.analysis.writer.protos import annotate, copy_fields, set_versions
 from narrowcast.analysis.writer.storage import Storage
 from narrowcast.analysis.writer.upgrades import Upgrade
 from narrowcast.analysis.writer.weights import tensor_of, values_of
@@ -86,6 +86,12 @@ class Widener:
             value.name = self._wide(name)
             _widen_type(value.type)
         graph.node.extend(nodes.written)
+        for name, annotation in self._program.annotations(scope):
+            code = annotation.type.tensor_type.elem_type
+            if name in self._given_half or code not in _HALVES:
+                annotate(graph, annotation, local_name(name), code)
+            else:
+                annotate(graph, annotation, self._wide(name), TensorProto.FLOAT)
 
     def _node(self, operation: Operation) -> NodeProto:
         node = NodeProto()
