@@ -30,9 +30,8 @@ class Constants:
     def _add(self, operation: Operation, is_folded: bool) -> None:
         node, data, results = operation.node, operation.data, operation.results
         # A random operator may read no input, and must still draw anew in another runtime.
-        is_steady = (is_folded or operation.proto.op_type == "If") and not is_random(
-            operation.proto
-        )
+        is_folded = is_folded or operation.proto.op_type == "If"
+        is_steady = is_folded and not is_random(operation.proto)
         if is_steady and node.reads <= self.origins.keys():
             self.origins |= dict.fromkeys(results, _union(self.origins[x] for x in node.reads))
             self.tables |= {name: frozenset([name]) for name in results}

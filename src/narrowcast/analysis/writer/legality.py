@@ -15,7 +15,8 @@ from narrowcast.analysis.writer.operations import Operation, Program
 from narrowcast.analysis.writer.units import Unit
 from narrowcast.analysis.writer.upgrades import NEWEST_TARGET
 from narrowcast.errors import UnsupportedError
-from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, Format, as_format
+from narrowcast.formats import BFLOAT16, BOOL, FLOAT16, FLOAT32, Format, as_format
+from narrowcast.formats.dtypes import bit_width
 from narrowcast.importer.functions import find_schema
 from narrowcast.passes.assign import Narrowing
 
@@ -24,10 +25,8 @@ OPERAND_FORMATS = (as_format("e4m3fn"), as_format("e5m2"))
 TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
 """With one of these a node names a type itself, whatever the types of its inputs."""
 
-_HAVE_SCALES = {
-    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "DequantizePacked"),
-    *("QLinearConv", "QLinearMatMul"),
-}
+_PACKED_PRODUCTS = ("MatMulNBits", "MatMulBnb4")
+"""Their codes are only a way to store weights, and their scales have their activations' type."""
 
 
 def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
@@ -150,6 +149,9 @@ def _variables_for(schema: OpSchema, fmt: Format) -> set[str]:
 
 def is_quantized(program: Program, operation: Operation) -> bool:
     """Its scales were calibrated as they are, and its codes' types are part of its meaning."""
+    op = operation.proto.op_type
+    if operation.role != "compute" or op in _PACKED_PRODUCTS:
+        return False
     types = map(program.types.element, (*operation.data, *operation.results))
-    has_codes = any(isinstance(dtype, Format) and dtype.bits < 16 for dtype in types)
-    return operation.proto.op_type in _HAVE_SCALES or (has_codes and operation.role != "cast")
+    has_codes = any(x is not None and x != BOOL and bit_width(x) <= 8 for x in types)
+    return has_codes or op in ("QuantizeLinear", "DequantizeLinear")
