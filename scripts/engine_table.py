@@ -40,6 +40,9 @@ UNLISTED = {
     # The CPU's scatters load in 16 bits, and then fail to run. CUDA's have no sums in bf16.
     **{f"ScatterND reduction={x}": ("f32", "f32 f16", "") for x in REDUCTIONS},
     **{f"ScatterElements reduction={x}": ("f32", "f32 f16", "f32 f16 bf16") for x in REDUCTIONS},
+    # The CUDA provider leaves these to the CPU.
+    "ArgMax select_last_index=1": ("f32 f16", "f32 f16", "f32 f16 bf16"),
+    "ArgMin select_last_index=1": ("f32 f16", "f32 f16", "f32 f16 bf16"),
     # The CUDA provider finds these by their constants, and does not read those in bf16.
     "fused GELU": ("f32 f16", "f32 f16", "f32 f16 bf16"),
     "fused inverse root": ("f32 f16", "f32 f16", "f32 f16 bf16"),

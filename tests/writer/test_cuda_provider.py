@@ -153,12 +153,13 @@ def test_every_operator_loads_and_every_row_is_true(fmt, monkeypatch):
     for name, result in zip(forced, loaded(forced.values(), optimise=False), strict=True):
         file, (original,) = forced[name].source.bare, models[name].source.bare.graph.node
         op, row, opset = original.op_type, row_of(original), file.opset_import[0].version
-        if (
-            op in ("Cast", "CastLike")
-            or "=" in row
-            or not any(x.op_type == "Cast" for x in file.graph.node)
-        ):
-            continue  # It is not narrow even so, or it loads and then fails to run.
+        is_narrow = any(x.op_type == "Cast" for x in file.graph.node) and "Cast" not in op
+        # A function that is expanded has no kernel, and a scatter's sums fail only when they run.
+        is_expanded = not originals[name].operators[op] or not (
+            result.error or result.operators[op]
+        )
+        if not is_narrow or is_expanded or "reduction=" in row:
+            continue
         has_left = originals[name].on_card[op] > result.on_card[op]
         rows[row] = not engines.lacking(row, as_format(fmt), opset)
         if rows[row] == bool(result.error or has_left):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from onnx_models import model_of, node, onnxruntime_session
 from written_models import checked, file_of, narrowing_for, normal, operators, opset
 
@@ -72,6 +73,13 @@ def test_a_move_that_an_engine_lacks_is_wide(engine, casts):
     nodes = [node("Neg", "x", "a"), node("DepthToSpace", "a", "b", blocksize=2)]
     proto = model_of([*nodes, node("Abs", "b", "y")], X)
     assert operators(checked(proto, FEEDS, "bf16", engine=engine)).count("Cast") == casts
+
+
+def test_a_cast_to_8_bits_reads_float32():
+    """The CUDA provider loads one from bf16, and then cannot run it."""
+    nodes = [node("Neg", "x", "a"), node("Cast", "a", "y", to=TensorProto.FLOAT8E4M3FN)]
+    written = checked(model_of(nodes, X, opset=19), FEEDS, "bf16")
+    assert operators(written) == ["Cast", "Neg", "Cast", "Unsqueeze", "Squeeze", "Cast"]
 
 
 @pytest.mark.parametrize(("engine", "expected"), [(CPU, 11), (CUDA, 12), (None, 12)])

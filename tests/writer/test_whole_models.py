@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,10 @@ import onnx
 import pytest
 from exports import exported
 from onnx_models import MINILM, onnxruntime_session, relative_error
-from written_models import assert_same_bits, file_of, narrowing_for, normal, opset
+from written_models import assert_same_bits, file_of, narrowing_for, normal, operators, opset
 
 import narrowcast as nc
-from narrowcast.analysis.writer import quantized_values
+from narrowcast.analysis.writer import quantized_values, units, widened
 from narrowcast.api.narrow import narrowed_by
 
 pytestmark = pytest.mark.slow
@@ -46,6 +47,8 @@ def test_minilm(fmt, kept_share):
     model = nc.onnx.load(MINILM)
     written, feeds = check(model, fmt, kept_share)
     assert opset(written) == {"f16": 11, "bf16": 15}[fmt]  # Where Pow takes a bf16 exponent.
+    assert "Flatten" not in operators(written)
+    assert Counter(map(len, units(model))) == {9: 13, 6: 6, 5: 6}  # Norms, GELUs and attention.
     names = [{node.name for node in x.graph.node} for x in (written, model.source.whole_proto())]
     assert names[0] >= names[1]
     if not kept_share:
@@ -53,6 +56,20 @@ def test_minilm(fmt, kept_share):
     if fmt == "f16":
         theirs = onnxruntime_session(written).run(None, feeds)[0]
         assert relative_error(theirs, model(feeds)[model.outputs[0]]) < 0.01
+
+
+@pytest.mark.parametrize("variant", ["fp16", "q4f16"])
+def test_a_half_minilm_is_widened_and_written_as_small_again(variant):
+    model = nc.onnx.load(MINILM.replace("model.onnx", f"model_{variant}.onnx"))
+    wide, original = widened(model), model.source.whole_proto()
+    written, feeds = check(wide, "f16")
+    assert (written.graph.input, written.graph.output) == (
+        original.graph.input,
+        original.graph.output,
+    )
+    assert written.ByteSize() < 1.002 * original.ByteSize()
+    theirs = onnxruntime_session(written).run(None, feeds)[0]
+    assert relative_error(theirs, wide(feeds)[model.outputs[0]]) < 0.01
 
 
 def test_minilm_with_operands_in_8_bits():

@@ -56,8 +56,8 @@ class Types:
 
     def _outputs(self, node: SourceNode, proto: NodeProto, known: Known) -> list[TypeProto]:
         inputs = [known.get(name, TypeProto()) for name in proto.input]
-        if graphs := [x for x in proto.attribute if x.type == AttributeProto.GRAPH]:
-            for graph in graphs:
+        if node.bodies:
+            for graph in (x for x in proto.attribute if x.type == AttributeProto.GRAPH):
                 inner = node.attributes[graph.name]
                 ends = self._graph(graph.g, inner, _entering(proto, inputs), known)
             return _leaving(proto, ends)

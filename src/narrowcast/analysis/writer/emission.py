@@ -74,7 +74,7 @@ class GraphWriter:
         copy_fields(operation.proto, node, but=("input", "output", "attribute"))
         node.output.extend(values.reserve(x, plan.gives[operation]) for x in operation.outputs)
         self._attributes(operation, node)
-        for at, name in enumerate(operation.node.inputs if operation in plan.shielded else ()):
+        for at, (name, _) in enumerate(taken if operation in plan.shielded else ()):
             if name not in plan.constants.origins:
                 node.input[at] = self._shielded(node.input[at])
         if plan.gives[operation] == Form.SCALED:

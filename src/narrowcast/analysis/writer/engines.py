@@ -56,7 +56,7 @@ def is_listed(row: str) -> bool:
 def row_of(node: NodeProto) -> str:
     """A node's operator, with an attribute and its value if the table makes that an exception."""
     operator = row_name(domain_name(node.domain), node.op_type)
-    exceptions = (f"{operator} {x.name}={x.s.decode(errors='replace')}" for x in node.attribute)
+    exceptions = (f"{operator} {x.name}={x.i or x.s.decode('latin-1')}" for x in node.attribute)
     return next(filter(is_listed, exceptions), operator)
 
 

@@ -3,6 +3,7 @@
 A file has one opset. The nodes that `unwritable` leaves narrow can all be so at the same one.
 """
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from narrowcast.analysis.writer.operations import Operation, Program
 from narrowcast.analysis.writer.units import Unit
 from narrowcast.analysis.writer.upgrades import NEWEST_TARGET
 from narrowcast.errors import UnsupportedError
-from narrowcast.formats import BFLOAT16, BOOL, FLOAT16, FLOAT32, Format, as_format
+from narrowcast.formats import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, Format, as_format
 from narrowcast.formats.dtypes import bit_width
 from narrowcast.importer.functions import find_schema
 from narrowcast.passes.assign import Narrowing
@@ -64,8 +65,11 @@ class Legality:
 
     def unwritable(self, units: Iterable[Unit]) -> dict[int, str]:
         """Why each node must stay wide: for itself, or so that its unit is still fused."""
-        computing = self._program.computing
-        by_opset = [self._obstacles(computing, opset) for opset in reversed(self._opsets)]
+        program = self._program
+        casts = [x for x in program.operations if x.role == "cast" and is_quantized(program, x)]
+        by_opset = [
+            self._obstacles(program.computing + casts, opset) for opset in reversed(self._opsets)
+        ]
         obstacles = min(by_opset, key=len)
         reasons = {operation.id: reason for operation, reason in obstacles.items()}
         for kind, operations, fusion in units:
@@ -93,7 +97,7 @@ class Legality:
         """Why a node's float data and results cannot be narrow, while its positions stay wide."""
         proto, fmt = operation.proto, self._fmt
         if is_quantized(self._program, operation):
-            return f"the scales and codes of {proto.op_type} were calibrated as they are"
+            return f"{proto.op_type} works on quantized codes, whose meaning depends on its types"
         if named := [x.name for x in proto.attribute if x.name in TYPE_ATTRIBUTES]:
             return f"{proto.op_type} is given a type of its own by its attribute {named[0]}"
         if not self._is_defined(operation, opset):
@@ -150,8 +154,15 @@ def _variables_for(schema: OpSchema, fmt: Format) -> set[str]:
 def is_quantized(program: Program, operation: Operation) -> bool:
     """Its scales were calibrated as they are, and its codes' types are part of its meaning."""
     op = operation.proto.op_type
+    if operation.role == "cast":  # onnxruntime's CUDA provider has these for float32 and few else.
+        source, result = map(program.types.element, (operation.data[0], *operation.results))
+        return _float_bits(source) < 8 or _float_bits(result) <= 8
     if operation.role != "compute" or op in _PACKED_PRODUCTS:
         return False
     types = map(program.types.element, (*operation.data, *operation.results))
     has_codes = any(x is not None and x != BOOL and bit_width(x) <= 8 for x in types)
     return has_codes or op in ("QuantizeLinear", "DequantizeLinear")
+
+
+def _float_bits(dtype: DType | None) -> float:
+    return dtype.bits if isinstance(dtype, Format) else math.inf

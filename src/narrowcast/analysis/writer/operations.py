@@ -157,7 +157,7 @@ class Program:
             subgraphs = {
                 each.name: self._scope(node.attributes[each.name], each.g)
                 for each in proto.attribute
-                if each.type == AttributeProto.GRAPH
+                if each.type == AttributeProto.GRAPH and node.bodies
             }
             results = {local_name(name): name for name in node.outputs}
             outputs = tuple(results.get(name, ABSENT) for name in proto.output)

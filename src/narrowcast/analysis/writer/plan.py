@@ -12,7 +12,7 @@ from enum import Enum, auto
 
 from narrowcast.analysis.writer.constants import Constants
 from narrowcast.analysis.writer.epsilons import is_epsilon
-from narrowcast.analysis.writer.legality import Legality
+from narrowcast.analysis.writer.legality import Legality, is_quantized
 from narrowcast.analysis.writer.operations import SMALL, Operation, Program
 from narrowcast.analysis.writer.repairs import can_be_scaled, lookup_tables
 from narrowcast.analysis.writer.units import absorbing_casts
@@ -73,7 +73,10 @@ class Plan:
             and program.has_floats(operation)
         }
         self.opset = self._oldest_opset()
-        self.shielded = absorbing_casts(program, self.fmt, self.opset)
+        casts = (x for x in program.operations if x.role == "cast")
+        self._coding_casts = {x for x in casts if is_quantized(program, x)} - self.narrowed
+        self.shielded = absorbing_casts(program, self.fmt, self.opset) | self._coding_casts
+        """The nodes that must not directly follow a cast, which an engine would merge into them."""
         lacks_format = self._legality.engines.lacking("QuantizeLinear", self.fmt, self.opset)
         self.dequantized = FLOAT32 if lacks_format else self.fmt
         """The type from which operands are quantized, and to which they come back."""
@@ -141,10 +144,9 @@ class Plan:
         return operation.role == "cast" and types in ([self.fmt, FLOAT32], [self.fmt, FLOAT64])
 
     def _oldest_opset(self) -> int:
-        is_quantized = any(map(self._quantized, self.narrowed))
         least = max(
             BFLOAT16_OPSET if self.narrowed and self.fmt == BFLOAT16 else 0,
-            FLOAT8_OPSET if is_quantized else 0,
+            FLOAT8_OPSET if any(map(self._quantized, self.narrowed)) else 0,
         )
         computing = [x for x in self.program.computing if x in self.narrowed]
         return self._legality.oldest_opset(computing, least)
@@ -249,7 +251,8 @@ class Plan:
         name = operation.node.inputs[at]
         if operation.reads_only_shape:
             return Form.ANY
-        if operation.role == "cast" and name in self._narrow and not self._is_copy(operation):
+        is_plain_cast = operation.role == "cast" and operation not in self._coding_casts
+        if is_plain_cast and name in self._narrow and not self._is_copy(operation):
             return self.rounding_of(name)  # Even if it is kept, it has no use for a widened input.
         if form == Form.DECLARED or at in operation.node.positions:
             return Form.DECLARED

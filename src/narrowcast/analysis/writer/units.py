@@ -44,7 +44,7 @@ def find_units(program: Program) -> list[Unit]:
 
 
 def absorbing_casts(program: Program, fmt: Format, opset: int) -> set[Operation]:
-    """The nodes that must not directly follow a cast.
+    """The nodes of the units that must not directly follow a cast.
 
     onnxruntime takes a cast before one of them into its fusion. The fused norm then has two types,
     and fails to load unless they are f16 and float32 and it is not the standard operator. A GELU by

@@ -133,7 +133,10 @@ class Widener:
 
 
 def _is_pinned(program: Program, operation: Operation) -> bool:
-    return operation.proto.op_type == "BitCast" or is_quantized(program, operation)
+    """The graphs that FlexAttention takes are read only with its function, so they are left too."""
+    return operation.proto.op_type in ("BitCast", "FlexAttention") or is_quantized(
+        program, operation
+    )
 
 
 def _halves(program: Program) -> dict[Name, Format]:
