@@ -82,7 +82,7 @@ def test_positions_stay_wide_for_lengths_that_no_sample_has(origin, use, fmt):
     assert not nc.verify(model, long, fmt).passed
     assert nc.verify(model, long, fmt, keep=report.keep).passed
     conversion = nc.convert(model, short, fmt)
-    assert {each.kind for each in conversion.kept.values()} == {"position"}
+    assert {each.kind for each in conversion.kept.values()} - {"unsupported"} == {"position"}
     assert conversion.kept.keys().isdisjoint(["head", "y"])
     assert conversion.report.risks == nc.verify(conversion.model, short).risks == []
     assert nc.verify(conversion.model, long, reference=model).passed

@@ -50,7 +50,7 @@ def convert(
     from narrowcast.analysis.repair.converter import CARE, Converter
 
     narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands)
-    writer.check_writable(narrowing)
+    writer.check_writable(narrowing, engine)
     if not isinstance(model, Model) or model.narrowings:
         given = "a narrowed one" if isinstance(model, Model) else type(model).__name__
         raise OperandTypeError(f"expected a model from narrowcast.onnx.load; got {given}")

@@ -1,6 +1,6 @@
 """A program's samples, measured; and then the causes and risks that explain its verdict."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from narrowcast.analysis.diagnose.experiments import Experiments, Outcome, Witne
 from narrowcast.analysis.diagnose.hazards import Hazard
 from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.analysis.diagnose.ranges import masks
-from narrowcast.analysis.diagnose.risks import Risk, risks
+from narrowcast.analysis.diagnose.risks import Risk, index_risks, risks
 from narrowcast.analysis.diagnose.survey import EVERY_TRIP_UNTIL
 from narrowcast.analysis.judge import Judge, output_patterns
 from narrowcast.analysis.measure import MetricLike, metric_of
@@ -81,7 +81,7 @@ def risks_of(
 ) -> tuple[list[Risk], list[Finding]]:
     outline = stepper.bound.outline
     found = risks(outline, seen, lambda: stepper.narrow_operations(comparison.subject))
-    sources = {step.source.id: step.source for step in outline.steps if step.source}
+    sources = outline.sources
     return found, [wording.risk(each, sources, seen, fmt) for each in found]
 
 
@@ -110,6 +110,12 @@ class Examination:
         )
         self.causes: list[Cause] = []
         self._latest: tuple[object, Experiments] | None = None
+
+    def risks_left(self, kept: Set[int]) -> list[Finding]:
+        """With these wide too. Only an index is then still decided by what was rounded."""
+        left = index_risks(self.outline, self.seen, self.seen.narrow - kept)
+        sources, fmt = self.outline.sources, self._report.fmt or FLOAT32
+        return [wording.risk(each, sources, self.seen, fmt) for each in left]
 
     def note_weights(self, original: Model) -> None:
         """The program was widened from `original`, whose weights may have been rounded already."""
@@ -164,7 +170,7 @@ class Examination:
             if severity(apart.error) < tolerance * 0.9
             else tolerance
         )
-        casts = {step.source.id for step in self.outline.steps if step.source and step.is_cast}
+        casts = self.outline.casts
         remaining = []
         for at in failing:
             experiments = self.experiments([at], own=True)

@@ -36,7 +36,7 @@ def convert(
     """Write a model in f16 or bf16, keeping wide only what the tolerance needs."""
     from narrowcast.analysis.writer import check_writable  # It needs onnx, which is slow to import.
 
-    check_writable(narrowing_of(fmt, **settings.narrowing))  # Before any download.
+    check_writable(narrowing_of(fmt, **settings.narrowing), engine)  # Before any download.
     keywords = judging.keywords(settings)
     model, reference = settings.load(), keywords["reference"]
     for path in (output, Path(f"{output.resolve()}.data")):

@@ -45,6 +45,14 @@ class Outline(NamedTuple):
     blocks: Sequence[Block] = ()
     """Each comes before those inside it."""
 
+    @property
+    def sources(self) -> dict[int, Source]:
+        return {step.source.id: step.source for step in self.steps if step.source}
+
+    @property
+    def casts(self) -> set[int]:
+        return {step.source.id for step in self.steps if step.source and step.is_cast}
+
     def after(self, values: Iterable[Hashable], through: Callable[[Step], Values]) -> set[Hashable]:
         """`values`, and all that follows from them. `through` says which reads of a step count."""
         reached = set(values)

@@ -1,6 +1,6 @@
 """What the samples cannot show, read from the program instead."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
 from typing import NamedTuple
 
 from narrowcast.analysis.diagnose.observations import Observations
@@ -12,17 +12,17 @@ class Risk(NamedTuple):
     kind: RiskKind
     source: Source
     keep: frozenset[int]
-    """With these wide, the risk is gone."""
+    """The operations that are narrow for nothing but what is at risk."""
     repair: frozenset[int]
     """Those of them that `convert` keeps wide whatever the samples say."""
 
 
 def risks(outline: Outline, seen: Observations, narrow: Callable[[], set[int]]) -> list[Risk]:
     """`narrow` gives every operation that rounds, whether or not a sample ran it."""
-    sources = {step.source.id: step.source for step in outline.steps if step.source}
+    sources = outline.sources
     positions = list(_positions(outline, seen, sources))
     covered = frozenset[int]().union(*(risk.keep for risk in positions))
-    indices = (risk for risk in _indices(outline, seen, sources) if not risk.keep <= covered)
+    indices = (risk for risk in index_risks(outline, seen, seen.narrow) if not risk.keep <= covered)
     return [*positions, *_untested(outline, seen, sources, narrow), *indices]
 
 
@@ -32,10 +32,11 @@ def _positions(outline: Outline, seen: Observations, sources: dict[int, Source])
     for chain in seen.positions:
         touched = [other for other in merged if other & chain]
         merged = [*(other for other in merged if other not in touched), chain.union(*touched)]
-    casts = {step.source.id for step in outline.steps if step.source and step.is_cast}
+    casts = outline.casts
     for chain in sorted(merged, key=min):
         if known := chain & sources.keys():  # Another sample of a function may trace otherwise.
-            yield Risk("position", sources[min(known - casts or known)], chain, chain)
+            first = min(known, key=lambda x: (x in casts, seen.operations[x].peak <= 1, x))
+            yield Risk("position", sources[first], chain, chain)
 
 
 def _untested(
@@ -52,28 +53,25 @@ def _untested(
             yield Risk("untested", sources[min(keep)], keep, keep)
 
 
-def _indices(outline: Outline, seen: Observations, sources: dict[int, Source]) -> Iterator[Risk]:
+def index_risks(outline: Outline, seen: Observations, narrow: set[int]) -> Iterator[Risk]:
     """A rounded value that decides an index may flip it, and then the result is another one."""
-    narrow = seen.narrow
     products = {x for x in narrow if seen.operations[x].work}
 
-    def before(values: set[Hashable], but: set[int]) -> set[Hashable]:
+    def before(values: Iterable[Hashable], but: Set[int] = frozenset()) -> set[Hashable]:
         return outline.before(values, lambda x: () if x.source and x.source.id in but else x.data)
 
-    choices = {x for step in outline.steps for x in (*step.indices, *step.sizes)}
+    steps = {step.source.id: step for step in outline.steps if step.source}
+    choices = (x for step in steps.values() for x in (*step.indices, *step.sizes))
     deciders = outline.writers(before(choices, narrow)) & narrow
-    if not deciders:
-        return
-    data = before(set(outline.outputs), set())
-    factors = {
-        x for step in outline.steps if step.source and step.source.id in products for x in step.data
-    }
-    shared = data | before(factors, set())
-    for step in outline.steps:
-        if step.source and (id_ := step.source.id) in deciders:
-            results = set(step.results)
-            keep = outline.writers(before(results, set()) - data) & narrow | {id_}
-            tail = (outline.writers(before(results, products) - shared) & narrow | {id_}) - products
-            # Comparing what a narrow product gave is no more exact for being wide.
-            is_idle = tail <= seen.deciding and keep - tail
-            yield Risk("index", sources[id_], frozenset(keep), frozenset(() if is_idle else tail))
+    data = before(outline.outputs) if deciders else set()
+    shared = data | before(x for id_ in products & steps.keys() for x in steps[id_].data)
+    for id_, step in steps.items():
+        if id_ in deciders and step.source:
+            keep = outline.writers(before(step.results) - data) & narrow | {id_}
+            tail = outline.writers(before(step.results, products) - shared) & narrow | {id_}
+            # Comparing what has been rounded already is no more exact for being wide.
+            is_idle = (
+                tail - products <= seen.deciding and outline.writers(before(step.data)) & narrow
+            )
+            repair = frozenset(() if is_idle else tail - products)
+            yield Risk("index", step.source, frozenset(keep), repair)

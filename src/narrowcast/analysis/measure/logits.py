@@ -100,7 +100,7 @@ def regrets(narrow: Data, wide: Data) -> Data:
     flipped = lost > 0
     is_chancy = wide.shape[1] < _FEW_CLASSES
     lost[flipped] /= _spreads(wide[flipped]).clip(
-        max(np.median(_spreads(wide)), 1) if is_chancy else 1
+        max(np.nan_to_num(_spreads(wide)).mean(), 1) if is_chancy else 1
     )
     shares: Data = np.where(flipped, np.nan_to_num(lost, nan=1).clip(max=1), 0)
     return shares

@@ -92,15 +92,19 @@ class Converter:
         self._progress(f"converting, with {counted(len(kept), 'node')} wide")
         exact = self._planner.exact_values(kept) if round_tables else None
         scaled = self._planner.scaled
-        return writer.write(self._model, narrowing, scales=scales, scaled=scaled, exact=exact)
+        return writer.write(
+            self._model, narrowing, engine=self._engine, scales=scales, scaled=scaled, exact=exact
+        )
 
     @cached_property
     def _scales(self) -> dict[str, float]:
         if not isinstance(operands := self._narrowing.operands, Format):
             return {}
         self._progress(f"calibrating the scales of {operands} operands")
-        kept = frozenset(writer.unwritable(self._model, self._narrowing.fmt))
-        names = writer.quantized_values(self._model, replace(self._narrowing, kept_ids=kept))
+        kept = frozenset(writer.unwritable(self._model, self._narrowing.fmt, self._engine))
+        names = writer.quantized_values(
+            self._model, replace(self._narrowing, kept_ids=kept), self._engine
+        )
         examination = self._examination
         return calibrate(self._model, names, examination.samples, operands, examination.map)
 
@@ -117,12 +121,11 @@ class Converter:
         self, written: Model, kept: Set[int], report: Report, experiments: Experiments
     ) -> Conversion:
         planner, diagnosis = self._planner, self._diagnosis
-        risks = zip(self._examination.risks, diagnosis.risks, strict=True)
         report = replace(
             report,
             fmt=diagnosis.fmt,
             notes=[*report.notes, *planner.notes(kept), *self._notes(kept, report)],
-            risks=[finding for risk, finding in risks if not risk.keep <= kept],
+            risks=self._examination.risks_left(kept),
             assumptions=wording.assumptions(self._narrowing, diagnosis.has_reference),
             has_reference=diagnosis.has_reference,
             unjudged_weights=diagnosis.unjudged_weights,
@@ -143,7 +146,7 @@ class Converter:
         if operands := self._narrowing.operands:
             operations = self._examination.seen.operations
             narrowing = replace(self._narrowing, kept_ids=frozenset(kept))
-            quantized = writer.quantized_ids(self._model, narrowing)
+            quantized = writer.quantized_ids(self._model, narrowing, self._engine)
             plain = [
                 x.op
                 for id_, x in operations.items()

@@ -40,8 +40,8 @@ class Planner:
     ) -> None:
         self._source, self._narrowing = model.source, narrowing
         outline, seen, fmt = model.source.outline, examination.seen, narrowing.fmt
-        self._sources = {step.source.id: step.source for step in outline.steps if step.source}
-        self._casts = {step.source.id for step in outline.steps if step.source and step.is_cast}
+        self._sources = outline.sources
+        self._casts = outline.casts
         self._operations, self._narrow = seen.operations, seen.narrow
         self._work = {x: each.work for x, each in seen.operations.items() if each.work}
         self._products = {x: self._work[x] for x in (self._work.keys() & self._narrow) - seen.thin}
@@ -64,12 +64,14 @@ class Planner:
             and seen.operations[x].operand_peak <= fmt.max / HEADROOM
         }
         """The products that get their headroom from a scale, unless they are kept."""
-        unwritable = writer.unwritable(model, fmt)
+        unwritable = writer.unwritable(model, fmt, engine)
         self._unwritable = {x: reason for x, reason in unwritable.items() if x in self._assigned}
         causes = [each for each in examination.causes if each.fault != "many"]
         faults = kept_by([each for each in causes if isinstance(each.fault, Hazard)])
         repairs = frozenset[int]().union(*(risk.repair for risk in examination.risks))
-        self._suspects = kept_by(causes) - self._products.keys()
+        self._suspects = kept_by(causes)
+        # The diagnosis has seen that nothing else makes up for these, even at the whole tolerance.
+        self._needed_products = kept_by(examination.causes) & self._products.keys() - faults
         self._required = (self._large - self.scaled) | self._unwritable.keys() | faults | repairs
 
         findings = [each for each in diagnosis.findings if each.kind != "reference"]
@@ -82,7 +84,14 @@ class Planner:
             *((x.repair, y) for x, y in zip(examination.risks, diagnosis.risks, strict=True)),
         ]
         self._reasons: dict[int, Finding] = {x: y for ids, y in reversed(reasons) for x in ids}
-        self._units = _Units([], self._products.keys())
+        self._units = _Units(filter(self._stays_whole, writer.units(model)), self._narrow)
+
+    def _stays_whole(self, unit: frozenset[int]) -> bool:
+        """Fusion is not worth a wide product. Nor does an RMS norm that overflows need more than
+        its mean of squares wide, which is how its authors wrote it."""
+        ops = {self._sources[x].op for x in unit}
+        overflows = "Sqrt" in ops and "Sub" not in ops and not unit.isdisjoint(self._large)
+        return unit.isdisjoint(self._products) and not overflows
 
     def keep_set(self, experiments: Experiments, target: float) -> set[int] | None:
         """What to keep wide, for the experiments' error to be at most `target`."""
@@ -96,7 +105,7 @@ class Planner:
         )
         prices = units.summed(prices)
         cheap = {x: price for x, price in prices.items() if price < 2 * len(units.members([x]))}
-        required = units.leaders(self._required)
+        required = units.leaders(self._required | self._needed_products)
         suspects = units.leaders(self._suspects) & cheap.keys()
         if not search.passes(required) and not search.passes(required | suspects):
             floor = search.error(required | suspects | cheap.keys())
@@ -181,13 +190,10 @@ class Planner:
 
 
 class _Units:
-    """Patterns that engines fuse are narrow or wide as a whole, so one member stands for each.
+    """Patterns that engines fuse are narrow or wide as a whole, so one member stands for each."""
 
-    One that has a product in it is not worth that: it is broken if a part of it has to be wide.
-    """
-
-    def __init__(self, units: Iterable[frozenset[int]], products: Set[int]) -> None:
-        self._members = {min(unit): unit for unit in units if unit and unit.isdisjoint(products)}
+    def __init__(self, units: Iterable[frozenset[int]], narrow: Set[int]) -> None:
+        self._members = {min(members): members for unit in units if (members := unit & narrow)}
         self._leaders = {x: leader for leader, unit in self._members.items() for x in unit}
 
     def leaders(self, ids: Iterable[int]) -> frozenset[int]:

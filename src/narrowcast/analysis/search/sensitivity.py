@@ -12,6 +12,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -79,7 +80,7 @@ def _guessed(seen: Observations, ids: set[int]) -> Iterator[Rounding]:
 
 @dataclass(eq=False)
 class _Slot:
-    """A value on the tape. `load` is set once the way back is known to need its elements."""
+    """A value on the tape. Its elements are kept only if the way back needs them."""
 
     like: Stored
     writers: frozenset[int] = frozenset()
@@ -181,11 +182,10 @@ class _Backward:
         gradients = [self._gradients.pop(slot, None) for slot in results]
         fmt, is_call = self._versions.format_of(node), node.op == "call"
         own = frozenset([node.source.id] if node.source and fmt else [])
-        is_product = is_call and product_work(node["composite"]) > 0
         active = tuple(
             isinstance(slot.like.dtype, Format)
             and not (is_call and (at in node["composite"].indices or node["composite"].weak[at]))
-            and not (slot.is_constant and (is_product or not fmt))  # That gradient would be large.
+            and not (slot.is_constant and not fmt)
             for at, slot in enumerate(slots)
         )
         decides = node.source is not None and (
@@ -194,28 +194,24 @@ class _Backward:
         if not any(active) or not (decides or any(x is not None for x in gradients)):
             return
         operands, before = list(map(self._tape.load, slots)), len(self._found)
-        pulled = (
-            None if decides or node.op in CONTROL else self._pull(node, operands, active, gradients)
-        )
-        places = [at for at, flag in enumerate(active) if flag]
-        for at, gradient in zip(
-            places, pulled or map(self._restart, (operands[x] for x in places)), strict=True
+        is_opaque = decides or node.op in CONTROL
+        pulled = None if is_opaque else self._pull(node, operands, active, gradients)
+        for number, (slot, operand) in enumerate(
+            compress(zip(slots, operands, strict=True), active)
         ):
             if pulled and not computes(node):
-                self._send(slots[at], gradient)
+                self._send(slot, pulled[number])
             else:
-                self._read(slots[at], operands[at], gradient, own)
-        if is_product and fmt and node.source:
-            inner = sum(x.cost for x in self._found[before:])
-            self._found.append(Rounding(own, inner * self._inner_share(slots, active)))
+                self._read(slot, operand, pulled[number] if pulled else self._restart(operand), own)
+        if own and is_call and product_work(node["composite"]):
+            inner = sum(each.cost for each in self._found[before:])
+            self._found.append(Rounding(own, inner * self._coarseness))
 
-    def _inner_share(self, slots: list[_Slot], active: Sequence[bool]) -> float:
-        """Rounding a product's weights costs what rounding its other factor does."""
-        share, narrowing = float(any(x.is_constant for x in slots[:2])), self._versions.narrowing
-        if narrowing:
-            coarser = (narrowing.fmt.mantissa_bits - x.mantissa_bits for x in narrowing.formats[1:])
-            share += (1 + share) * sum(4.0**bits for bits in coarser if bits > 0)
-        return share
+    @property
+    def _coarseness(self) -> float:
+        """What a product's options cost, as a multiple of rounding its factors to the format."""
+        fmt, *others = self._versions.narrowing.formats if self._versions.narrowing else [None]
+        return sum(4.0 ** (fmt.mantissa_bits - x.mantissa_bits) for x in others if fmt and x)
 
     def _restart(self, operand: Stored) -> Data:
         """Where no derivative leads on, a value is weighted as if it were an output."""
