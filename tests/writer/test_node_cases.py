@@ -7,6 +7,7 @@ from onnx_models import onnxruntime_session
 from written_models import checked
 
 import narrowcast as nc
+from narrowcast.importer.streams import is_random
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning:numpy")]
 
@@ -31,6 +32,10 @@ def test_every_operator(fmt):
             continue
         proto = case.proto
         feeds = {x.name: value for x, value in zip(proto.graph.input, case.inputs, strict=True)}
+        if any(
+            is_random(x) and all(y.name != "seed" for y in x.attribute) for x in proto.graph.node
+        ):
+            continue  # No two runs have the same bits.
         if not succeeds(onnx.checker.check_model, proto, True):
             continue
         if not succeeds(nc.onnx.Backend.run_model, proto, case.inputs, "reference"):

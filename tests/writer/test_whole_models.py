@@ -11,6 +11,7 @@ import onnx
 import pytest
 from exports import exported
 from onnx_models import MINILM, onnxruntime_session, relative_error
+from other_tools import to_float16, with_packed_weights
 from written_models import assert_same_bits, file_of, narrowing_for, normal, operators, opset
 
 import narrowcast as nc
@@ -58,9 +59,21 @@ def test_minilm(fmt, kept_share):
         assert relative_error(theirs, model(feeds)[model.outputs[0]]) < 0.01
 
 
-@pytest.mark.parametrize("variant", ["fp16", "q4f16"])
-def test_a_half_minilm_is_widened_and_written_as_small_again(variant):
-    model = nc.onnx.load(MINILM.replace("model.onnx", f"model_{variant}.onnx"))
+@pytest.mark.parametrize(
+    "converters",
+    [
+        [to_float16()],
+        [to_float16(keep_io_types=True)],
+        [with_packed_weights(block_size=32), to_float16(keep_io_types=True)],
+    ],
+    ids=["f16", "f16 inside", "q4f16"],
+)
+def test_a_half_minilm_is_widened_and_written_as_small_again(converters, tmp_path):
+    nc.onnx.load(MINILM).save(path := tmp_path / "model.onnx")
+    for convert in converters:
+        convert(path, path, None)
+    model = nc.onnx.load(path)
+    path.unlink()
     wide, original = widened(model), model.source.whole_proto()
     written, feeds = check(wide, "f16")
     assert (written.graph.input, written.graph.output) == (
