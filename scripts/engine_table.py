@@ -37,9 +37,12 @@ HEADING = """\
 
 REDUCTIONS = ("add", "mul", "max", "min")
 UNLISTED = {
-    # The CPU's scatters load in 16 bits, and then fail to run. CUDA's have no sums in bf16.
+    # The CPU's scatters load in 16 bits, and then fail to run. CUDA's sums may take bf16 for f16.
     **{f"ScatterND reduction={x}": ("f32", "f32 f16", "") for x in REDUCTIONS},
-    **{f"ScatterElements reduction={x}": ("f32", "f32 f16", "f32 f16 bf16") for x in REDUCTIONS},
+    "ScatterElements reduction=add": ("f32", "f32 f16", "f32 f16 bf16"),
+    "ScatterElements reduction=mul": ("f32", "f32 f16", "f32 f16 bf16"),
+    "ScatterElements reduction=max": ("f32 f16", "f32 f16", "f32 f16 bf16"),
+    "ScatterElements reduction=min": ("f32 f16", "f32 f16", "f32 f16 bf16"),
     # The CUDA provider leaves these to the CPU.
     "ArgMax select_last_index=1": ("f32 f16", "f32 f16", "f32 f16 bf16"),
     "ArgMin select_last_index=1": ("f32 f16", "f32 f16", "f32 f16 bf16"),
@@ -47,7 +50,7 @@ UNLISTED = {
     "fused GELU": ("f32 f16", "f32 f16", "f32 f16 bf16"),
     "fused inverse root": ("f32 f16", "f32 f16", "f32 f16 bf16"),
 }
-"""What no registry says. tests/writer/test_engines.py and test_cuda_provider.py try these."""
+"""What no registry says. The tests try these, apart from the scatters outside the CPU."""
 
 TENSORRT_CORRECTIONS = {
     "ConvTranspose": "f32 f16",  # Listed in bf16, but the builder finds no kernel for it.

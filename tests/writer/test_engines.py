@@ -61,8 +61,9 @@ def test_a_scatter_runs_in_f16(op, at, reduction):
     checked(proto, FEEDS)
     model = nc.onnx.load(proto)
     assert unwritable(model, FLOAT16, CUDA) == {}
-    assert bool(unwritable(model, FLOAT16)) == (reduction != "none")
-    if reduction == "add":
+    runs = reduction == "none" or (op == "ScatterElements" and reduction in ("max", "min"))
+    assert bool(unwritable(model, FLOAT16)) != runs
+    if not runs:
         for_cuda = file_of(model, narrowing_for(model, "f16", engine=CUDA), engine=CUDA)
         with pytest.raises(Exception, match="MLFloat16"):
             onnxruntime_session(for_cuda).run(None, FEEDS)

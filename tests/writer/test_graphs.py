@@ -199,7 +199,7 @@ def test_declared_shapes_are_kept_with_the_written_types(fmt):
 
 @both_formats
 @pytest.mark.parametrize("opset", [11, 13])
-@pytest.mark.parametrize("place", ["initialiser", "node"])
+@pytest.mark.parametrize("place", ["initialiser", "node", "outside"])
 def test_a_resize_to_sizes_inside_a_loop(fmt, opset, place):
     image, flag = (TensorProto.FLOAT, [1, 1, 2, 2]), (TensorProto.BOOL, [])
     constants = {"none": np.float32([]), "sizes": np.array([1, 1, 4, 4])}
@@ -210,9 +210,12 @@ def test_a_resize_to_sizes_inside_a_loop(fmt, opset, place):
         steps.insert(0, node("Constant", "", name, value=numpy_helper.from_array(values)))
     inputs = {"trip": (TensorProto.INT64, []), "go": flag, "state": image}
     outputs = {"again": flag, "next": image, "large": (TensorProto.FLOAT, [1, 1, 4, 4])}
-    loop = node("Loop", "trips  x", "last y", body=subgraph(steps, inputs, outputs, constants))
-    outer = {"trips": np.int64(2)}
+    inner, outer = ({}, constants) if place == "outside" else (constants, {})
+    loop = node("Loop", "trips  x", "last y", body=subgraph(steps, inputs, outputs, inner))
+    outer["trips"] = np.int64(2)
     proto = model_of([loop], {"x": (np.float32, [1, 1, 2, 2])}, weights=outer, opset=opset)
+    declared = helper.make_tensor_value_info("y", TensorProto.FLOAT, [None, 1, 1, 4, 4])
+    proto.graph.output[0].CopyFrom(declared)
     checked(proto, {"x": normal(1, 1, 2, 2)}, fmt)
 
 

@@ -19,6 +19,9 @@ from narrowcast.analysis.writer.weights import tensor_of
 from narrowcast.formats import Format
 from narrowcast.importer.nodes import Name
 
+_OPTIONAL_SCALES = 13
+"""The opset from which Resize needs no `scales` if it has `sizes`."""
+
 
 class GraphWriter:
     def __init__(
@@ -77,6 +80,8 @@ class GraphWriter:
         for at, (name, _) in enumerate(taken if operation in plan.shielded else ()):
             if name not in plan.constants.origins:
                 node.input[at] = self._shielded(node.input[at])
+        for at in self._left_out(operation):
+            node.input[at] = ""
         if plan.gives[operation] == Form.SCALED:
             part = self._nodes.constant(np.array(1 / SCALE, plan.fmt.dtype), f"{node.name}/scale")
             node.input[0] = self._nodes.add("Mul", [node.input[0], part])
@@ -85,6 +90,16 @@ class GraphWriter:
         Upgrade(self._nodes, node, first, rank).between(operation.node.opset, plan.opset)
         for name in operation.results:
             values.derive(self._nodes, name)
+
+    def _left_out(self, operation: Operation) -> list[int]:
+        """A Resize's empty scales or sizes, where shape inference could not see that they are."""
+        plan, is_inner = self._plan, not isinstance(operation.results[0], str)
+        if operation.proto.op_type != "Resize" or not is_inner or plan.opset < _OPTIONAL_SCALES:
+            return []
+        inputs = enumerate(operation.node.inputs)
+        return [
+            at for at, x in inputs if at > 1 and plan.is_fixed(x) and not plan.constants.size(x)
+        ]
 
     def _shielded(self, value: str) -> str:
         """The same value, behind two nodes that copy nothing if it comes from a cast."""
