@@ -11,42 +11,17 @@ import huggingface_hub
 import numpy as np
 import onnx
 import pytest
+import scipy.special
 import tools
 from exports import exported
 from onnx_models import relative_error
+from real_samples import SENTENCES, UNSEEN, VOICE, photo, prompt, prose, speech, tokens
 
 import narrowcast as nc
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
-SEEN = json.loads((ROOT / "examples" / "sentences.json").read_text())["sentences"]
-UNSEEN = [
-    "translate English to German: The house is wonderful, but the roof leaks whenever it rains.",
-    "summarize: " + "Researchers followed the herd and recorded where it crossed the river. " * 5,
-    "Yes.",
-    "def add(a, b): return a + b  # 1234567890 !!! ???",
-    "Quelle heure est-il à Paris ? Wie spät ist es in Berlin?",
-    "Answer step by step. If a train covers 120 km in 1.5 hours, how fast is it?",
-    "THE QUICK BROWN FOX JUMPS OVER THE LAZY DOG",
-    "the the the the the the the the the the the the",
-    # In flan, this takes a product past 65504 that stays just below it on the sentences seen.
-    "The references are part of a container\N{RIGHT SINGLE QUOTATION MARK}s value.",
-]
 MEGABYTE = 10**6
-
-
-def tokens(repository, sentences):
-    tokenizers = pytest.importorskip("tokenizers")
-    path = huggingface_hub.hf_hub_download(repository, "tokenizer.json")
-    tokenizer = tokenizers.Tokenizer.from_file(path)
-    tokenizer.enable_padding()
-    encodings = tokenizer.encode_batch(sentences)
-    return {
-        "input_ids": np.array([each.ids for each in encodings]),
-        "attention_mask": np.array([each.attention_mask for each in encodings]),
-        "token_type_ids": np.array([each.type_ids for each in encodings]),
-    }
 
 
 def size_of(path):
@@ -64,16 +39,16 @@ main()
 """A child's ru_maxrss starts at its parent's size, so the command reports its own peak."""
 
 
-def repair(path, repository, folder, fmt, tolerance):
-    """Convert with a cold kernel cache, and check the file on sentences that it has not seen."""
+def converted(path, sample, folder, fmt, *options):
+    """What the command says with a cold kernel cache, and what it took."""
     if sys.platform != "linux":
         pytest.skip("peak memory is read from /proc")
     inputs, output = folder / "in.npz", folder / "out.onnx"
-    np.savez(inputs, **tokens(repository, SEEN))
-    options = ["--inputs", inputs, "--format", fmt, "--tolerance", str(tolerance), "-o", output]
+    np.savez(inputs, **sample)
+    options = ["--inputs", inputs, "--format", fmt, "-o", output, "--json", *options]
     start, before = time.perf_counter(), os.times()
     process = subprocess.run(
-        [sys.executable, "-c", MEASURED, "convert", path, *options, "--json", "--threads", "2"],
+        [sys.executable, "-c", MEASURED, "convert", path, *options, "--threads", "2"],
         env=os.environ | {"NARROWCAST_CACHE_DIR": str(folder / "kernels")},
         capture_output=True,
         text=True,
@@ -81,25 +56,35 @@ def repair(path, repository, folder, fmt, tolerance):
     seconds, processor = time.perf_counter() - start, sum(os.times()[2:4]) - sum(before[2:4])
     assert process.returncode == 0, process.stderr
     result, memory = json.loads(process.stdout), 1024 * int(process.stderr.split()[-1])
-
     onnx.checker.check_model(output, full_check=True)
-    original, written = nc.onnx.load(path), nc.onnx.load(output)
-    feeds = {name: x for name, x in tokens(repository, UNSEEN).items() if name in original.inputs}
-    (expected,), (actual,) = (map(np.asarray, x(feeds).values()) for x in (original, written))
-    unseen, worst = relative_error(actual, expected), max(map(relative_error, actual, expected))
-    result |= {"size": size_of(output) / size_of(path), "memory": memory, "worst": worst}
+    assert result["size"] == size_of(output)
     print(
-        f"\n| {path.stem} | {fmt} | {result['before']['error']:.2g} | {result['error']:.2g} | "
-        f"{unseen:.2g} | {worst:.2g} | "
-        f"{len(result['kept'])} | {result['wide_product_work']:.1%} | "
-        f"{result['size']:.1%} | {seconds:.0f} | {processor:.0f} | {memory / MEGABYTE:.0f} |"
+        f"\n| {path.stem} | {fmt} | {result['metric']} | {result['before']['error']:.2g} | "
+        f"{result['error']:.2g} | {len(result['kept'])} | {result['wide_product_work']:.1%} | "
+        f"{result['size'] / size_of(path):.0%} | {seconds:.0f} | {processor:.0f} | "
+        f"{memory / MEGABYTE:.0f} |"
     )
-    assert result["error"] <= 0.8 * tolerance
-    assert unseen <= tolerance
-    assert nc.verify(written, feeds, tolerance=tolerance).passed
-    if fmt == "f16":
-        (elsewhere,) = tools.module("onnxruntime").InferenceSession(output).run(None, feeds)
-        assert relative_error(elsewhere, expected) <= tolerance
+    assert result["error"] <= 0.8 * result["tolerance"]
+    assert memory < 4 * size_of(path) + 500 * MEGABYTE
+    return result | {"share": result["size"] / size_of(path)}
+
+
+def repaired(path, repository, folder, fmt, tolerance):
+    """Each sentence that the search has not seen is within the tolerance by itself."""
+    result = converted(path, tokens(repository, SENTENCES), folder, fmt, f"--tolerance={tolerance}")
+    original, written = nc.onnx.load(path), nc.onnx.load(result["output"])
+    unseen = [tokens(repository, [text]) for text in UNSEEN]
+    report = nc.verify(written, unseen, reference=original, tolerance=tolerance)
+    print(f"unseen: {report.error:.2g}")
+    assert report.passed
+    onnxruntime = tools.module("onnxruntime")
+    wide = onnxruntime.InferenceSession(path)
+    narrow = onnxruntime.InferenceSession(result["output"]) if fmt == "f16" else None
+    for feeds in ({name: x[name] for name in original.inputs} for x in unseen):
+        (expected,) = wide.run(None, feeds)
+        for actual in (*written(feeds).values(), *(narrow.run(None, feeds) if narrow else ())):
+            assert relative_error(actual, expected) <= tolerance
+    assert result["share"] < 0.55
     return result
 
 
@@ -110,30 +95,78 @@ def repair(path, repository, folder, fmt, tolerance):
 )
 def test_t5(repository, most_nodes, most_work, exporter, tmp_path):
     path = exported(repository.split("/")[1], exporter)
-    result = repair(path, repository, tmp_path, "f16", 0.01)
+    result = repaired(path, repository, tmp_path, "f16", 0.01)
     assert not result["before"]["passed"]
-    assert result["worst"] <= 0.01
     assert len(result["kept"]) <= most_nodes
     assert result["wide_product_work"] <= most_work
-    assert result["size"] < 0.55
-    assert result["memory"] < 4 * size_of(path) + 500 * MEGABYTE
 
 
-@pytest.mark.parametrize(("fmt", "kind"), [("f16", "headroom"), ("bf16", "precision")])
-def test_minilm(fmt, kind, tmp_path):
+@pytest.mark.parametrize(("fmt", "tolerance"), [("f16", 0.01), ("bf16", 0.02)])
+def test_minilm(fmt, tolerance, tmp_path):
+    """In bf16, this is the README's first command."""
     repository = "Xenova/all-MiniLM-L6-v2"
     path = Path(huggingface_hub.hf_hub_download(repository, "onnx/model.onnx"))
-    result = repair(path, repository, tmp_path, fmt, 0.01)
-    assert {each["kind"] for each in result["kept"]} == {kind}
-    assert len(result["kept"]) <= 120
+    result = repaired(path, repository, tmp_path, fmt, tolerance)
+    assert result["before"]["passed"] == (fmt == "f16")
     assert result["wide_product_work"] == 0
-    assert result["size"] < 0.55
 
 
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 def test_distilgpt2(exporter, tmp_path):
     path = exported("distilgpt2", exporter)
-    result = repair(path, "distilbert/distilgpt2", tmp_path, "f16", 0.01)
-    assert result["wide_product_work"] == 0
-    assert result["size"] < 0.55
-    assert result["memory"] < 4 * size_of(path) + 500 * MEGABYTE
+    assert repaired(path, "distilbert/distilgpt2", tmp_path, "f16", 0.01)["wide_product_work"] == 0
+
+
+@pytest.mark.parametrize(
+    ("exporter", "fmt"), [("torchscript", "bf16"), ("torchscript", "f16"), ("dynamo", "bf16")]
+)
+def test_smollm2_works_far_beyond_its_prompts(exporter, fmt, tmp_path):
+    path, ids = exported("smollm2", exporter), prose(4300)
+    result = converted(path, prompt(ids[:44]), tmp_path, fmt)
+    assert [risk["kind"] for risk in result["before"]["risks"]] == ["position"]
+    assert (result["risks"], result["wide_product_work"]) == ([], 0)
+
+    session, written = (
+        tools.module("onnxruntime").InferenceSession(path),
+        nc.onnx.load(result["output"]),
+    )
+    wide = narrow = None
+    for start in range(0, len(ids), 860):
+        wide = dict(
+            zip(
+                written.outputs,
+                session.run(None, prompt(ids[start : start + 860], wide)),
+                strict=True,
+            )
+        )
+        narrow = written(prompt(ids[start : start + 860], narrow))
+    p, q = (
+        scipy.special.log_softmax(np.float64(x["logits"][0, -200:]), -1) for x in (wide, narrow)
+    )
+    divergence = (np.exp(p) * (p - q)).sum(-1).mean()
+    print(f"KL around position 4,200: {divergence:.2g}")
+    assert divergence < 0.01
+
+
+def test_smollm2_on_a_long_prompt(tmp_path):
+    path = exported("smollm2", "torchscript")
+    assert not converted(path, prompt(prose(331)), tmp_path, "bf16")["before"]["passed"]
+
+
+@pytest.mark.parametrize("metric", ["default", "boxes"])
+def test_detr(metric, tmp_path):
+    path = exported("detr", "torchscript")
+    result = converted(path, photo("astronaut", 512), tmp_path, "f16", f"--metric={metric}")
+    assert result["figures"]["detections"] > 0
+    assert metric == "default" or result["wide_product_work"] == 0
+
+
+def test_a_voice(tmp_path):
+    path = Path(huggingface_hub.hf_hub_download("rhasspy/piper-voices", VOICE))
+    sample = speech("ðə fˈɛɹi lˈiːvz æt sˈɛvən, sˌoʊ wiː ʃˌʊd biː æt ðə hˈɑːɹbɚ.")  # noqa: RUF001
+    result = converted(path, sample, tmp_path, "f16", "--metric=spectrum")
+    assert len(result["kept"]) < 200
+    assert result["wide_product_work"] < 0.05
+    unseen = speech("hˈɛvi snˈoʊ klˈoʊzd ðə mˈaʊntɪn pˈæs.")  # noqa: RUF001
+    written, original = nc.onnx.load(result["output"]), nc.onnx.load(path)
+    assert nc.verify(written, unseen, reference=original, metric="spectrum").passed

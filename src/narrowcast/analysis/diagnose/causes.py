@@ -115,10 +115,10 @@ class Inquiry:
             else:
                 own = {x: severity(self._seen.operations[x.source.id].own_error) for x in group}
                 causes.append(cause(group, max(group, key=own.__getitem__)))
-        # There was no time to tell the rest apart. They are kept with the last one that was proved.
+        # There was no time to tell the rest apart. They are kept with the first that was proved.
         if (rest := [x for group in pending for x in group]) and self._harms(outcome(rest)):
-            last, others = causes.pop(), cause(rest, rest[0])
-            causes.append(last._replace(keep=last.keep | others.keep, alike=last.alike + len(rest)))
+            keep, alike = causes[0].keep | cause(rest, rest[0]).keep, causes[0].alike + len(rest)
+            causes[0] = causes[0]._replace(keep=keep, alike=alike)
         return causes
 
     def _of_rounding(self, needed: set[int], earlier: list[Cause]) -> list[Cause]:

@@ -30,6 +30,7 @@ ROUNDS = 6
 
 CARE = 0.3
 """The diagnosis only has to start the search off, so it gets this much of its usual time."""
+_MUCH = 0.1
 
 
 class Converter:
@@ -47,15 +48,13 @@ class Converter:
         hardest, round_tables = self._examination.hardest[:1], True
         for remaining in reversed(range(ROUNDS)):
             experiments = self._examination.experiments(hardest)
-            kept = self._keep_set(experiments, target)
+            if (kept := self._planner.keep_set(experiments, target)) is None:
+                aim = target = self._tolerance  # What a reference differs by may leave no margin.
+                kept = self._planner.keep_set(experiments, target)
+            kept = self._worthwhile(kept)
             written = self._written(kept, round_tables)
             report, errors = self._measured(written)
-            is_the_best = (
-                experiments.sparing(kept).error == experiments.alone(set()).error
-                if max(errors) > aim
-                else False
-            )
-            if max(errors) <= aim or (report.passed and (is_the_best or not remaining)):
+            if max(errors) <= aim or (report.passed and not remaining):
                 return self._described(written, kept, report, experiments)
             if (worst := int(np.argmax(errors))) not in hardest:
                 hardest = [worst, *hardest][:HARDEST]
@@ -69,10 +68,8 @@ class Converter:
             f"{described(report.error, report.failure)}, and the tolerance is {self._tolerance:g}"
         )
 
-    def _keep_set(self, experiments: Experiments, target: float) -> set[int]:
-        fmt, kept = self._narrowing.fmt, self._planner.keep_set(experiments, target)
-        if kept is None:  # What a reference differs by may leave no margin.
-            kept = self._planner.keep_set(experiments, self._tolerance)
+    def _worthwhile(self, kept: set[int] | None) -> set[int]:
+        fmt = self._narrowing.fmt
         if kept is None:
             raise ToleranceError(
                 f"the model misses the tolerance {self._tolerance:g} even with every node wide"
@@ -143,6 +140,9 @@ class Converter:
     def _notes(self, kept: Set[int], report: Report) -> Iterator[str]:
         if (report.error or 0) > MARGIN * self._tolerance:
             yield "the error is close to the tolerance, so other inputs may exceed it"
+        task = self._diagnosis.suggested_metric
+        if task and (self._planner.wide_work(kept) or 0) > _MUCH:
+            yield f"if only the task matters, the metric {task} may leave far less wide"
         if operands := self._narrowing.operands:
             operations = self._examination.seen.operations
             narrowing = replace(self._narrowing, kept_ids=frozenset(kept))

@@ -70,9 +70,9 @@ class Planner:
         faults = kept_by([each for each in causes if isinstance(each.fault, Hazard)])
         repairs = frozenset[int]().union(*(risk.repair for risk in examination.risks))
         self._suspects = kept_by(causes)
-        # The diagnosis has seen that nothing else makes up for these, even at the whole tolerance.
-        self._needed_products = kept_by(examination.causes) & self._products.keys() - faults
-        self._required = (self._large - self.scaled) | self._unwritable.keys() | faults | repairs
+        # No other node can make up for a product that misses the tolerance all by itself.
+        guilty = {x.operation.id for x in causes if severity(x.damage.error) > diagnosis.tolerance}
+        self._needed_products = guilty & self._products.keys() - faults
 
         findings = [each for each in diagnosis.findings if each.kind != "reference"]
         reasons = [

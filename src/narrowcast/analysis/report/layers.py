@@ -24,11 +24,7 @@ class Layer(NamedTuple):
     @property
     def error(self) -> float | None:
         """Of what it hands on."""
-        return self.without_masks[-1].total_error
-
-    @property
-    def without_masks(self) -> list[Operation]:
-        return [each for each in self.operations if not each.holds_mask] or self.operations
+        return next((x.total_error for x in self.operations[::-1] if not x.holds_mask), 0.0)
 
 
 def block_of(layer: str) -> str:

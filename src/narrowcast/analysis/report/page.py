@@ -19,7 +19,7 @@ from narrowcast.api.files import replacing
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --good: #2a7fbf; --bad: #d6402b; --warn: #d98e04 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.4rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin: 2rem 0 .3rem }
+h1 { font-size: 1.2rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin: 2rem 0 .3rem }
 .pass { color: #2c9350 } .fail { color: var(--bad) } .caption { opacity: .75; margin: 0 }
 code { overflow-wrap: anywhere } li { margin-bottom: .6rem } summary { cursor: pointer }
 details details { margin-left: 1rem }
@@ -114,13 +114,14 @@ def _finding(group: Sequence[Finding]) -> list[Element | str]:
 
 def _layers(report: Report) -> Iterable[Element]:
     layers = layers_of(report.operations)
+    drawn = [x for x in layers if not all(each.holds_mask for each in x.operations)]
     yield element("h2", "Where the error grows")
     caption = (
         "A dot for each operation: the relative error of its result in the narrow run. Causes are "
         "red, and Inf or NaN is orange. Point at a dot for its name."
     )
     yield element("p", caption, class_="caption")
-    yield error_chart(report, layers)
+    yield error_chart(report, drawn)
     yield element("h2", "How large the values get")
     caption = (
         "A dot for each operation: its largest magnitude in the wide run. Red ones overflow, and "
@@ -129,7 +130,7 @@ def _layers(report: Report) -> Iterable[Element]:
     if masks := sum(each.holds_mask for each in report.operations):
         caption += f" Left out: {counted(masks, 'operation')} that only a mask makes large."
     yield element("p", caption, class_="caption")
-    yield range_chart(report, layers)
+    yield range_chart(report, drawn)
     yield element("h2", "Every operation")
     tables = (_operations(x.name, x.operations) for x in layers)
     summary = element("summary", f"All {counted(len(report.operations), 'operation')}")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 GROUPS_SHOWN = 6
 OUTPUTS_SHOWN = 4
 _WIDTH = 100
+_AMPLE = 1e4
 
 
 def report_text(report: Report) -> str:
@@ -96,10 +97,13 @@ def _details(report: Report) -> list[str]:
         lines += [f"first layer whose result is off by more than the tolerance: {layer.name}"]
     lines += _extremes(report.operations)
     if report.narrow_seconds is not None:
-        narrow, wide = report.narrow_seconds * 1e3, report.wide_seconds * 1e3
-        lines += [f"time: {narrow:.3g} ms narrow, {wide:.3g} ms wide"]
+        lines += [f"time: {_time(report.narrow_seconds)} narrow, {_time(report.wide_seconds)} wide"]
     lines += [f"note: {note}" for note in report.notes]
     return [*lines, *_wrapped(f"assumes: {report.assumptions}", "", "  ")]
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.99 else f"{seconds:.3g} s"
 
 
 def _extremes(operations: list[Operation]) -> list[str]:
@@ -116,10 +120,9 @@ def _extremes(operations: list[Operation]) -> list[str]:
         return []
     tight, headroom, _ = min(rounded, key=lambda row: row[1])
     rough, _, error = max(rounded, key=lambda row: row[2])
-    return [
-        f"least headroom without overflow: {headroom:.3g}x, {tight.op} at {tight.node}",
-        f"largest own error without overflow: {error:.3g}, {rough.op} at {rough.node}",
-    ]
+    tightest = f"least headroom without overflow: {headroom:.3g}x, {tight.op} at {tight.node}"
+    roughest = f"largest own error without overflow: {error:.3g}, {rough.op} at {rough.node}"
+    return [tightest] * (headroom < _AMPLE) + [roughest] * (error > 0)
 
 
 def _agreement(agreement: Agreement | None) -> str:
