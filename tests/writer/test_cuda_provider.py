@@ -1,5 +1,6 @@
 """Written files in onnxruntime's real CUDA provider, which loads them here without a card."""
 
+import json
 import random
 import subprocess
 import sys
@@ -87,6 +88,16 @@ def test_a_real_model_loads_and_loses_no_fusion(name, expected, fmt):
     assert by_node.error is None
     products = ("MatMul", "Gemm", "Conv")
     assert [plain.on_card[op] for op in products] == [original.on_card[op] for op in products]
+
+
+@both_formats
+def test_minilm_as_convert_repairs_it_loses_no_fusion(fmt):
+    model = nc.onnx.load(path_of("minilm"))
+    sentences = json.loads((ROOT / "examples" / "sentences.json").read_text())
+    conversion = nc.convert(model, sentences, fmt)
+    original, converted = loaded([model, conversion.model])
+    print(f"\n{fmt}: {len(conversion.kept)} nodes wide; {dict(fusions(converted))}")
+    assert fusions(converted) == fusions(original)
 
 
 @both_formats
