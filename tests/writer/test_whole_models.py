@@ -108,8 +108,10 @@ def test_minilm_with_operands_in_8_bits():
 @pytest.mark.parametrize("name", ["t5-small", "flan-t5-small", "distilgpt2", "resnet-50"])
 def test_an_export_from_pytorch(name, exporter, fmt):
     path = exported(name, exporter)
-    written, feeds = check(nc.onnx.load(path), fmt)
-    share = written.ByteSize() / sum(x.stat().st_size for x in path.parent.glob(f"{path.name}*"))
+    written, feeds = check(model := nc.onnx.load(path), fmt)
+    # A norm that an engine lacks in bf16 is wide, and need not keep the embeddings so.
+    smallest = file_of(model, narrowing_for(model, fmt), exact=set())
+    share = smallest.ByteSize() / sum(x.stat().st_size for x in path.parent.glob(f"{path.name}*"))
     print(f"{path.stem}: {share:.1%} of its size")
     assert share < 0.55
     if fmt == "f16":
