@@ -69,6 +69,7 @@ class Planner:
         causes = [each for each in examination.causes if each.fault != "many"]
         faults = kept_by([each for each in causes if isinstance(each.fault, Hazard)])
         repairs = frozenset[int]().union(*(risk.repair for risk in examination.risks))
+        self._required = (self._large - self.scaled) | self._unwritable.keys() | faults | repairs
         self._suspects = kept_by(causes)
         # No other node can make up for a product that misses the tolerance all by itself.
         guilty = {x.operation.id for x in causes if severity(x.damage.error) > diagnosis.tolerance}
