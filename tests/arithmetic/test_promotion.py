@@ -48,10 +48,10 @@ def test_the_order_of_the_operands_does_not_matter():
 
 
 @pytest.mark.parametrize("dtype", [*INTEGERS, np.dtype(bool)], ids=str)
-def test_an_integer_array_is_cast_to_its_partner(dtype):
+def test_an_integer_array_keeps_its_partners_format(dtype):
     total = nc.asarray([0.25], "e4m3fn") + np.array([17], dtype)
     assert total.dtype == ml_dtypes.float8_e4m3fn
-    assert_same_bits(total, [1.25 if dtype.kind == "b" else 16.0])  # 17.25 would round to 18.
+    assert_same_bits(total, [1.25 if dtype.kind == "b" else 18.0])  # 17 alone would round to 16.
 
 
 @pytest.mark.parametrize(

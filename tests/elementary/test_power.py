@@ -124,9 +124,10 @@ def test_a_known_negative_exponent_of_an_integer_is_refused(exponent):
     assert isinstance(caught.value, ValueError)
 
 
-def test_a_traced_negative_exponent_of_an_integer_truncates():
-    result = traced_power(np.array([1, -1, -1, 2, 0]), np.array([-3, -3, -2, -1, -1]))
-    assert np.asarray(result).tolist() == [1, -1, 1, 0, 0]
+def test_a_traced_negative_exponent_of_an_integer_is_refused():
+    for power in (traced_power, lambda x, y: nc.asarray(x) ** nc.asarray(y)):
+        with pytest.raises(ValueError, match="exponent of 0 or more"):
+            power(np.array([1, 2]), np.array([3, -1]))
 
 
 def test_narrow_retraces_a_power():

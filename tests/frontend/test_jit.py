@@ -7,17 +7,12 @@ import weakref
 
 import numpy as np
 import pytest
+from frontend.ways import counted
 
 import narrowcast as nc
 
 X = nc.asarray([1, 2, 3], "bf16")
 Pair = collections.namedtuple("Pair", "left right")
-
-
-def counted(function, **options):
-    traces = []
-    compiled = nc.jit(lambda *args: traces.append(1) or function(*args), **options)
-    return compiled, traces
 
 
 def test_nested_arguments_and_results():

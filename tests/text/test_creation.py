@@ -120,6 +120,7 @@ def endless_list():
         ({"a": 1}, "dict"),
         (b"1.5", "expected an array"),
         (np.ma.masked_array([1.0], [True]), "masked"),
+        (np.eye(2).view(np.matrix), "got a matrix"),
         (np.array(["2020-01-01"], "datetime64[D]"), "datetime"),
     ],
 )

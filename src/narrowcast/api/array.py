@@ -25,6 +25,7 @@ from narrowcast.library.view_access import write_view
 from narrowcast.runtime.gpu import open_device
 from narrowcast.runtime.gpu.data import DeviceData
 from narrowcast.trace import Form, Operand, Stored, stored
+from narrowcast.trace.context import user_line
 from narrowcast.trace.regions import Region
 from narrowcast.trace.remote import Remote
 from narrowcast.trace.tree import unflatten
@@ -38,7 +39,15 @@ class Array(Operand):
 
     __slots__ = ("_data", "_device", "_dtype")
 
-    def __init__(self, data: Data, dtype: DType, device: str = "cpu", scalar: bool = False) -> None:
+    def __init__(
+        self, data: Data, dtype: DType | None = None, device: str = "cpu", scalar: bool = False
+    ) -> None:
+        """`data` is in stored form already."""
+        if dtype is None or not _is_stored_form(data, dtype):
+            raise OperandTypeError(
+                f"{user_line()}: expected nc.asarray(values, dtype) or nc.from_bits(codes, fmt) to "
+                f"make an array; got a call of the type nc.Array, on a {type(data).__name__}"
+            )
         self._data, self._dtype, self._device, self._scalar = data, dtype, device, scalar
 
     @property
@@ -239,6 +248,12 @@ class DeviceArray(Array, Remote):
         block = self._at(Region((len(span),), (1,), span.start))._unsigned()
         inside = replace(region, offset=region.offset - span.start)
         block._write(write_view(block, [], value._unsigned(), inside))
+
+
+def _is_stored_form(data: object, dtype: object) -> bool:
+    if not (isinstance(data, (np.ndarray, DeviceData)) and isinstance(dtype, (Format, np.dtype))):
+        return False
+    return data.dtype == storage(dtype) and data.dtype.kind in "iub"
 
 
 def _unpickled(data: Data, dtype: DType, device: str, scalar: bool) -> Array:

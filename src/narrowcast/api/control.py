@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from narrowcast.api.staging import (
     Closure,
     called,
@@ -15,7 +17,7 @@ from narrowcast.api.staging import (
     with_weakness,
 )
 from narrowcast.errors import OperandTypeError, ShapeError
-from narrowcast.formats import BOOL, DType, kind
+from narrowcast.formats import BOOL, INT64, DType, kind
 from narrowcast.library import control
 from narrowcast.library.core import common_type, convert, reshaped
 from narrowcast.library.shapes import flipped
@@ -102,18 +104,24 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     if isinstance(lower, Tracer) or isinstance(upper, Tracer):
 
         def step(state: tuple[Tracer, Any]) -> tuple[Tracer, Any]:
-            return state[0] + 1, body_fun(*state)
+            return _index(state[0], 1), body_fun(*state)
 
-        first = start if start.weak else convert(start, dtype), init_val
+        first = _index(convert(start, INT64), 0), init_val
         return staged(call, partial(_while, call, lambda state: state[0] < stop, step), first)[1]
 
     def traced(init: Any) -> Any:
         def step(trip: Tracer, value: Any, _: None) -> tuple[Any, None]:
-            return body_fun(trip + int(lower), value), None
+            return body_fun(_index(trip, int(lower)), value), None
 
         return _counted(call, step, init, None, max(int(upper) - int(lower), 0))[0]
 
     return staged(call, traced, init_val)
+
+
+def _index(n: Tracer, offset: int) -> Tracer:
+    """A Python integer, as `range` gives. It stays within the bounds, so it needs no check."""
+    total: Any = np.add(n, offset)
+    return Tracer(total.node, weak=True)
 
 
 def _counted(

@@ -30,7 +30,7 @@ from narrowcast.formats.text import parse_number
 from narrowcast.library.core import bitcast, convert, require_kind
 from narrowcast.trace import Operand, Tracer, operation, stored
 from narrowcast.trace.dlpack import is_foreign, is_foreign_type
-from narrowcast.trace.values import is_masked
+from narrowcast.trace.values import has_own_arithmetic
 
 
 @in_default_mode
@@ -100,7 +100,7 @@ def _numpy_array(x: Any) -> Data:
 def _needs_exact_reading(values: Data, from_python: bool) -> bool:
     """Whether float64 would be a first rounding: of text, or of large integers among floats."""
     if values.dtype.kind in "OUT" or (values.dtype.kind == "f" and values.itemsize > 8):
-        return not is_masked(values)
+        return not has_own_arithmetic(values)
     may_have_rounded = from_python and values.dtype == np.float64
     return may_have_rounded and bool(np.any(np.isfinite(values) & (np.abs(values) >= 2.0**53)))
 

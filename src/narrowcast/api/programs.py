@@ -49,6 +49,7 @@ def trace_function(function: Callable[[list[Tracer]], Any], arguments: Sequence[
     tracers = [Tracer(placeholder(x.dtype, x.data.shape), x.weak) for x in arguments]
     inputs = {tracer.node: position for position, tracer in enumerate(tracers)}
     with tracing() as trace:
+        trace.inputs = inputs
         leaves, structure = flatten(function(tracers))
         graph = Graph(tuple(inputs), tuple(lift(leaf).node for leaf in leaves))
     if any(node.op == "input" and node not in inputs for node in graph.nodes):
@@ -56,8 +57,7 @@ def trace_function(function: Callable[[list[Tracer]], Any], arguments: Sequence[
             f"{user_line()}: the function used a traced value from an earlier call. "
             "Return such a value from its function instead of storing it"
         )
-    demands = [(inputs[x], dtype, source) for x, dtype, source in trace.demands if x in inputs]
-    return Traced(graph, structure, demands)
+    return Traced(graph, structure, trace.demands)
 
 
 def strides_of(argument: Stored) -> Strides:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 from narrowcast.api.programs import Compiled, Programs
-from narrowcast.formats import Data
+from narrowcast.formats import Data, DType
 from narrowcast.ir.mode import mode_variable
 from narrowcast.trace.tree import unflatten
 from narrowcast.trace.values import Stored, check_fits
@@ -43,9 +43,14 @@ class Shortcuts:
             check_fits(arrays[position].item(), dtype, source)
         outputs = runnable(arrays)
         if structure is None:
-            return self._array_type(outputs[0], dtypes[0], "cpu", not outputs[0].ndim)
-        pairs = zip(outputs, dtypes, strict=True)
-        return unflatten([self._array_type(x, t, "cpu", not x.ndim) for x, t in pairs], structure)
+            return self._result(outputs[0], dtypes[0])
+        return unflatten(map(self._result, outputs, dtypes), structure)
+
+    def _result(self, data: Data, dtype: DType) -> Array:
+        """The constructor's checks are for users, and would show in the time of a call."""
+        array = object.__new__(self._array_type)
+        array._data, array._dtype, array._device, array._scalar = data, dtype, "cpu", not data.ndim
+        return array
 
     def add(
         self, static: Hashable, values: Iterable[Any], compiled: Compiled, arguments: list[Stored]

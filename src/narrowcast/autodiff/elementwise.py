@@ -9,7 +9,7 @@ from narrowcast.autodiff.changes import Changes, total
 from narrowcast.autodiff.rules import PRIMITIVES, Derivative
 from narrowcast.formats import Format, kind, promote, wide
 from narrowcast.ir import Composite, Node
-from narrowcast.library.core import broadcast, common_float, convert
+from narrowcast.library.core import broadcast, common_float, convert, exact_format
 from narrowcast.library.elementary import powers
 from narrowcast.trace import Tracer
 
@@ -55,10 +55,14 @@ class Jacobian:
 
 
 def _as_rounded(composite: Composite, operands: Sequence[Tracer]) -> list[Tracer]:
-    """Python numbers and integers take their partner's format before an operation sees them."""
+    """Python numbers take their partner's format before an operation sees them. Integers do not."""
     operands = [Tracer(x.node, weak) for x, weak in zip(operands, composite.weak, strict=True)]
     fmt = common_float(*(x for at, x in enumerate(operands) if at not in composite.indices))
+
+    def entered(x: Tracer) -> Tracer:
+        return convert(x, exact_format(fmt, x))
+
     if composite.form.operation is powers.traced_power:  # Whole exponents are not rounded.
         base, exponent = operands
-        return [convert(base, fmt), convert(powers.exponent_value(exponent, fmt), fmt.wide)]
-    return [x if at in composite.indices else convert(x, fmt) for at, x in enumerate(operands)]
+        return [entered(base), convert(powers.exponent_value(exponent, fmt), fmt.wide)]
+    return [x if at in composite.indices else entered(x) for at, x in enumerate(operands)]

@@ -94,6 +94,13 @@ def widens(source: DType, result: DType) -> bool:
     return isinstance(source, Format) and isinstance(result, Format) and result.holds(source)
 
 
+def holds_integers(fmt: Format, dtype: np.dtype[Any]) -> bool:
+    """Whether every value of an integer or bool type is a value of `fmt`."""
+    lowest, highest = (0, 1) if dtype == BOOL else integer_limits(dtype)
+    reaches = fmt.zero and fmt.smallest_normal <= 1 and max(-lowest, highest) <= fmt.max
+    return reaches and fmt.precision >= highest.bit_length() and (fmt.signed or lowest == 0)
+
+
 def promote(*dtypes: DType) -> DType:
     """The type in which operands of these types meet."""
     formats = list(dict.fromkeys(dtype for dtype in dtypes if isinstance(dtype, Format)))

@@ -274,6 +274,10 @@ class Format:
             return other.type.__name__ == self.dtype_name and other.isnative
         if isinstance(other, type):
             return self.dtype is not None and bool(self.dtype == other)
+        if isinstance(other, str):
+            from narrowcast.formats.names import names_format  # That module is built on this one.
+
+            return names_format(other, self)
         return NotImplemented
 
     def __hash__(self) -> int:

@@ -1,6 +1,7 @@
 """The names of formats: everything that may stand where a `Format` is expected."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,15 @@ def as_format(like: object) -> Format:
         if like in FORMAT_OF_DTYPE:
             return FORMAT_OF_DTYPE[like]
     raise OperandTypeError(f"expected a real float format, such as 'bf16'; got {like!r}")
+
+
+def names_format(text: str, fmt: Format) -> bool:
+    """Whether `text` is a name of `fmt`: one of ours, or else one of NumPy's, such as `"<f4"`."""
+    with suppress(FormatError):
+        return _parse(text) == fmt
+    with suppress(TypeError, ValueError, SyntaxError):
+        return fmt == np.dtype(text)
+    return False
 
 
 def numpy_dtype(like: np.dtype[Any] | type) -> np.dtype[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.errors import AllocationError, CompilerError, IndexRangeError, ShapeError
+from narrowcast.errors import AllocationError, CompilerError, Error, IndexRangeError, ShapeError
 from narrowcast.formats import BOOL, INT64, UINT32, Data, DType, Format, kind, storage, widens
 from narrowcast.ir.graph import Composite, Constant, Graph, Node, Shape, Source, TensorType
 from narrowcast.ir.mode import current_mode
@@ -102,8 +102,11 @@ def is_widening(
     return widens(source, dtype) and not saturate and rounding != "stochastic"
 
 
-def index_error(check: Node, index: int) -> IndexRangeError:
+def index_error(check: Node, index: int) -> Error:
     """The error that a `check_index` node raises, on every device."""
+    if failure := check.attributes.get("failure"):
+        error: Error = failure[0](f"{check.source}: {failure[1]}" if check.source else failure[1])
+        return error
     where = f" in {check.source}" if check.source else ""
     size = check["size"]
     expected = f"an index from {-size} to {size - 1}" if size else "no index into an empty axis"
@@ -228,8 +231,13 @@ def _concat(*parts: Node, axis: int) -> TensorType:
 
 
 @_primitive
-def _check_index(indices: Node, *, size: int) -> TensorType:
-    """Indices in [-size, size), made non-negative. Any other stops the program with an error."""
+def _check_index(
+    indices: Node, *, size: int, failure: tuple[type[Error], str] | None = None
+) -> TensorType:
+    """Indices in [-size, size), made non-negative. Any other stops the program with an error.
+
+    That is an `IndexError`, unless `failure` gives another type and message.
+    """
     _require(indices.dtype == INT64, "int64 indices", indices)
     return indices.type
 

@@ -8,7 +8,7 @@ from narrowcast.ir.graph import Graph, Node
 from narrowcast.ir.mode import LOOSE
 from narrowcast.ir.primitives import BUNDLES, result_types
 
-_SHOWN_BY_TYPE = ("dtype", "shape", "value", "composite")
+_NOT_LISTED = ("dtype", "shape", "value", "composite", "failure")
 
 
 def print_graph(graph: Graph) -> str:
@@ -34,7 +34,7 @@ def _describe(node: Node, arguments: list[str]) -> str:
     arguments += [
         f"{name}=[{value}]" if name == "plan" else f"{name}={value}"
         for name, value in node.attributes.items()
-        if name not in _SHOWN_BY_TYPE and not isinstance(value, Graph)
+        if name not in _NOT_LISTED and not isinstance(value, Graph)
     ]
     if node.op == "const":
         arguments += [

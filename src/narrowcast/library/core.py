@@ -10,6 +10,7 @@ import numpy as np
 from narrowcast.errors import IndexRangeError, OperandTypeError, ShapeError
 from narrowcast.formats import (
     FLOAT32,
+    FLOAT64,
     INT32,
     INT64,
     DType,
@@ -20,6 +21,7 @@ from narrowcast.formats import (
     promote,
     wide,
 )
+from narrowcast.formats.dtypes import holds_integers
 from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import Shape, constant, make
 from narrowcast.trace import Tracer, lift
@@ -103,6 +105,25 @@ def common_float(*operands: Tracer) -> Format:
     if all(kind(x.dtype) == "b" for x in strong):
         return as_float(dtype)
     return max((as_float(x.dtype) for x in strong), key=lambda fmt: fmt.bits)
+
+
+def is_integer_array(x: Tracer) -> bool:
+    """Bools count, and Python's numbers do not."""
+    return not x.weak and kind(x.dtype) != "f"
+
+
+def exact_format(fmt: Format, *operands: Tracer) -> Format:
+    """The format in which integer arrays among `operands` meet floats of `fmt` without rounding."""
+    dtypes: list[Any] = [x.dtype for x in operands if is_integer_array(x)]
+    holding = (each for each in (fmt, fmt.wide) if all(holds_integers(each, t) for t in dtypes))
+    return next(holding, FLOAT64)
+
+
+def exactly(x: Tracer, work: Format) -> Tracer:
+    """`x` in an `exact_format`. Past 2**53 an integer rounds to odd, which keeps it off any tie."""
+    if isinstance(x.dtype, Format) or holds_integers(work, x.dtype):
+        return convert(x, work)
+    return primitive("cast", x, dtype=work, rounding="odd")
 
 
 def common_shape(*shapes: Shape) -> Shape:

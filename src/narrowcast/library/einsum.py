@@ -7,6 +7,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from narrowcast.library.core import convert, integer, reshaped
 from narrowcast.library.diagonals import diagonal
 from narrowcast.library.products import matmul
 from narrowcast.library.shapes import as_arrays, transpose
-from narrowcast.trace import Tracer, implements, operation
+from narrowcast.trace import Operation, Tracer, implements
 
 Label = str | int
 """A letter, or a negative number for an axis under the ellipsis, counted from its end."""
@@ -52,7 +53,7 @@ def einsum(*arguments: Any, optimize: Any = False, **options: Any) -> Tracer:
         subscripts = ",".join(terms) + (
             f"->{_spelled(arguments[-1])}" if len(arguments) % 2 else ""
         )
-    return _einsum(operands, subscripts, bool(optimize), **options)
+    return contraction(operands, subscripts, bool(optimize), **options)
 
 
 def _spelled(labels: Sequence[Any]) -> str:
@@ -61,8 +62,8 @@ def _spelled(labels: Sequence[Any]) -> str:
     return "".join("..." if each is ... else _LETTERS[each] for each in labels)
 
 
-@operation()
-def _einsum(
+@partial(Operation, name="einsum")
+def contraction(
     operands: Sequence[Tracer], subscripts: str, optimize: bool, dtype: FormatLike | None = None
 ) -> Tracer:
     inputs, output = _parse(subscripts, [x.ndim for x in operands])

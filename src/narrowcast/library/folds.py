@@ -18,7 +18,16 @@ from narrowcast.library.accumulation import as_rows, combined, with_axes
 from narrowcast.library.accumulation import reduce as reduce_by
 from narrowcast.library.calls import leader_of, perform, type_of
 from narrowcast.library.control import loop
-from narrowcast.library.core import Axes, convert, normalize_axes, positions, require_kind, reshaped
+from narrowcast.library.core import (
+    Axes,
+    convert,
+    exact_format,
+    is_integer_array,
+    normalize_axes,
+    positions,
+    require_kind,
+    reshaped,
+)
 from narrowcast.library.indexing import fitted, gather, scatter
 from narrowcast.library.keys import Selection, read_key
 from narrowcast.library.logic import where as choose
@@ -167,6 +176,9 @@ def _at(
     selection: Selection,
 ) -> Tracer:
     *types, result = loop_types(ufunc, (a, *values))
+    if isinstance(result, Format) and ufunc not in (*READ_THE_FORMAT, np.ldexp):
+        result = exact_format(result, a, *values)
+        types[1:] = [result if is_integer_array(x) else types[1] for x in values]
     values = [convert(value, dtype) for value, dtype in zip(values, types[1:], strict=True)]
     # An integer array is truncated after every step, as in NumPy. Floats stay wide to the end.
     stays_wide = kind(a.dtype) == kind(result) == "f" and ufunc not in READ_THE_FORMAT

@@ -7,7 +7,15 @@ import numpy as np
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BOOL, INT64, UINT64, Format, kind
 from narrowcast.library.arithmetic import at_least_int8
-from narrowcast.library.core import broadcast, common_type, convert, primitive, require_kind, unify
+from narrowcast.library.core import (
+    bitcast,
+    broadcast,
+    common_type,
+    convert,
+    primitive,
+    require_kind,
+    unify,
+)
 from narrowcast.trace import Tracer, operation
 
 
@@ -67,8 +75,8 @@ def _compare_integers(op: str, x: Tracer, y: Tracer) -> Tracer:
     """Compare integers that may have no common integer type."""
     if UINT64 not in (x.dtype, y.dtype):
         return primitive(op, *unify(x, y, dtype=INT64))
-    x, y = broadcast(Tracer(x.node), Tracer(y.node))
-    as_unsigned = primitive(op, *unify(x, y, dtype=UINT64))
+    x, y = (side if side.dtype == UINT64 else convert(side, INT64) for side in broadcast(x, y))
+    as_unsigned = primitive(op, bitcast(x, UINT64), bitcast(y, UINT64))
     if kind(x.dtype) == "i":
         return as_unsigned & (x >= 0) if op == "equal" else as_unsigned | (x < 0)
     return as_unsigned & (y >= 0) if kind(y.dtype) == "i" else as_unsigned

@@ -113,7 +113,7 @@ def _in_loop_types(
         raise OperandTypeError(f"expected dtype=float64; got {result}. Write np.power")
     types = loop_types(ufunc, inputs, result, casting)
     if kind(result) == "b" and types == loop_types(ufunc, inputs):
-        return list(inputs)  # A comparison, which must see a Python number's exact value.
+        return list(inputs)  # A comparison, which has its own rule for a Python number.
     return [as_type(leader, value, to) for value, to in zip(inputs, types, strict=False)]
 
 
@@ -130,11 +130,12 @@ def _evaluate(
         return perform(leader, ROUNDED_ONCE[ufunc], operands, ufunc, common, stored_as)
 
     def widened(value: Any, dtype: DType) -> Any:
-        # An integer exponent keeps its exact value.
-        is_exponent = ufunc is np.power and value is operands[1] and kind(type_of(value)[0]) != "f"
+        # An integer keeps its exact value, unless it is Python's and no exponent.
+        own, weak = type_of(value)
+        is_exponent = ufunc is np.power and value is operands[1] and kind(own) != "f"
         if dtype != common or is_exponent:
             return value
-        return as_type(leader, as_type(leader, value, common), FLOAT64)
+        return as_type(leader, as_type(leader, value, common) if weak else value, FLOAT64)
 
     return dispatch(ufunc, *map(widened, operands, types))
 

@@ -5,7 +5,7 @@ There is no algebra here. `x + 0` is not `x`, and a cast that rounds is never dr
 
 from contextlib import suppress
 
-from narrowcast.errors import IndexRangeError
+from narrowcast.errors import Error
 from narrowcast.formats import is_same_type
 from narrowcast.ir import (
     BUNDLES,
@@ -82,6 +82,6 @@ def _is_splat(node: Node) -> bool:
 def _folded(node: Node) -> Node:
     small = all(x.op == "const" and x.size <= _FOLD_LIMIT for x in node.inputs)
     if node.inputs and small and node.size <= _FOLD_LIMIT and node.op != "broadcast":
-        with suppress(IndexRangeError):  # Reported when the program runs, if it gets that far.
+        with suppress(Error):  # Reported when the program runs, if it gets that far.
             return constant(interpret(Graph((), (node,)), [])[0], node.dtype)
     return node

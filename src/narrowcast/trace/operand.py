@@ -32,7 +32,7 @@ T = TypeVar("T", bound="Operand")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _registrar(
+def registrar(
     table: dict[object, Callable[..., Any]], keys: tuple[object, ...]
 ) -> Callable[[F], F]:
     def register(function: F) -> F:
@@ -43,11 +43,11 @@ def _registrar(
 
 
 def implements(*numpy_functions: object) -> Callable[[F], F]:
-    return _registrar(IMPLEMENTATIONS, numpy_functions)
+    return registrar(IMPLEMENTATIONS, numpy_functions)
 
 
 def wraps_calls_of(*numpy_functions: object) -> Callable[[F], F]:
-    return _registrar(WRAPPERS, numpy_functions)
+    return registrar(WRAPPERS, numpy_functions)
 
 
 def implementation(function: Any) -> Callable[..., Any]:
@@ -73,11 +73,11 @@ def dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _unary(function: object) -> Callable[[T], T]:
-    return lambda self: dispatch(function, self)
+    return lambda self: self._operate(function, self)
 
 
 def _binary(function: object) -> Callable[[T, Any], T]:
-    return lambda self, other: dispatch(function, self, other)
+    return lambda self, other: self._operate(function, self, other)
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[T, Any], T], ...]:
@@ -85,10 +85,10 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[T, Any], T], ...]:
 
     def in_place(self: T, other: Any) -> Any:
         if self._scalar or in_body.get():
-            return dispatch(ufunc, self, other)
+            return self._operate(ufunc, self, other)
         return ufunc(self, other, out=self)
 
-    return _binary(ufunc), lambda self, other: dispatch(ufunc, other, self), in_place
+    return _binary(ufunc), lambda self, other: self._operate(ufunc, other, self), in_place
 
 
 def _method(function: object) -> Callable[..., Any]:
@@ -125,6 +125,9 @@ class Operand:
     def _apply(form: Form, operands: list[Any]) -> Any:
         """Perform a library operation: an `Array` runs it, and a `Tracer` records it."""
         raise NotImplementedError
+
+    _operate: Callable[..., Any] = staticmethod(dispatch)
+    """What an operator calls. Only for a traced Python number is that not NumPy's function."""
 
     def _holding(self, data: Data, dtype: DType) -> Operand:
         """A concrete array of other data, on the same device."""
@@ -187,13 +190,17 @@ class Operand:
     __le__, __ge__ = _binary(np.less_equal), _binary(np.greater_equal)
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    __getitem__, __setitem__ = _binary(operator.getitem), _method(operator.setitem)
+    __setitem__ = _method(operator.setitem)
+
+    def __getitem__(self: T, key: Any) -> T:
+        part: T = dispatch(operator.getitem, self, key)
+        return part
 
     def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None else dispatch(np.equal, self, other)
+        return NotImplemented if other is None else self._operate(np.equal, self, other)
 
     def __ne__(self, other: object) -> Any:
-        return NotImplemented if other is None else dispatch(np.not_equal, self, other)
+        return NotImplemented if other is None else self._operate(np.not_equal, self, other)
 
     astype, to_bits = _method(np.astype), _method("to_bits")
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)

@@ -19,7 +19,7 @@ import numpy as np
 
 from narrowcast.errors import Error, OperandTypeError, TraceError, UnsupportedError
 from narrowcast.float_mode import default_mode
-from narrowcast.formats import DType
+from narrowcast.formats import DType, kind
 from narrowcast.formats.rounding import decode
 from narrowcast.ir import (
     Composite,
@@ -34,7 +34,7 @@ from narrowcast.ir import (
     results,
 )
 from narrowcast.trace.context import in_body, user_line
-from narrowcast.trace.operand import Operand, implements
+from narrowcast.trace.operand import Operand, implementation, implements, registrar
 from narrowcast.trace.tracer import Tracer, active_trace, lift
 from narrowcast.trace.values import check_fits
 
@@ -43,6 +43,9 @@ Indices = Tracer
 """The annotation of an operand that holds positions rather than data."""
 
 R = TypeVar("R")
+Entrance = Callable[["Form", Sequence[Tracer]], Any]
+
+_ENTRANCES: dict[object, Entrance] = {}
 
 
 class Operation(Generic[R]):
@@ -114,6 +117,14 @@ def operation(
     return lambda function: implements(*numpy_functions)(Operation(function, role))
 
 
+def entrance_of(*operations: Operation[Any]) -> Callable[[Entrance], Entrance]:
+    """Register what a user's call of these operations does, in place of `form.evaluate(operands)`.
+
+    It holds the rules for the operands that users mix. The library's own calls do not pass it.
+    """
+    return registrar(_ENTRANCES, operations)
+
+
 class Form(NamedTuple):
     """A call of an operation, without its operands."""
 
@@ -121,6 +132,12 @@ class Form(NamedTuple):
     layout: tuple[tuple[str, int | None], ...]
     """The parameters that take operands, with the length of those that take a sequence."""
     statics: tuple[tuple[str, Any], ...]
+
+    @property
+    def indices(self) -> frozenset[int]:
+        """Which operands are indices rather than data."""
+        names = [name for name, count in self.layout for _ in range(1 if count is None else count)]
+        return frozenset(at for at, name in enumerate(names) if name in self.operation.indices)
 
     def evaluate(self, operands: Sequence[Tracer]) -> Any:
         remaining = iter(operands)
@@ -136,17 +153,25 @@ class Form(NamedTuple):
             return self.evaluate(operands)
         source = None if in_body.get() else source or new_source(self.operation.name)
         types = tuple(operand.node.type for operand in operands)
-        weak = tuple(operand.weak for operand in operands)
+        on_numbers = bool(source and operands) and self.operation.role == "compute"
+        on_numbers = on_numbers and all(x.weak or x._numpy_number for x in operands)
+        weak = tuple(on_numbers or operand.weak for operand in operands)
         try:
-            composite, is_tuple = _composite(self, types, weak, current_mode())
+            composite, is_tuple = _composite(self, types, weak, current_mode(), bool(source))
         except Error as error:
             raise (type(error)(f"{source}: {error}") if source else error) from None
-        call = make("call", *(x.node for x in operands), composite=composite, source=source)
-        if source and any(weak):
-            _check_numbers(call, source)
-        stays_weak = bool(source and weak) and all(weak) and composite.role == "compute"
-        outputs = tuple(Tracer(node, stays_weak and not node.shape) for node in results(call))
+        nodes = [operand.node for operand in operands]
+        for position, dtype in rounded_numbers(composite) if source and not on_numbers else ():
+            nodes[position] = _checked(nodes[position], dtype, source)
+        call = make("call", *nodes, composite=composite, source=source)
+        outputs = tuple(map(_numpy_number if on_numbers else Tracer, results(call)))
         return outputs if is_tuple else outputs[0]
+
+
+def _numpy_number(node: Node) -> Tracer:
+    number = Tracer(node, weak=not node.shape and kind(node.dtype) == "f")
+    number._numpy_number = not node.shape
+    return number
 
 
 def new_source(op: str) -> Source:
@@ -170,38 +195,46 @@ def inside_body() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=2048)
 def _composite(
-    form: Form, types: tuple[TensorType, ...], weak: tuple[bool, ...], mode: str
+    form: Form, types: tuple[TensorType, ...], weak: tuple[bool, ...], mode: str, is_source: bool
 ) -> tuple[Composite, bool]:
     operands = [Tracer(placeholder(*type_), flag) for type_, flag in zip(types, weak, strict=True)]
+    evaluate = _ENTRANCES.get(form.operation, Form.evaluate) if is_source else Form.evaluate
     with inside_body(), math_mode(mode):
-        result = form.evaluate(operands)
+        result = evaluate(form, operands)
     outputs = result if isinstance(result, tuple) else (result,)
     body = Graph(tuple(x.node for x in operands), tuple(lift(x).node for x in outputs))
 
     def retrace(dtypes: tuple[DType, ...]) -> Composite:
         pairs = zip(dtypes, types, strict=True)
         retyped = tuple(TensorType(dtype, old.shape) for dtype, old in pairs)
-        return _composite(form, retyped, weak, mode)[0]
+        return _composite(form, retyped, weak, mode, is_source)[0]
 
     operation = form.operation
-    names = [name for name, count in form.layout for _ in range(1 if count is None else count)]
-    indices = frozenset(at for at, name in enumerate(names) if name in operation.indices)
-    composite = Composite(operation.name, body, operation.role, weak, indices, retrace, form)
+    composite = Composite(operation.name, body, operation.role, weak, form.indices, retrace, form)
     return composite, isinstance(result, tuple)
 
 
-def _check_numbers(call: Node, source: Source) -> None:
-    """Check each Python number against the type that the call rounds it to."""
-    composite: Composite = call["composite"]
-    triples = zip(composite.body.inputs, call.inputs, composite.weak, strict=True)
-    numbers = {inner: outer for inner, outer, weak in triples if weak}
-    for node in composite.body.nodes if composite.role != "cast" else ():
-        if node.op == "cast" and node.inputs[0] in numbers and "rounding" not in node.attributes:
-            number = numbers[node.inputs[0]]
-            if number.op == "const":
-                check_fits(decode(number["value"].data, number.dtype).item(), node.dtype, source)
-            elif trace := active_trace():
-                trace.demands.append((number, node.dtype, source))
+def rounded_numbers(composite: Composite) -> list[tuple[int, DType]]:
+    """The position of each Python number that an operation converts, and the type that it gets."""
+    if composite.role == "cast" or not any(composite.weak):
+        return []
+    numbers = {x: at for at, x in enumerate(composite.body.inputs) if composite.weak[at]}
+    casts = (x for x in composite.body.nodes if x.op == "cast" and "rounding" not in x.attributes)
+    return [(numbers[cast.inputs[0]], cast.dtype) for cast in casts if cast.inputs[0] in numbers]
+
+
+def _checked(number: Node, dtype: DType, source: Source | None) -> Node:
+    """A Python number, checked against `dtype` as soon as its value is known."""
+    trace = active_trace()
+    if number.op == "const":
+        check_fits(decode(number["value"].data, number.dtype).item(), dtype, source)
+    elif trace and source and number in trace.inputs:
+        trace.demands.append((trace.inputs[number], dtype, source))
+    elif kind(number.dtype) in "iu" and kind(dtype) in "iu":
+        with inside_body():
+            fitted: Tracer = implementation("fitting")(Tracer(number), dtype, source)
+        return make("cast", fitted.node, dtype=number.dtype)
+    return number
 
 
 def _frozen(value: Any) -> Any:

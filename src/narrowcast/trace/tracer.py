@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from narrowcast.errors import ArgumentError, CompilerError, TraceError
+from narrowcast.errors import ArgumentError, CompilerError, Error, TraceError
 from narrowcast.formats import DType
 from narrowcast.ir import (
     Graph,
@@ -25,10 +25,10 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
-from narrowcast.trace.context import in_body, user_line
-from narrowcast.trace.operand import Operand, implementation
+from narrowcast.trace.context import in_body, locate, user_line
+from narrowcast.trace.operand import Operand, dispatch, implementation
 from narrowcast.trace.regions import Region
-from narrowcast.trace.values import stored
+from narrowcast.trace.values import is_number, stored
 
 if TYPE_CHECKING:
     from narrowcast.trace.operation import Form
@@ -53,11 +53,13 @@ class Tracer(Operand):
     and reads from it again once the owner's node is no longer the one that it last saw.
     """
 
-    __slots__ = ("_node", "_scope", "_seen", "_view", "weak")
+    __slots__ = ("_node", "_numpy_number", "_scope", "_seen", "_view", "weak")
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         self._node = self._seen = node
         self.weak = weak
+        self._numpy_number = False
+        """Whether a NumPy function made it from Python's numbers. Only a float is then weak."""
         self._scalar = not node.shape
         self._scope = _scope.get()
         self._view: View | None = None
@@ -84,6 +86,27 @@ class Tracer(Operand):
     @staticmethod
     def _apply(form: Form, operands: list[Any]) -> Any:
         return form.record([lift(operand) for operand in operands])
+
+    @staticmethod
+    def _operate(function: Any, /, *operands: Any) -> Any:
+        if in_body.get() or not all(map(_is_python_number, operands)):
+            return dispatch(function, *operands)
+        try:
+            return implementation("python_operator")(function, *operands)
+        except Error as error:
+            locate(error, function.__name__)
+            raise
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        if ndigits is None and self.weak:
+            return implementation("python_operator")(round, self)
+        return dispatch(np.round, +self if _is_python_number(self) else self, ndigits or 0)
+
+    def _like(self, node: Node) -> Tracer:
+        """A tracer of `node`, which has this one's type, that behaves as this one does."""
+        other = Tracer(node, self.weak)
+        other._numpy_number = self._numpy_number
+        return other
 
     def _memory(self) -> View:
         return self._view or View(self, Region.whole(self.shape), ())
@@ -159,6 +182,12 @@ class Tracer(Operand):
         self._refuse("a NumPy array", remedy)
 
 
+def _is_python_number(value: object) -> bool:
+    if isinstance(value, Tracer):
+        return value.weak and not value._numpy_number
+    return is_number(value) and not isinstance(value, np.generic)
+
+
 @dataclass
 class Trace:
     """The state that lasts while one whole program is traced."""
@@ -166,8 +195,10 @@ class Trace:
     source_ids: Iterator[int] = field(default_factory=itertools.count)
     copies: dict[int, Node] = field(default_factory=dict)
     """The constant made from each closed-over array, by its `id`, so that it is copied once."""
-    demands: list[tuple[Node, DType, Source]] = field(default_factory=list)
-    """The types that traced Python numbers are given, which each call checks them against."""
+    inputs: dict[Node, int] = field(default_factory=dict)
+    """The position of each of the program's arguments."""
+    demands: list[tuple[int, DType, Source]] = field(default_factory=list)
+    """The types that arguments which are Python numbers are given. Each call checks them."""
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -196,7 +227,7 @@ def _new_scope() -> Iterator[None]:
 def lift(value: Any) -> Tracer:
     """A tracer of what `value` holds now, which shares no memory. Data becomes a constant."""
     if isinstance(value, Tracer):
-        return Tracer(value.node, value.weak)
+        return value._like(value.node)
     data, dtype, weak = stored(value)
     trace = _trace.get()
     copies = trace.copies if trace and data.size > 1 else {}
@@ -217,7 +248,7 @@ def trace_nested(
     boundary = placeholder(np.dtype(bool), ()).serial
     parameters = [placeholder(value.dtype, value.shape) for value in like]
     with _new_scope():
-        arguments = [Tracer(node, x.weak) for node, x in zip(parameters, like, strict=True)]
+        arguments = [x._like(node) for node, x in zip(parameters, like, strict=True)]
         outputs = [output.node for output in function(*arguments)]
 
     def is_outer(node: Node) -> bool:

@@ -29,10 +29,12 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def is_masked(value: object) -> bool:
-    """NumPy imports `np.ma` when it is first named, and a plain array has no need of it."""
-    is_subclass = isinstance(value, np.ndarray) and type(value) is not np.ndarray
-    return is_subclass and isinstance(value, np.ma.MaskedArray)
+def has_own_arithmetic(value: object) -> bool:
+    """Whether it is a NumPy array with its own operators, such as a masked one or a matrix."""
+    if type(value) is np.ndarray or not isinstance(value, np.ndarray):
+        return False
+    hooks = ("__add__", "__mul__", "__pow__", "__array_ufunc__")
+    return any(getattr(type(value), name) is not getattr(np.ndarray, name) for name in hooks)
 
 
 @in_default_mode
@@ -42,8 +44,11 @@ def stored(value: Any) -> Stored:
         return Stored(*value._stored())
     if is_foreign(value):
         return _borrowed(value)
-    if is_masked(value):
-        raise OperandTypeError("expected a plain array; got a masked one, whose mask would be lost")
+    if has_own_arithmetic(value):
+        raise OperandTypeError(
+            f"expected a plain array; got a {type(value).__name__}, whose own arithmetic would be "
+            "lost. Pass np.asarray(x), with @ for a matrix's *, or a masked array's x.filled(...)"
+        )
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         if value.bit_length() > 1023 or float(value) != value:
             raise IntegerRangeError(

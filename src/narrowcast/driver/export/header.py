@@ -89,8 +89,10 @@ def _described(text: str, tensor: TensorType) -> str:
 def _statuses(checks: Sequence[Node]) -> list[str]:
     if not checks:
         return ["Returns 0."]
-    lines = ["Returns 0, or one of these for an index out of range. The outputs then mean nothing."]
+    lines = ["Returns 0, or one of these for a value out of range. The outputs then mean nothing."]
     for number, check in enumerate(checks, start=1):
         where = f" in {quoted(str(check.source))}" if check.source else ""
-        lines.append(f"  {number}: into an axis of size {check['size']}{where}")
+        failure = check.attributes.get("failure")
+        what = quoted(failure[1]) if failure else f"into an axis of size {check['size']}"
+        lines.append(f"  {number}: {what}{where}")
     return lines

@@ -14,7 +14,7 @@ import numpy as np
 
 from narrowcast.formats import FLOAT64, INT32, Format
 from narrowcast.ir import constant
-from narrowcast.library.core import bitcast, bits_of, convert, format_of, primitive, stretch
+from narrowcast.library.core import bitcast, bits_of, convert, format_of, full, primitive, stretch
 from narrowcast.trace import Tracer
 
 Real = Tracer | float
@@ -163,6 +163,14 @@ def ordered_sum(larger: Tracer, smaller: Tracer) -> Pair:
     """`exact_sum` in half the steps, where `larger` is zero or has the larger exponent."""
     total = larger + smaller
     return total, smaller - (total - larger)
+
+
+def integer_as_pair(n: Tracer) -> Pair:
+    """An integer as two float64s, of which the second is zero below 2**53."""
+    if n.itemsize < 8:
+        return convert(n, FLOAT64), full(n.shape, 0, FLOAT64)
+    low = n & 0xFFFF
+    return exact_sum(convert(n - low, FLOAT64), convert(low, FLOAT64))
 
 
 def exact_product(a: Tracer, b: Real) -> Pair:

@@ -14,7 +14,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError
 from narrowcast.float_mode import in_default_mode, is_default_mode
-from narrowcast.formats import BFLOAT16, BOOL, FLOAT32, FLOAT64, DType, Format, kind, storage
+from narrowcast.formats import BFLOAT16, BOOL, FLOAT32, FLOAT64, DType, Format, kind
 from narrowcast.formats.dtypes import integer_limits
 from narrowcast.library.arithmetic import at_least_int8
 from narrowcast.library.core import (
@@ -33,7 +33,7 @@ from narrowcast.library.elementary.floats import (
     below,
     choose,
     equals,
-    exact_sum,
+    integer_as_pair,
     like,
     rounder,
     sqrt,
@@ -41,9 +41,14 @@ from narrowcast.library.elementary.floats import (
 )
 from narrowcast.library.elementary.pairs import exp_of_pair, log_as_pair, multiply_pairs
 from narrowcast.library.logic import where
+from narrowcast.library.requirements import required
 from narrowcast.trace import Operand, Operation, Tracer, implements, lift, operation
 
 _SMALL_EXPONENT = 64
+_NEGATIVE_EXPONENT = (
+    "expected an exponent of 0 or more for an integer base; got {}. "
+    "Make the base a float, as in 10.0 ** n"
+)
 
 
 @implements(np.power)
@@ -95,7 +100,7 @@ def traced_power(x: Tracer, y: Tracer) -> Tracer:
         exponent, whole = (y, like(y, 0)), _is_whole(y)
         odd = whole & ~_is_whole(y * 0.5)
     else:
-        exponent, whole, odd = _integer_as_pair(y), full(y.shape, True, BOOL), (y & 1) == 1
+        exponent, whole, odd = integer_as_pair(y), full(y.shape, True, BOOL), (y & 1) == 1
     base, count, counts = convert(x, FLOAT64), exponent[0], _multiplied_exponents(dtype)
     result = choose(
         whole & above(count, counts.start - 1) & below(count, counts.stop),
@@ -117,10 +122,15 @@ def _multiplied_exponents(fmt: Format) -> range:
 
 def _refuse_negative_integers(exponents: np.ndarray[Any, Any]) -> None:
     if exponents.dtype.kind == "i" and (exponents < 0).any():
-        raise ArgumentError(
-            f"expected an exponent of 0 or more for an integer base; got {exponents.min()}. "
-            "Make the base or the exponent a float"
-        )
+        raise ArgumentError(_NEGATIVE_EXPONENT.format(exponents.min()))
+
+
+def not_negative(exponent: Tracer) -> Tracer:
+    """The exponent of an integer, checked when the program runs."""
+    if kind(exponent.dtype) != "i":
+        return exponent
+    message = _NEGATIVE_EXPONENT.format("a negative one")
+    return required(exponent, exponent >= 0, ArgumentError, message)
 
 
 def _repeated_product(x: Tracer, count: int) -> Tracer:
@@ -149,7 +159,7 @@ def _half_power(x: Tracer) -> Tracer:
 
 
 def _integer_power(x: Tracer, y: Tracer) -> Tracer:
-    """Wraps on overflow. A negative exponent, known only at run time, truncates toward zero."""
+    """Wraps on overflow. A negative exponent truncates toward zero, as ONNX needs."""
     assert not isinstance(y.dtype, Format)
     product, square = full(x.shape, 1, x.dtype), x
     for bit in range(integer_limits(y.dtype)[1].bit_length()):
@@ -173,13 +183,6 @@ def _is_whole(y: Tracer) -> Tracer:
     """True for Inf too, which C counts as even."""
     size = abs(y)
     return above(size, 2.0**52) | primitive("equal", (size + 2.0**52) - 2.0**52, size)
-
-
-def _integer_as_pair(y: Tracer) -> Pair:
-    if storage(y.dtype).itemsize < 8:
-        return convert(y, FLOAT64), full(y.shape, 0, FLOAT64)
-    low = y & 0xFFFF
-    return exact_sum(convert(y - low, FLOAT64), convert(low, FLOAT64))
 
 
 def _float_power(x: Tracer, exponent: Pair, whole: Tracer, odd: Tracer) -> Tracer:

@@ -1,0 +1,129 @@
+"""Where a user's operation meets a float with an integer or with a Python number.
+
+An integer array enters exactly, and only the result is rounded, to the float's format. A Python
+number is rounded to that format first, as in NumPy 2. If it would overflow, a comparison or a
+division would hide that, so there it keeps its value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from narrowcast.formats import FLOAT16, FLOAT32, FLOAT64, Format, kind
+from narrowcast.library import (
+    arithmetic,
+    closeness,
+    convolution,
+    cumulative,
+    division,
+    einsum,
+    elementary,
+    layers,
+    logic,
+    products,
+    signs,
+    sorting,
+    specials,
+    statistics,
+)
+from narrowcast.library.core import (
+    common_type,
+    convert,
+    exact_format,
+    exactly,
+    is_integer_array,
+    primitive,
+)
+from narrowcast.library.elementary import powers
+from narrowcast.library.narrow_results import rounded_once
+from narrowcast.trace import Form, Tracer
+from narrowcast.trace.operation import entrance_of
+
+
+@entrance_of(arithmetic.fma, arithmetic.minimum, arithmetic.maximum, arithmetic.clip)
+@entrance_of(specials.fmin, specials.fmax, signs.heaviside)
+@entrance_of(division.fmod, division.remainder, division.floor_divide, division.divmod_)
+@entrance_of(elementary.hypot, elementary.arctan2, elementary.logaddexp, elementary.logaddexp2)
+@entrance_of(products.matmul, products.dot, products.inner, products.vdot, products.tensordot)
+@entrance_of(products.vecdot, products.matvec, products.vecmat, einsum.contraction)
+@entrance_of(products.outer, products.kron, products.cross)
+@entrance_of(convolution.conv, convolution.correlate, convolution.convolve)
+@entrance_of(closeness.isclose, closeness.allclose, closeness.array_equal, sorting.searchsorted)
+@entrance_of(statistics.average, cumulative.diff, layers.layer_norm, layers.rms_norm)
+def _widened(form: Form, operands: Sequence[Tracer]) -> Any:
+    """The operation in a format that holds its integers, and then rounded."""
+    indices = form.indices
+    data = [x for at, x in enumerate(operands) if at not in indices]
+    fmt = _too_narrow(data)
+    if fmt is None:
+        return form.evaluate(operands)
+    work = exact_format(fmt, *data)
+    result = form.evaluate(
+        [x if x.weak or at in indices else exactly(x, work) for at, x in enumerate(operands)]
+    )
+    if dict(form.statics).get("dtype") is not None:
+        return result
+
+    def rounded(x: Tracer) -> Tracer:
+        return convert(x, fmt) if kind(x.dtype) == "f" else x
+
+    return tuple(map(rounded, result)) if isinstance(result, tuple) else rounded(result)
+
+
+@entrance_of(arithmetic.add, arithmetic.subtract, arithmetic.multiply)
+def _arithmetic(form: Form, operands: Sequence[Tracer]) -> Any:
+    fmt, ufunc = _too_narrow(operands), getattr(np, form.operation.name)
+    return rounded_once(operands, ufunc, fmt, fmt) if fmt else form.evaluate(operands)
+
+
+@entrance_of(arithmetic.divide)
+def _quotient(form: Form, operands: Sequence[Tracer]) -> Any:
+    """A count such as `x.size` must not become Inf, which would make the quotient 0."""
+    x, y = operands
+    fmt = x.dtype
+    if not (isinstance(fmt, Format) and fmt.max < 2**64 and y.weak and kind(y.dtype) in "iu"):
+        return _arithmetic(form, operands)
+    count = _rounded_if_it_fits(y, fmt)
+    if FLOAT16.holds(fmt):  # These formats divide in float32 anyway.
+        return convert(convert(x, FLOAT32) / convert(count, FLOAT32), fmt)
+    return rounded_once([x, count], np.divide, FLOAT64, fmt)
+
+
+@entrance_of(logic.less, logic.less_equal, logic.greater, logic.greater_equal)
+@entrance_of(logic.equal, logic.not_equal)
+def _comparison(form: Form, operands: Sequence[Tracer]) -> Any:
+    """The library's comparisons take a Python number's exact value."""
+    arrays = [x for x in operands if not x.weak]
+    if len(arrays) == 1 and isinstance(fmt := arrays[0].dtype, Format):
+        return form.evaluate([_rounded_if_it_fits(x, fmt) if x.weak else x for x in operands])
+    return _widened(form, operands)
+
+
+@entrance_of(powers.traced_power)
+def _power(form: Form, operands: Sequence[Tracer]) -> Any:
+    """An exponent is exact as it is. As in NumPy, that of an integer must not be negative."""
+    base, exponent = operands
+    if kind(common_type(base, exponent)) != "f":
+        return form.evaluate([base, powers.not_negative(exponent)])
+    return _widened(form, operands) if is_integer_array(base) else form.evaluate(operands)
+
+
+def _too_narrow(operands: Sequence[Tracer]) -> Format | None:
+    """The format in which the operands meet, if it would round an integer array among them."""
+    fmt = common_type(*operands)
+    return fmt if isinstance(fmt, Format) and exact_format(fmt, *operands) != fmt else None
+
+
+def _rounded_if_it_fits(number: Tracer, fmt: Format) -> Tracer:
+    """A Python float again: `number` rounded to `fmt`, unless it lies outside that format."""
+
+    def rounded(x: Tracer) -> Tracer:  # A cast that names its rounding draws no overflow warning.
+        return convert(primitive("cast", x, dtype=fmt, rounding="nearest_even"), FLOAT64)
+
+    # Where overflow clamps, rounding hides it. Half the number, against half the limit, shows it.
+    value = convert(number, FLOAT64)
+    fits = abs(rounded(value * 0.5)) <= fmt.max / 2
+    return Tracer(logic.where(fits, rounded(number), value).node, weak=True)

@@ -1,0 +1,73 @@
+"""Code that asks about types, and arrays whose type has its own arithmetic."""
+
+import numpy as np
+import pytest
+
+import narrowcast as nc
+
+MATRIX = np.array([[1.0, 2.0], [3.0, 4.0]]).view(np.matrix)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+def test_a_dtype_equals_the_names_that_numpys_does(dtype):
+    names = [
+        "float32",
+        "f4",
+        "<f4",
+        ">f4",
+        "single",
+        "float",
+        "f8",
+        "half",
+        "int32",
+        "?",
+        "no such",
+    ]
+
+    def answers(x):
+        return [x.dtype == name for name in names] + [name != x.dtype for name in names]
+
+    x = np.ones(2, dtype)
+    assert answers(nc.asarray(x)) == nc.jit(answers)(x) == answers(x)
+
+
+def test_a_format_equals_our_names_for_it():
+    assert nc.Format(8, 7) == "bfloat16" and nc.Format(8, 7) in ("f16", "BF16")
+    assert nc.Format(5, 4) == "e5m4" and nc.Format(5, 10) == "f16" and nc.Format(4, 3) != "e4m3"
+
+
+def test_an_array_with_its_own_arithmetic_is_refused():
+    class Metres(np.ndarray):
+        def __array_ufunc__(self, *args, **kwargs):
+            return NotImplemented
+
+    ours = nc.asarray(np.eye(2))
+    for call in [
+        lambda: nc.jit(lambda m: m * m)(MATRIX),
+        lambda: nc.jit(lambda x: x * MATRIX)(ours),
+        lambda: nc.grad(lambda m: (m * m).sum())(MATRIX),
+        lambda: MATRIX * ours,
+        lambda: nc.jit(np.negative)(np.ones(2).view(Metres)),
+    ]:
+        with pytest.raises(TypeError, match=r"got a (matrix|Metres).*np\.asarray"):
+            call()
+
+
+def test_a_subclass_that_computes_as_numpy_does_is_taken(tmp_path):
+    mapped = np.memmap(tmp_path / "values", np.float32, "w+", shape=2)
+    assert nc.jit(lambda x: x + 1)(mapped).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ([1, 2],),
+        ([1, 2], "bf16"),
+        (np.ones(2),),
+        (np.ones(2), "bf16"),
+        (np.ones(2), np.dtype(float)),
+    ],
+)
+def test_calling_the_type_of_arrays_says_what_to_write(arguments):
+    with pytest.raises(nc.Error, match=r"test_types.py:\d+: expected nc\.asarray\(values, dtype\)"):
+        nc.Array(*arguments)
