@@ -51,15 +51,10 @@ def test_arithmetic_and_comparisons_against_fractions(name, dtype):
     [
         *("x // n", "n // x", "n % x", "np.fmod(n, x)", "np.minimum(x, n)", "np.clip(x, -n, n)"),
         *("np.hypot(x, n // 4)", "np.arctan2(x, n)", "np.logaddexp(x, -n)", "n ** (x / 64)"),
-        *(
-            "(x / 64) @ n",
-            "np.dot(n, x / 64)",
-            "np.einsum('i,i', x / 64, n)",
-            "np.outer(x / 64, n)",
-        ),
+        *("(x / 64) @ n", "np.dot(n, x / 64)", "np.einsum('i,i', x / 64, n)"),
         *("np.convolve(x / 64, n)", "np.average(x, weights=n)", "np.isclose(x * 0 + 2048, n)"),
         *("np.searchsorted(x * 0 + 2048, n, 'left')", "np.add.at(x, [0, 0], n[:2] * [1, -1]) or x"),
-        "np.divide(x, n, out=x)",
+        *("np.divide(x, n, out=x)", "np.outer(x / 64, n)"),
     ],
 )
 def test_other_functions_are_numpys_in_float64_rounded_once(expression, device):
@@ -100,12 +95,10 @@ def test_a_literal_in_a_comparison_is_rounded_as_in_numpy(dtype, compare, device
     literals = [0.1, 0.7, -1e4, 2049, 2**24 + 1, 2**53 + 1, 1e-10, 65510.0, True, np.inf, np.nan]
     literals = [n for n in literals if not np.finfo(dtype).max.item() * 1.001 < n < np.inf]
     x = np.array([*literals, 0], dtype)
-    traced = nc.jit(compare, device=device)
+    traced, ours = nc.jit(compare, device=device), nc.asarray(x, device=device)
     for literal in literals:
         assert_same_bits(traced(x, literal), compare(x, literal), literal)
-        assert_same_bits(
-            compare(literal, nc.asarray(x, device=device)), compare(literal, x), literal
-        )
+        assert_same_bits(compare(literal, ours), compare(literal, x), literal)
 
 
 def test_a_value_equals_the_literal_that_made_it():

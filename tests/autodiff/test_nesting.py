@@ -156,8 +156,9 @@ def test_outside_jit_a_function_sees_what_it_closes_over_now():
 @pytest.mark.parametrize(
     "transform", [lambda f: nc.grad(lambda x, y: f(x, y).sum()), lambda f: nc.vmap(f, (0, None))]
 )
-def test_a_function_may_write_to_its_arguments(transform):
+def test_a_function_may_write_to_copies_of_its_arguments(transform):
     def function(x, y):
+        x, y = x.copy(), y.copy()
         y[0] = 7
         x *= y[0]
         return x

@@ -113,3 +113,35 @@ def test_a_traced_seed_gives_the_bits_of_a_written_one(seed):
 def test_a_missing_or_bad_seed_says_what_to_write(seed, advice):
     with pytest.raises(nc.Error, match=advice):
         stochastic(np.ones(3), seed)
+
+
+def update(w, g, i, rounding="stochastic"):
+    return nc.cast(w - 0.001 * g, "bf16", rounding=rounding, seed=i)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        update,
+        nc.jit(update),
+        nc.vmap(update, (0, 0, None)),
+        lambda w, g, i: nc.fori_loop(0, 2, lambda i, w: update(w, g, i), w),
+        lambda w, g, i: nc.grad(lambda w: (update(w, g, i) ** 2).sum())(w),
+        lambda w, g, i: nc.narrow(update, "bf16")(w.astype("f32"), g.astype("f32"), i),
+        lambda w, g, i: update(w, g, i, "up"),
+    ],
+)
+def test_a_rounding_with_no_effect_warns_at_every_call(run):
+    w = nc.asarray(np.ones(4), "bf16")
+    for i in range(3):
+        with pytest.warns(RuntimeWarning, match=r"has no effect.*astype\('f32'\)") as caught:
+            run(w, w, i)
+        assert caught[0].filename == __file__
+
+
+def test_the_remedies_for_it_work_and_draw_no_warning(recwarn):
+    w = np.ones(4000, np.float32)
+    kept = nc.narrow(update, "bf16", keep=["subtract", "cast"])
+    for result in (update(nc.asarray(w), nc.asarray(w, "bf16"), 0), kept(w, w, 0)):
+        assert abs(result.astype("f32").mean().item() - 0.999) < 1e-4
+    assert not recwarn

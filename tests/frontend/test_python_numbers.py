@@ -36,9 +36,7 @@ def check(function, numbers, run):
         assert expected is None or max(expected, *numbers) >= 2**63, numbers
         return
     assert type(actual) is type(expected), numbers
-    assert actual == (pytest.approx(expected, 1e-15) if type(actual) is float else expected), (
-        numbers
-    )
+    assert abs(actual - expected) <= (type(actual) is float) * abs(expected) * 1e-15, numbers
 
 
 @pytest.mark.parametrize("name", BINARY.split())
@@ -108,6 +106,11 @@ def test_the_index_of_a_loop_is_a_python_integer(lower, device):
     assert series(lower, 5).item() == nc.jit(series, device=device)(lower, 5).item() == expected
     with pytest.raises(OverflowError):
         nc.fori_loop(1, 30, lambda i, product: product * i, 1)
+
+
+def test_an_argument_of_over_64_bits_is_not_traced():
+    run = nc.jit(lambda n: (n + 1) % 7)
+    assert [run(2**k).item() for k in (70, 71, 70)] == [(2**k + 1) % 7 for k in (70, 71, 70)]
 
 
 def test_code_that_does_not_run_raises_nothing():

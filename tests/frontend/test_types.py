@@ -1,5 +1,7 @@
 """Code that asks about types, and arrays whose type has its own arithmetic."""
 
+import numbers
+
 import numpy as np
 import pytest
 
@@ -10,19 +12,7 @@ MATRIX = np.array([[1.0, 2.0], [3.0, 4.0]]).view(np.matrix)
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
 def test_a_dtype_equals_the_names_that_numpys_does(dtype):
-    names = [
-        "float32",
-        "f4",
-        "<f4",
-        ">f4",
-        "single",
-        "float",
-        "f8",
-        "half",
-        "int32",
-        "?",
-        "no such",
-    ]
+    names = ["float32", "f4", "<f4", ">f4", "single", "float", "f8", "half", "int32", "?", "no"]
 
     def answers(x):
         return [x.dtype == name for name in names] + [name != x.dtype for name in names]
@@ -34,6 +24,15 @@ def test_a_dtype_equals_the_names_that_numpys_does(dtype):
 def test_a_format_equals_our_names_for_it():
     assert nc.Format(8, 7) == "bfloat16" and nc.Format(8, 7) in ("f16", "BF16")
     assert nc.Format(5, 4) == "e5m4" and nc.Format(5, 10) == "f16" and nc.Format(4, 3) != "e4m3"
+
+
+def test_isinstance_gives_plain_pythons_answers():
+    def answers(*values):
+        types = (bool, int, float, np.float32, np.ndarray, numbers.Integral)
+        return [[np.isscalar(x), *(isinstance(x, each) for each in types)] for x in values]
+
+    values = (True, 1, 1.0, np.float32(1), np.array(1.0), np.ones(2))
+    assert nc.jit(answers)(*values) == answers(*values)
 
 
 def test_an_array_with_its_own_arithmetic_is_refused():
@@ -60,13 +59,7 @@ def test_a_subclass_that_computes_as_numpy_does_is_taken(tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [
-        ([1, 2],),
-        ([1, 2], "bf16"),
-        (np.ones(2),),
-        (np.ones(2), "bf16"),
-        (np.ones(2), np.dtype(float)),
-    ],
+    [([1, 2],), ([1, 2], "bf16"), (MATRIX.A,), (MATRIX.A, "bf16"), (MATRIX.A, MATRIX.dtype)],
 )
 def test_calling_the_type_of_arrays_says_what_to_write(arguments):
     with pytest.raises(nc.Error, match=r"test_types.py:\d+: expected nc\.asarray\(values, dtype\)"):

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from frontend.ways import compiled
 from numpy_programs import as_function, assert_like_numpy, random_key
 from support import assert_same_bits
 
@@ -34,6 +35,37 @@ VIEWS_AND_COPIES = [
 def test_writes_go_both_ways_if_and_only_if_they_do_in_numpy(view):
     statements = f"v = {view}; v += 100; before = x.copy(); x *= 2"
     assert_like_numpy(statements, ARGUMENTS, "reference", copy=copy, Operand=Operand)
+
+
+LAID_OUT = [
+    *("x.T + 1", "np.exp(x.T)", "x.T ** 3", "np.copy(x.T)", "x.T.copy()", "copy.copy(x.T)"),
+    *("x.T.astype(int)", "np.zeros_like(x.T)", "np.where(x.T > 3, x.T, 0)", "x.T + x.T.copy()"),
+    *("x[:, [0, 2]]", "x.T[[0, 2]]", "np.sort(x.T)", "x.T.cumsum(0)", "np.pad(x.T, 1)"),
+    *("np.concatenate([x.T, x.T])", "x.reshape(2, 2, 3).T.sum(0)", "x.T @ x", "x.T.argsort()"),
+    *("np.einsum('ij,kj->ki', x, x[:2])", "np.add.accumulate(x.T)", "np.clip(x.T, 1, 5)[1:]"),
+]
+
+
+@pytest.mark.parametrize("flatten", ["y.ravel()", "y.T.ravel()", "y.T.reshape(1, -1)[0, 1:]"])
+@pytest.mark.parametrize("result", LAID_OUT)
+def test_a_result_is_laid_out_as_in_numpy(result, flatten):
+    statements = f"y = {result}; v = {flatten}; v[0] = 99; y *= 2"
+    arguments = {"x": np.arange(12.0).reshape(3, 4) / 4}
+    assert_like_numpy(statements, arguments, "reference", 1e-15, copy=copy)
+
+
+@pytest.mark.parametrize("way", ["jit", "inner jit", "narrow", "cond", "grad"])
+@pytest.mark.parametrize("given", ["x.T", "x[:, :2]", "x[::-1]", "x[:, ::2]", "x[1:]"])
+def test_an_argument_is_laid_out_as_it_came(given, way):
+    def written(y):
+        for mark, view in enumerate([y.ravel(), y.T.ravel(), y.reshape(-1), y[::-1].ravel()]):
+            view[mark] = -1 - mark
+        return y
+
+    def argument():
+        return eval(given, {"x": ARGUMENTS["x"].copy()})
+
+    assert compiled(way, written)(argument()).tolist() == written(argument()).tolist()
 
 
 @pytest.mark.parametrize(
@@ -77,13 +109,13 @@ def test_statements(statements, device):
 
 
 def random_statement(generator, variables, arguments):
-    """A view, a copy or a write. Copies are row-major, as every new array is in narrowcast."""
+    """A view, a copy or a write."""
     arrays = [name for name, value in variables.items() if name[0] in "xv" and value.ndim]
     name, other = generator.choice(arrays, 2)
     shape, new = variables[name].shape, f"v{len(variables)}"
     choices = [
         lambda: f"{new} = {name}[{random_key(generator, shape, arguments, basic=True)}]",
-        lambda: f"{new} = {name}[{random_key(generator, shape, arguments)}].copy()",
+        lambda: f"{new} = {name}[{random_key(generator, shape, arguments)}] + 1",
         lambda: f"{new} = {name}.transpose({generator.permutation(len(shape)).tolist()})",
         lambda: f"{new} = {name}.reshape({generator.choice(['-1', '2, -1', '-1, 3', '2, -1, 2'])})",
         lambda: f"{new} = {name}.{generator.choice(['ravel', 'squeeze', 'copy'])}()",
@@ -182,11 +214,11 @@ def test_a_nested_trace_writes_to_its_own_arrays_only():
 
         return nc.narrow(inner, "bf16")(x), x, row
 
-    compiled = nc.jit(outer, static_argnames="write_outside")
-    results = [y.tolist() for y in compiled(np.zeros((2, 1)), False)]
+    run = nc.jit(outer, static_argnames="write_outside")
+    results = [y.tolist() for y in run(np.zeros((2, 1)), False)]
     assert results == [[[2], [1]], [[1], [1]], [1]]
     with pytest.raises(nc.Error, match=r"test_mutation.py:\d+: .*outside the function"):
-        compiled(np.zeros((2, 1)), True)
+        run(np.zeros((2, 1)), True)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def test_vmap(statements):
 
 def test_the_gradient_through_a_narrower_output():
     def total(x, y):
+        x = x.copy()
         x *= y
         return x.sum()
 

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ class Array(Operand):
         source = Source(0, form.operation.name, "")
 
         def trace() -> Any:
-            return trace_function(lambda tracers: form.record(tracers, source), arguments)
+            return trace_function(partial(form.record, source=source), arguments, as_numpy=True)
 
         compiled = _eager_programs.get(form, arguments, device, trace)
         if device == "cpu":

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.staging import (
     Closure,
     called,
@@ -33,10 +34,14 @@ def cond(
 
     def traced(pred: Any, operands: Any) -> Any:
         flag, (leaves, structure) = _flag(call, pred), flatten(operands)
-        first = trace_closure(lambda *values: true_fun(*unflatten(values, structure)), leaves, call)
+
+        def result_of(function: Callable[..., Any], *values: Tracer) -> Any:
+            return call_on_copies(function, *unflatten(values, structure))
+
+        first = trace_closure(partial(result_of, true_fun), leaves, call)
 
         def otherwise(*values: Tracer) -> list[Any]:
-            result = false_fun(*unflatten(values, structure))
+            result = result_of(false_fun, *values)
             return leaves_like(call, "the result of false_fun", result, first.structure)
 
         second = trace_closure(otherwise, leaves, call)
@@ -67,10 +72,10 @@ def scan(
     call = called("scan", f)
 
     def step(_: Tracer, carry: Any, x: Any) -> tuple[Any, Any]:
-        pair = f(carry, x)
+        pair = call_on_copies(partial(f, carry), x)  # What is carried is the loop's own.
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise OperandTypeError(f"{call}: expected f to return (carry, y); got {pair!r}")
-        return pair
+        return pair[0], pair[1]
 
     def traced(init: Any, xs: Any) -> tuple[Any, Any]:
         trips = _trips(call, flatten(xs)[0], length)
@@ -157,7 +162,7 @@ def _while(
 
     body, carried = _settle(call, step, carried, [])
     test = trace_closure(
-        lambda *values: _flag(call, cond_fun(unflatten(values, structure))), carried
+        lambda *values: _flag(call, call_on_copies(cond_fun, unflatten(values, structure))), carried
     )
 
     def trip(_: Tracer, values: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
@@ -177,7 +182,8 @@ def _settle(
         settled = []
         for old, new in zip(carried, body.results, strict=False):
             dtype = _meet(call, "the carried value before and after the body", old, new)
-            settled.append(Tracer(_as_type(old, dtype).node, old.weak and new.weak))
+            is_kept = not old.weak or (new.weak and dtype == old.dtype)
+            settled.append(old if is_kept else Tracer(_as_type(old, dtype).node, new.weak))
         if [(x.dtype, x.weak) for x in settled] == [(x.dtype, x.weak) for x in carried]:
             return body, settled
         carried = settled

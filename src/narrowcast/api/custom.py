@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.staging import called, leaves_like, lifted, staged, trace_closure, with_weakness
 from narrowcast.api.wrapper import Function, Transformed, Wrapper
 from narrowcast.autodiff import custom
@@ -95,7 +96,7 @@ class _Call:
         arguments = list(unflatten(with_weakness(values, self._weak), self._structure))
         for place, value in self._statics.items():
             arguments.insert(place, value)
-        return function(*arguments)
+        return call_on_copies(function, *arguments)
 
     def _forward(
         self, operands: Sequence[Tracer]

@@ -6,9 +6,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.differentiable import Differentiable
 from narrowcast.api.jit import Jitted
-from narrowcast.api.staging import called, private, staged
+from narrowcast.api.staging import called, staged
 from narrowcast.api.wrapper import Function, Transformed
 from narrowcast.autodiff.batching import Batch
 from narrowcast.autodiff.changes import Changes, gradient_type
@@ -54,7 +55,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
         raise OperandTypeError(f"{call}: expected the primals and tangents as tuples, such as (x,)")
 
     def traced(primals: Any, tangents: Any) -> Any:
-        function = Differentiable(call, lambda arguments: f(*arguments), primals, has_aux)
+        function = Differentiable(call, lambda args: call_on_copies(f, *args), primals, has_aux)
         results, changes = function.forward(tangents)
         return (results[0], changes, results[1]) if has_aux else (results, changes)
 
@@ -66,7 +67,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     call, found = called("vjp", f), []
 
     def forward(primals: Any) -> Any:
-        function = Differentiable(call, lambda arguments: f(*arguments), primals, has_aux)
+        function = Differentiable(call, lambda args: call_on_copies(f, *args), primals, has_aux)
         found.append(function)
         return function.reverse()[0], function.inputs
 
@@ -167,7 +168,7 @@ def _call_derivative(
 
     def function(primal: Any) -> Any:
         chosen = dict(zip(places, [primal] if is_single else primal, strict=True))
-        return f(*(chosen.get(at, private(x)) for at, x in enumerate(args)), **private(kwargs))
+        return call_on_copies(f, *(chosen.get(at, x) for at, x in enumerate(args)), **kwargs)
 
     primal = args[places[0]] if is_single else tuple(args[at] for at in places)
     return staged(

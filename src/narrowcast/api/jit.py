@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
+from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.array import Array, as_arrays, device_of, stored_on
 from narrowcast.api.leaf_names import argument_names, leaf_names
 from narrowcast.api.programs import Programs, Traced, strides_of, trace_function
@@ -16,8 +17,10 @@ from narrowcast.driver.pipeline import check_device
 from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.float_mode import in_default_mode, is_default_mode
 from narrowcast.targets import find_target
-from narrowcast.trace import Stored, Tracer, active_trace, lift
+from narrowcast.trace import Stored, Tracer, active_trace
+from narrowcast.trace.tracer import copy_of
 from narrowcast.trace.tree import Structure, flatten, unflatten
+from narrowcast.trace.values import is_long_integer, is_scalar
 
 if TYPE_CHECKING:
     from narrowcast.driver.lowered import Lowered
@@ -31,12 +34,21 @@ class _Layout(NamedTuple):
 
     structure: Structure
     statics: Statics
+    scalars: tuple[bool, ...]
+    """Which leaves are scalars, rather than arrays that may have rank 0."""
+    long_integers: tuple[tuple[int, int], ...]
+    """Each leaf that is an integer of over 64 bits, by its position. These are not traced."""
 
-    def call(self, function: Callable[..., Any], leaves: Iterable[Any]) -> Any:
+    def call(self, function: Callable[..., Any], tracers: Iterable[Tracer]) -> Any:
+        leaves: list[Any] = list(tracers)
+        for leaf, scalar in zip(leaves, self.scalars, strict=True):
+            leaf._scalar = scalar
+        for position, value in self.long_integers:
+            leaves[position] = value
         args, kwargs = unflatten(leaves, self.structure)
         for place, value, _ in self.statics:
             (args if isinstance(place, int) else kwargs)[place] = value
-        return function(*args, **kwargs)
+        return call_on_copies(function, *args, **kwargs)
 
 
 class Jitted(Method):
@@ -57,7 +69,7 @@ class Jitted(Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_trace():  # Inside another function, this one is just part of its program.
             leaves, layout = self._split(args, kwargs)
-            return layout.call(self.function, map(lift, leaves))
+            return layout.call(self.function, map(copy_of, leaves))
         values: Sequence[Any] = args
         statics: Statics | None = None
         if kwargs or self._static_places:
@@ -109,7 +121,8 @@ class Jitted(Method):
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], _Layout]:
         values, statics = self._without_statics(args, kwargs)
         leaves, structure = flatten(values)
-        return leaves, _Layout(structure, statics)
+        long = tuple((at, leaf) for at, leaf in enumerate(leaves) if is_long_integer(leaf))
+        return leaves, _Layout(structure, statics, tuple(map(is_scalar, leaves)), long)
 
     def _without_statics(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -11,13 +11,18 @@ def argument_names(function: Callable[..., Any], structure: Structure) -> list[s
     """`structure` is that of `(args, kwargs)`."""
     assert structure
     (_, _, args), kwargs = structure[2]
+    known = parameter_names(function)
+    positional = (leaf_names(arg, known.get(at, at)) for at, arg in enumerate(args))
+    return [*(name for names in positional for name in names), *leaf_names(kwargs)]
+
+
+def parameter_names(function: Callable[..., Any]) -> dict[int | str, str]:
+    """The name of the parameter at each position."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # Not every function written in C has a signature.
         parameters = []
-    known = {at: x.name for at, x in enumerate(parameters) if x.kind < x.VAR_POSITIONAL}
-    positional = (leaf_names(arg, known.get(at, at)) for at, arg in enumerate(args))
-    return [*(name for names in positional for name in names), *leaf_names(kwargs)]
+    return {at: x.name for at, x in enumerate(parameters) if x.kind < x.VAR_POSITIONAL}
 
 
 def leaf_names(structure: Structure, *path: object) -> list[str]:

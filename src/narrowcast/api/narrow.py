@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.jit import Jitted
 from narrowcast.api.model import Model
 from narrowcast.api.staging import trace_closure
@@ -96,7 +97,7 @@ def _call_narrowed(
         remaining = iter(stand_ins)
         replaced = (next(remaining) if isinstance(x, Tracer) else x for x in leaves)
         inner_args, inner_kwargs = unflatten(replaced, structure)
-        return function(*inner_args, **inner_kwargs)
+        return call_on_copies(function, *inner_args, **inner_kwargs)
 
     graph, captured, outputs, _ = trace_closure(flat, tracers)
     graph = narrow_pass.narrow(graph, assign(outline_of(graph), narrowing), narrowing)

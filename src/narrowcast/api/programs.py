@@ -1,20 +1,26 @@
 """Tracing a function for its arguments' types, compiling it, and keeping the result."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from narrowcast import forking
+from narrowcast.api.arguments import SeparateMemory
 from narrowcast.driver.collector import collector_paused
 from narrowcast.driver.pipeline import Runnable, compile_graph
 from narrowcast.driver.weights import WeightStore
 from narrowcast.errors import TraceError
-from narrowcast.formats import DType
-from narrowcast.formats.rounding import decode
-from narrowcast.ir import Graph, Source, current_mode, placeholder
+from narrowcast.formats import Data, DType
+from narrowcast.ir import Graph, Source, current_mode, make, placeholder
+from narrowcast.library.casts import idle_roundings
 from narrowcast.schedule.access import Strides
 from narrowcast.trace import Stored, Tracer, lift, tracing
-from narrowcast.trace.context import user_line
+from narrowcast.trace.context import user_line, warn
+from narrowcast.trace.layouts import order_of
+from narrowcast.trace.tracer import tracer_like
 from narrowcast.trace.tree import Structure, flatten
 from narrowcast.trace.values import check_fits
 
@@ -24,40 +30,82 @@ PROGRAMS_KEPT = 128
 _lock = forking.lock()
 
 
+Check = Callable[[Sequence[Data]], None]
+"""Looks at the arguments of a call before it runs, and may warn or raise."""
+
+
 class Traced(NamedTuple):
     graph: Graph
     structure: Structure
     """How the graph's outputs nest."""
-    demands: Sequence[tuple[int, DType, Source]] = ()
-    """The types that arguments which are Python numbers get rounded to, and where."""
+    checks: Sequence[Check] = ()
+    written: Collection[int] = ()
+    """The arguments whose copies the function writes to."""
+    orders: Sequence[tuple[int, ...]] = ()
+    """If given, the order in memory of each result's axes."""
 
 
 class Compiled(NamedTuple):
     runnable: Runnable
     dtypes: list[DType]
     structure: Structure
-    demands: Sequence[tuple[int, DType, Source]]
+    checks: Sequence[Check]
 
     def __call__(self, arguments: Sequence[Stored]) -> list[Stored]:
-        for position, dtype, source in self.demands:
-            check_fits(decode(*arguments[position][:2]).item(), dtype, source)
-        outputs = self.runnable([argument.data for argument in arguments])
-        return list(map(Stored, outputs, self.dtypes))
+        arrays = [argument.data for argument in arguments]
+        for check in self.checks:
+            check(arrays)
+        return list(map(Stored, self.runnable(arrays), self.dtypes))
 
 
-def trace_function(function: Callable[[list[Tracer]], Any], arguments: Sequence[Stored]) -> Traced:
-    tracers = [Tracer(placeholder(x.dtype, x.data.shape), x.weak) for x in arguments]
+def trace_function(
+    function: Callable[[list[Tracer]], Any], arguments: Sequence[Stored], *, as_numpy: bool = False
+) -> Traced:
+    """Results are row-major, unless they are to be laid out `as_numpy` would."""
+    tracers = [tracer_like(placeholder(t, x.shape), x, weak) for x, t, weak in arguments]
     inputs = {tracer.node: position for position, tracer in enumerate(tracers)}
     with tracing() as trace:
         trace.inputs = inputs
         leaves, structure = flatten(function(tracers))
-        graph = Graph(tuple(inputs), tuple(lift(leaf).node for leaf in leaves))
+        outputs = list(map(lift, leaves))
+    graph = Graph(tuple(inputs), tuple(output.node for output in outputs))
     if any(node.op == "input" and node not in inputs for node in graph.nodes):
         raise TraceError(
             f"{user_line()}: the function used a traced value from an earlier call. "
             "Return such a value from its function instead of storing it"
         )
-    return Traced(graph, structure, trace.demands)
+    checks: list[Check] = [
+        partial(_check_number, at, np.dtype(arguments[at].dtype.type), dtype, source)
+        for at, dtype, source in trace.demands
+    ]
+    checks += [partial(_warn, message) for message in dict.fromkeys(idle_roundings(graph))]
+    is_reordered = as_numpy and any(x._strides for x in outputs)
+    orders = [order_of(x._layout().strides) for x in outputs] if is_reordered else []
+    return Traced(graph, structure, checks, trace.written, orders)
+
+
+def _check_number(
+    position: int, own: np.dtype[Any], dtype: DType, source: Source, arrays: Sequence[Data]
+) -> None:
+    check_fits(arrays[position].view(own).item(), dtype, source)
+
+
+def _warn(message: str, arrays: Sequence[Data]) -> None:
+    warn(message)
+
+
+def _transposed(graph: Graph, orders: Sequence[tuple[int, ...]]) -> Graph:
+    pairs = zip(graph.outputs, orders, strict=True)
+    return Graph(graph.inputs, tuple(make("transpose", x, axes=order) for x, order in pairs))
+
+
+def _turned_back(runnable: Runnable, orders: Sequence[tuple[int, ...]]) -> Runnable:
+    inverses = [tuple(map(order.index, range(len(order)))) for order in orders]
+
+    def run(arrays: Sequence[Data]) -> list[Data]:
+        return [x.transpose(axes) for x, axes in zip(runnable(arrays), inverses, strict=True)]
+
+    return run
 
 
 def strides_of(argument: Stored) -> Strides:
@@ -94,10 +142,7 @@ class Programs:
             if compiled := self._compiled.get(key):
                 self._compiled.move_to_end(key)
                 return compiled
-        graph, structure, demands = trace()
-        with collector_paused():
-            runnable = compile_graph(graph, list(map(strides_of, arguments)), device, self.weights)
-        compiled = Compiled(runnable, [x.dtype for x in graph.outputs], structure, demands)
+        compiled = self._compile(trace(), arguments, device)
         with _lock:
             self._compiled[key] = compiled
             self.shortcuts.clear()
@@ -105,6 +150,16 @@ class Programs:
             oldest = self._compiled.popitem(last=False) if is_full else None
         del oldest  # Not under the lock: unloading its kernels may have to wait for LLVM.
         return compiled
+
+    def _compile(self, traced: Traced, arguments: Sequence[Stored], device: str) -> Compiled:
+        graph, structure, checks, written, orders = traced
+        if written and len(arguments) > 1:
+            checks = [*checks, SeparateMemory(written, [argument.data for argument in arguments])]
+        graph = _transposed(graph, orders) if orders else graph
+        with collector_paused():
+            runnable = compile_graph(graph, list(map(strides_of, arguments)), device, self.weights)
+        runnable = _turned_back(runnable, orders) if orders else runnable
+        return Compiled(runnable, [x.dtype for x in graph.outputs], structure, checks)
 
     def add_shortcut(self, key: Hashable, compiled: Compiled) -> None:
         if len(self.shortcuts) >= 2 * self._capacity:

@@ -17,7 +17,7 @@ from narrowcast.api.programs import Compiled, Programs
 from narrowcast.formats import Data, DType
 from narrowcast.ir.mode import mode_variable
 from narrowcast.trace.tree import unflatten
-from narrowcast.trace.values import Stored, check_fits
+from narrowcast.trace.values import Stored
 
 if TYPE_CHECKING:
     from narrowcast.api.array import Array
@@ -38,9 +38,9 @@ class Shortcuts:
         compiled = self._programs.shortcuts.get(tuple(key))
         if compiled is None:
             return None
-        runnable, dtypes, structure, demands = compiled
-        for position, dtype, source in demands:
-            check_fits(arrays[position].item(), dtype, source)
+        runnable, dtypes, structure, checks = compiled
+        for check in checks:
+            check(arrays)
         outputs = runnable(arrays)
         if structure is None:
             return self._result(outputs[0], dtypes[0])
@@ -70,7 +70,7 @@ class Shortcuts:
             kind = type(value)
             if kind is self._array_type:
                 data = value._data
-                key += (value._device, value._dtype, data.shape, data.strides)
+                key += (value._device, value._dtype, data.shape, data.strides or value._scalar)
                 arrays.append(data)
             elif kind is ndarray and value.flags.aligned:
                 key += (kind, value.dtype, value.shape, value.strides)

@@ -10,6 +10,7 @@ from narrowcast.errors import Error, OperandTypeError
 from narrowcast.ir import Graph
 from narrowcast.trace import Tracer, active_trace, lift, splice, stored, trace_nested
 from narrowcast.trace.context import user_line
+from narrowcast.trace.tracer import copy_of
 from narrowcast.trace.tree import Structure, flatten, unflatten
 
 
@@ -29,18 +30,21 @@ def staged(call: str, function: Callable[..., Any], *arguments: Any, others: Any
     runs where `arguments` and `others` are. Its kernels are still compiled only once.
     """
     leaves, structure = flatten(arguments)
-    if active_trace():  # Two results may be one tracer, and the user may write to either.
-        return private(function(*unflatten(lifted(call, leaves), structure)))
+    if active_trace():
+        copies = _convert_all(call, copy_of, leaves)
+        results, nested = flatten(function(*unflatten(copies, structure)))
+        return unflatten(map(_new_array, results), nested)
     _convert_all(call, stored, [x for x in leaves if device_of([x]) == "cpu"])
-    return Jitted(function, (), device_of([*leaves, *flatten(others)[0]]))(*arguments)
+
+    def on_tracers(*arguments: Any) -> Any:  # `jit` leaves an integer of over 64 bits as it is.
+        return staged(call, function, *arguments)
+
+    return Jitted(on_tracers, (), device_of([*leaves, *flatten(others)[0]]))(*arguments)
 
 
-def private(tree: Any) -> Any:
-    """`tree` with a copy of each tracer in it, for code that may write to them."""
-    leaves, structure = flatten(tree)
-    if not any(isinstance(leaf, Tracer) for leaf in leaves):
-        return tree
-    return unflatten((lift(x) if isinstance(x, Tracer) else x for x in leaves), structure)
+def _new_array(result: Any) -> Any:
+    """Two results may be one tracer, and the user may write to either."""
+    return Tracer(result.node, result.weak) if isinstance(result, Tracer) else result
 
 
 def lifted(call: str, values: Sequence[Any]) -> list[Tracer]:

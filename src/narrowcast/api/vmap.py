@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.api.staging import called, nesting, private, staged, trace_closure
+from narrowcast.api.arguments import call_on_copies
+from narrowcast.api.staging import called, nesting, staged, trace_closure
 from narrowcast.api.wrapper import Function, Transformed
 from narrowcast.autodiff.batch_rules import Value
 from narrowcast.autodiff.batching import Batch
 from narrowcast.errors import ArgumentError, IndexRangeError, OperandTypeError, ShapeError
 from narrowcast.library.control import row_of
-from narrowcast.library.shapes import moveaxis
 from narrowcast.trace import Tracer
+from narrowcast.trace.operand import dispatch
 from narrowcast.trace.tree import flatten, unflatten
 
 
@@ -44,9 +45,9 @@ def _call_mapped(
     chosen = {at: axis for at, axis in enumerate(axes) if axis is not None}
 
     def one(*values: Tracer) -> Any:
-        replaced = dict(enumerate(private(leaves))) | dict(zip(chosen, values, strict=True))
+        replaced = dict(enumerate(leaves)) | dict(zip(chosen, values, strict=True))
         args, kwargs = unflatten(replaced.values(), structure)
-        return f(*args, **kwargs)
+        return call_on_copies(f, *args, **kwargs)
 
     def traced(arrays: list[Tracer]) -> Any:
         arrays = [_moved(call, x, axis, 0) for x, axis in zip(arrays, chosen.values(), strict=True)]
@@ -70,17 +71,18 @@ def _size(call: str, arrays: Sequence[Tracer], axis_size: int | None) -> int:
 
 def _placed(call: str, size: int, output: Value, axis: int | None) -> Tracer:
     if axis is not None:
-        return _moved(call, output.whole(size), 0, axis)
+        moved: Tracer = _moved(call, output.whole(size), 0, axis)
+        return moved
     if output.batched:
         raise ArgumentError(f"{call}: out_axes is None for a result that may differ by example")
     return output.tracer
 
 
-def _moved(call: str, x: Tracer, source: int, destination: int) -> Tracer:
+def _moved(call: str, x: Tracer, source: int, destination: int) -> Any:
     axis = source or destination
     if not -x.ndim <= axis < x.ndim:
         raise IndexRangeError(f"{call}: expected an axis of shape {x.shape} to map; got {axis}")
-    return moveaxis(x, source, destination) if axis else x
+    return dispatch(np.moveaxis, x, source, destination) if axis else x
 
 
 def _axes(call: str, name: str, axes: Any, tree: Any) -> list[int | None]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import chain
+
 import numpy as np
 
 from narrowcast.errors import ArgumentError
-from narrowcast.formats import UINT32, UINT64, Format, FormatLike, as_dtype, kind
+from narrowcast.formats import UINT32, UINT64, Format, FormatLike, as_dtype, kind, widens
 from narrowcast.formats.rounding import ROUNDINGS
-from narrowcast.ir import Shape
+from narrowcast.ir import Graph, Shape, subgraphs
 from narrowcast.library.core import bitcast, convert, positions, primitive, require_kind, reshaped
 from narrowcast.library.logic import where
 from narrowcast.trace import Indices, Tracer, lift, operation
@@ -48,6 +51,23 @@ def cast(
         return convert(x, dtype)
     draws = [noise(seed, x.shape)] if seed is not None and rounding == "stochastic" else []
     return primitive("cast", x, *draws, dtype=dtype, rounding=rounding, saturate=bool(saturate))
+
+
+def idle_roundings(graph: Graph) -> Iterator[str]:
+    """A warning for each cast that asks for a mode of rounding, and has nothing left to round."""
+    for node in graph.nodes:
+        if node.op in ("cond", "loop"):
+            yield from chain.from_iterable(map(idle_roundings, subgraphs(node)))
+        elif node.op == "call" and node["composite"].name == "cast":
+            (result,) = node["composite"].body.outputs
+            rounding, given = result.attributes.get("rounding"), node.inputs[0].dtype
+            if rounding not in (None, "nearest_even") and widens(given, result.dtype):
+                yield (
+                    f"{node.source}: rounding={rounding!r} has no effect. Expected values that "
+                    f"{result.dtype} lacks; got {given}, which is rounded already. Compute them "
+                    "wide, as in w.astype('f32') - step. Under narrow, list those operations and "
+                    "the cast in keep"
+                )
 
 
 def noise(seed: Tracer, shape: Shape) -> Tracer:

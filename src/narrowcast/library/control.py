@@ -8,6 +8,7 @@ from typing import TypeVar
 from narrowcast.formats import INT64
 from narrowcast.ir import Graph, Node, make, placeholder, results
 from narrowcast.trace import Tracer, trace_nested
+from narrowcast.trace.layouts import unless_row_major
 
 T = TypeVar("T")
 Branch = Callable[[], Sequence[Tracer]]
@@ -51,5 +52,7 @@ def loop_operands(loop: Node, values: Sequence[T]) -> tuple[Sequence[T], Sequenc
 
 
 def row_of(x: Tracer) -> Tracer:
-    """A stand-in with the type of one row of `x`."""
-    return Tracer(placeholder(x.dtype, x.shape[1:]))
+    """A stand-in for one row of `x`, which may be any of them."""
+    row = Tracer(placeholder(x.dtype, x.shape[1:]))
+    row._origin, row._strides = x._memory(), unless_row_major(row.shape, x._layout().strides[1:])
+    return row

@@ -62,7 +62,11 @@ def _spelled(labels: Sequence[Any]) -> str:
     return "".join("..." if each is ... else _LETTERS[each] for each in labels)
 
 
-@partial(Operation, name="einsum")
+def _in_numpy(operands: list[Any], subscripts: str, optimize: bool) -> Any:
+    return np.einsum(subscripts, *operands, optimize=optimize)
+
+
+@partial(Operation, name="einsum", in_numpy=_in_numpy, reorders=True)
 def contraction(
     operands: Sequence[Tracer], subscripts: str, optimize: bool, dtype: FormatLike | None = None
 ) -> Tracer:

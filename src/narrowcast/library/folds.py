@@ -97,7 +97,12 @@ def _fold(
 
 @cache
 def _named(method: Callable[..., Tracer], ufunc: np.ufunc) -> Operation[Tracer]:
-    return Operation(method, name=f"{ufunc.__name__}.{method.__name__.lstrip('_')}")
+    name = method.__name__.lstrip("_")
+
+    def in_numpy(x: Any, ufunc: np.ufunc, **options: Any) -> Any:
+        return getattr(ufunc, name)(x, **options)
+
+    return Operation(method, name=f"{ufunc.__name__}.{name}", in_numpy=in_numpy)
 
 
 def _reduce(

@@ -138,7 +138,7 @@ def kron(a: Tracer, b: Tracer) -> Tracer:
     return reshaped(coarse * fine, tuple(m * n for m, n in zip(a.shape, b.shape, strict=True)))
 
 
-@operation(np.cross)
+@operation(np.cross, reorders=True)
 def cross(
     a: Tracer,
     b: Tracer,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.errors import ShapeError, UnsupportedError
+from narrowcast.errors import ArgumentError, ShapeError, UnsupportedError
 from narrowcast.formats import kind, promote
 from narrowcast.ir import Shape
 from narrowcast.library.core import (
@@ -81,8 +81,10 @@ def require_rank(a: Tracer, lowest: int) -> None:
         raise ShapeError(f"expected an array of rank {lowest} or more; got shape {a.shape}")
 
 
-@operation(np.copy, role="move")
-def copy(a: Tracer) -> Tracer:
+@operation(np.copy, role="move", reorders=True)
+def copy(a: Tracer, order: str = "K") -> Tracer:
+    if order not in ("C", "F", "A", "K"):
+        raise ArgumentError(f"order must be 'C', 'F', 'A' or 'K'; got {order!r}")
     return a
 
 

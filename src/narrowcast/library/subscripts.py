@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from narrowcast.errors import TraceError
 from narrowcast.ir import Shape
 from narrowcast.library.core import common_type, convert, primitive, reshaped
@@ -39,7 +41,16 @@ def subscript(a: Operand, key: Any) -> Any:
     return read(a, read_key(key, a.shape))
 
 
-@operation(role="move")
+def _getitem_in_numpy(a: Any, arrays: list[Any], selection: Selection) -> Any:
+    """The key's slices and integers have no bearing on the order of the axes that they leave."""
+    picked = a[*(slice(min(len(each), 2)) for each in selection.ranges), ...]
+    part: Any = picked.reshape([min(size, 2) for size in selection.shape])
+    axes, place = selection.axes, selection.place
+    part = np.moveaxis(part, axes, range(place, place + len(axes)))
+    return part[*[slice(None)] * place, *arrays]
+
+
+@partial(Operation, role="move", in_numpy=_getitem_in_numpy, reorders=True)
 def getitem(a: Tracer, arrays: Sequence[Indices], selection: Selection) -> Tracer:
     part = _part(a, selection)
     if not arrays:

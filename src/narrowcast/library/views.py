@@ -56,7 +56,7 @@ def rearranged(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_view and isinstance(a, Tracer) and not copy:
         if function not in (np.reshape, np.ravel):
             return _traced_views(a, result, view)
-        if function is np.reshape or a._memory().region.contiguous:
+        if function is np.reshape or a._strides is None:
             with suppress(ValueError):  # NumPy has to copy.
                 return _traced_views(a, result, lambda x: np.reshape(x, result.shape, copy=False))
     if copy is False:
@@ -106,7 +106,7 @@ def indexed(function: object, a: Operand, raw_key: Any) -> Any:
         return view if key.gives_view else _concrete_views(view, lambda data: data[()])
     result = read(a, key)
     if key.gives_view and not a._scalar:
-        result._share(view_at(a, key))
+        result._share(view_at(a, key), _part_at(_layout_of(a), key))
     return result
 
 
@@ -162,16 +162,23 @@ def view_at(a: Operand, key: Key) -> View:
         owner, region, indices = a._memory()
     else:  # A traced index into a concrete array: a write could never reach that array.
         owner, region, indices = lift(0), replace(Region.whole(a.shape), writable=False), ()
+    return View(owner, _part_at(region, key), (*indices, *(index.node for index in key.arrays)))
+
+
+def _layout_of(a: Operand) -> Region:
+    return a._layout() if isinstance(a, Tracer) else Region.whole(a.shape)
+
+
+def _part_at(region: Region, key: Key) -> Region:
     (part,) = region.seen_by(lambda data: basic_part(data, key))
     axes = key.selection.axes
     kept = [axis for axis in range(len(part.shape)) if axis not in axes]
-    region = replace(
+    return replace(
         part,
         shape=tuple(part.shape[axis] for axis in kept),
         strides=tuple(part.strides[axis] for axis in kept),
         traced_axes=(*part.traced_axes, *((part.shape[at], part.strides[at]) for at in axes)),
     )
-    return View(owner, region, (*indices, *(index.node for index in key.arrays)))
 
 
 def _concrete_views(a: Operand, view: Callable[[Data], Any]) -> Any:
@@ -212,10 +219,14 @@ def _traced_views(a: Tracer, result: Any, view: Callable[[Data], Any]) -> Any:
             if isinstance(x, np.ndarray)
         ]
 
-    owner, region, indices = a._memory()
+    layouts, (owner, region, indices) = a._layout().seen_by(arrays_only), a._memory()
+    try:
+        regions = region.seen_by(arrays_only)
+    except ValueError:  # NumPy's layout allows this reshape, but no strides in the owner do.
+        owner, indices, regions = a, (), Region.whole(a.shape).seen_by(arrays_only)
     parts = result if isinstance(result, list | tuple) else [result]
-    for part, seen in zip(parts, region.seen_by(arrays_only), strict=False):
-        part._share(View(owner, seen, indices))
+    for part, seen, layout in zip(parts, regions, layouts, strict=False):
+        part._share(View(owner, seen, indices), layout)
     return result
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from contextvars import ContextVar
 from types import FrameType
 
@@ -12,10 +13,12 @@ from narrowcast.errors import Error
 in_body = ContextVar("in_body", default=False)
 """Whether the body of an operation is being traced. There, nothing is a view or is written to."""
 
-_LIBRARY_FOLDERS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(np.__file__) + os.sep,
-)
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDERS = (_OUR_FOLDER, os.path.dirname(np.__file__) + os.sep)
+
+
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OUR_FOLDER)
 
 
 def user_line() -> str:
@@ -24,6 +27,14 @@ def user_line() -> str:
     while frame and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the innermost caller outside narrowcast."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and is_ours(frame):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def locate(error: Error, call: str) -> None:

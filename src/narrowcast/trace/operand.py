@@ -227,16 +227,16 @@ class Operand:
     def __round__(self, ndigits: int = 0) -> Any:
         return dispatch(np.round, self, ndigits)
 
-    def copy(self, *args: Any, **kwargs: Any) -> Any:
-        copied = dispatch(np.copy, self, *args, **kwargs)
+    def copy(self, order: str = "C") -> Any:
+        copied = dispatch(np.copy, self, order)
         copied._scalar = self._scalar
         return copied
 
     def __copy__(self) -> Any:
-        return self.copy()
+        return self.copy("K")
 
     def __deepcopy__(self, memo: object) -> Any:
-        return self.copy()
+        return self.copy("K")
 
     def flatten(self, *args: Any, **kwargs: Any) -> Any:
         return self.ravel(*args, **kwargs).copy()

@@ -34,6 +34,7 @@ from narrowcast.ir import (
     results,
 )
 from narrowcast.trace.context import in_body, user_line
+from narrowcast.trace.layouts import result_strides
 from narrowcast.trace.operand import Operand, implementation, implements, registrar
 from narrowcast.trace.tracer import Tracer, active_trace, lift
 from narrowcast.trace.values import check_fits
@@ -49,8 +50,20 @@ _ENTRANCES: dict[object, Entrance] = {}
 
 
 class Operation(Generic[R]):
-    def __init__(self, function: Callable[..., R], role: Role = "compute", name: str = "") -> None:
+    def __init__(
+        self,
+        function: Callable[..., R],
+        role: Role = "compute",
+        name: str = "",
+        *,
+        in_numpy: Callable[..., Any] | None = None,
+        reorders: bool = False,
+    ) -> None:
         functools.update_wrapper(self, function)
+        self.in_numpy = in_numpy
+        """The same call on NumPy's arrays, which shows how its result is laid out."""
+        self.reorders = reorders
+        """Whether NumPy's result may be out of row-major order although no operand is."""
         self.function = function
         self.role = role
         self.name = name or function.__name__.strip("_")
@@ -111,10 +124,13 @@ class Operation(Generic[R]):
 
 
 def operation(
-    *numpy_functions: object, role: Role = "compute"
+    *numpy_functions: Any, role: Role = "compute", reorders: bool = False
 ) -> Callable[[Callable[..., R]], Operation[R]]:
     """Make a function an operation, which also implements the given NumPy functions."""
-    return lambda function: implements(*numpy_functions)(Operation(function, role))
+    in_numpy = next(filter(callable, numpy_functions), None)
+    return lambda function: implements(*numpy_functions)(
+        Operation(function, role, in_numpy=in_numpy, reorders=reorders)
+    )
 
 
 def entrance_of(*operations: Operation[Any]) -> Callable[[Entrance], Entrance]:
@@ -139,13 +155,16 @@ class Form(NamedTuple):
         names = [name for name, count in self.layout for _ in range(1 if count is None else count)]
         return frozenset(at for at, name in enumerate(names) if name in self.operation.indices)
 
-    def evaluate(self, operands: Sequence[Tracer]) -> Any:
+    def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
         remaining = iter(operands)
         arguments = {
             name: next(remaining) if count is None else [next(remaining) for _ in range(count)]
             for name, count in self.layout
         }
-        return self.operation.function(**arguments, **dict(self.statics))
+        return arguments | dict(self.statics)
+
+    def evaluate(self, operands: Sequence[Tracer]) -> Any:
+        return self.operation.function(**self.arguments(operands))
 
     def record(self, operands: Sequence[Tracer], source: Source | None = None) -> Any:
         """Add this call to the graph, and return a tracer for its result or a tuple of them."""
@@ -154,7 +173,7 @@ class Form(NamedTuple):
         source = None if in_body.get() else source or new_source(self.operation.name)
         types = tuple(operand.node.type for operand in operands)
         on_numbers = bool(source and operands) and self.operation.role == "compute"
-        on_numbers = on_numbers and all(x.weak or x._numpy_number for x in operands)
+        on_numbers = on_numbers and all(x.weak or x._from_numpy for x in operands)
         weak = tuple(on_numbers or operand.weak for operand in operands)
         try:
             composite, is_tuple = _composite(self, types, weak, current_mode(), bool(source))
@@ -165,12 +184,14 @@ class Form(NamedTuple):
             nodes[position] = _checked(nodes[position], dtype, source)
         call = make("call", *nodes, composite=composite, source=source)
         outputs = tuple(map(_numpy_number if on_numbers else Tracer, results(call)))
+        for output in outputs if source else ():
+            output._strides = result_strides(self, operands, output.shape)
         return outputs if is_tuple else outputs[0]
 
 
 def _numpy_number(node: Node) -> Tracer:
     number = Tracer(node, weak=not node.shape and kind(node.dtype) == "f")
-    number._numpy_number = not node.shape
+    number._from_numpy = not node.shape
     return number
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,24 @@ class Region:
         ends = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         below, above = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
         return range(self.offset + below, self.offset + above + 1)
+
+    def moved(self, distance: int) -> Region:
+        return replace(self, offset=self.offset + distance)
+
+    def overlaps(self, other: Region) -> bool:
+        """Whether some position is in both. A traced index may pick any."""
+        return np.shares_memory(self._as_bytes(), other._as_bytes())
+
+    def _as_bytes(self) -> Data:
+        """An array with an address for each position. It has no memory, and must not be read."""
+        interface = {
+            "version": 3,
+            "typestr": "|u1",
+            "data": (2**62 + self.offset, True),
+            "shape": (*self.shape, *(size for size, _ in self.traced_axes)),
+            "strides": (*self.strides, *(stride for _, stride in self.traced_axes)),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def views_by(self, view: Callable[[Data], Any]) -> Any:
         """Like `seen_by`, but nested as the result is. It is a `ValueError` if NumPy would copy."""

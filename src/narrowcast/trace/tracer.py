@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 
 from narrowcast.errors import ArgumentError, CompilerError, Error, TraceError
-from narrowcast.formats import DType
+from narrowcast.formats import Data, DType, kind
 from narrowcast.ir import (
     Graph,
     Node,
@@ -25,10 +26,11 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
-from narrowcast.trace.context import in_body, locate, user_line
+from narrowcast.trace.context import in_body, is_ours, locate, user_line
+from narrowcast.trace.layouts import unless_row_major
 from narrowcast.trace.operand import Operand, dispatch, implementation
 from narrowcast.trace.regions import Region
-from narrowcast.trace.values import is_number, stored
+from narrowcast.trace.values import is_number, is_scalar, stored
 
 if TYPE_CHECKING:
     from narrowcast.trace.operation import Form
@@ -53,26 +55,39 @@ class Tracer(Operand):
     and reads from it again once the owner's node is no longer the one that it last saw.
     """
 
-    __slots__ = ("_node", "_numpy_number", "_scope", "_seen", "_view", "weak")
+    __slots__ = (
+        "_from_numpy",
+        "_node",
+        "_origin",
+        "_scope",
+        "_seen",
+        "_strides",
+        "_view",
+        "weak",
+    )
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         self._node = self._seen = node
         self.weak = weak
-        self._numpy_number = False
+        self._from_numpy = False
         """Whether a NumPy function made it from Python's numbers. Only a float is then weak."""
         self._scalar = not node.shape
         self._scope = _scope.get()
         self._view: View | None = None
+        self._origin: View | None = None
+        """For an argument, the caller's memory that it is a copy of."""
+        self._strides: tuple[int, ...] | None = None
+        """Those that it would have in NumPy, unless they are row-major."""
 
     @property
     def node(self) -> Node:
         """The present value."""
-        if self._view is None or self._view.owner._node is self._seen:
+        if self._view is None or self._view.owner.node is self._seen:
             return self._node
         owner, region, indices = self._view
         node: Node = implementation("read_view")(owner, list(map(Tracer, indices)), region).node
         if self._scope is _scope.get():  # A node of an inner graph must not outlive that graph.
-            self._node, self._seen = node, owner._node
+            self._node, self._seen = node, owner.node
         return node
 
     @property
@@ -105,15 +120,21 @@ class Tracer(Operand):
     def _like(self, node: Node) -> Tracer:
         """A tracer of `node`, which has this one's type, that behaves as this one does."""
         other = Tracer(node, self.weak)
-        other._numpy_number = self._numpy_number
+        other._from_numpy, other._scalar = self._from_numpy, self._scalar
+        other._strides = self._strides
         return other
 
     def _memory(self) -> View:
         return self._view or View(self, Region.whole(self.shape), ())
 
-    def _share(self, view: View) -> None:
+    def _layout(self) -> Region:
+        """Where its elements would lie in NumPy, which decides between a view and a copy."""
+        return Region(self.shape, self._strides) if self._strides else Region.whole(self.shape)
+
+    def _share(self, view: View, layout: Region) -> None:
         """Become a view. The present value must be that of its elements."""
-        self._view, self._seen, self._scalar = view, view.owner._node, False
+        self._view, self._seen, self._scalar = view, view.owner.node, False
+        self._strides = unless_row_major(layout.shape, layout.strides)
 
     def _write(self, value: Tracer) -> None:
         """Replace every element, by a value of the same type and shape."""
@@ -124,16 +145,26 @@ class Tracer(Operand):
             raise ArgumentError(
                 "expected an array to write to; got a read-only view. Copy it first"
             )
-        if owner._scope is not _scope.get():
+        node = value.node
+        if owner is not self:
+            write = implementation("write_view")
+            owner._write(write(owner, list(map(Tracer, indices)), value, region))
+            self._seen = owner._node
+        elif self._scope is not _scope.get():
             raise TraceError(
                 "cannot write to an array from outside the function being traced. "
                 "Write to a copy and return it, or pass the array as an argument"
             )
-        node = value.node
-        if owner is not self:
-            write = implementation("write_view")
-            owner._node = self._seen = write(owner, list(map(Tracer, indices)), value, region).node
         self._node = node
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """To `isinstance` in a user's code, it is of the type that it stands for."""
+        if is_ours(sys._getframe(1)):
+            return Tracer
+        if _is_python_number(self):
+            return {"b": bool, "f": float}.get(kind(self.dtype), int)
+        return self.dtype.type if self._scalar else np.ndarray
 
     def __repr__(self) -> str:
         return f"Tracer({self._node.type})"
@@ -184,7 +215,7 @@ class Tracer(Operand):
 
 def _is_python_number(value: object) -> bool:
     if isinstance(value, Tracer):
-        return value.weak and not value._numpy_number
+        return value.weak and not value._from_numpy
     return is_number(value) and not isinstance(value, np.generic)
 
 
@@ -199,6 +230,8 @@ class Trace:
     """The position of each of the program's arguments."""
     demands: list[tuple[int, DType, Source]] = field(default_factory=list)
     """The types that arguments which are Python numbers are given. Each call checks them."""
+    written: set[int] = field(default_factory=set)
+    """The arguments whose copies are written to."""
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -234,7 +267,27 @@ def lift(value: Any) -> Tracer:
     known = copies.get(id(value))
     if known is None or known.dtype != dtype or not np.array_equal(known["value"].data, data):
         known = copies[id(value)] = constant(np.array(data, order="C"), dtype)
-    return Tracer(known, weak)
+    return tracer_like(known, data, weak)
+
+
+def tracer_like(node: Node, data: Data, weak: bool) -> Tracer:
+    """A tracer of `node` that is laid out as `data` is."""
+    tracer = Tracer(node, weak)
+    if data.shape:
+        strides = tuple(stride // data.itemsize for stride in data.strides)
+        tracer._strides = unless_row_major(data.shape, strides)
+    return tracer
+
+
+def copy_of(value: Any, node: Node | None = None) -> Tracer:
+    """`value` as a function's own argument. `node` takes the place of its present value."""
+    if not isinstance(value, Tracer):
+        copy = lift(value)
+        copy._scalar = is_scalar(value)
+        return copy
+    copy = value._like(node or value.node)
+    copy._origin = value._memory()
+    return copy
 
 
 def trace_nested(
@@ -248,7 +301,7 @@ def trace_nested(
     boundary = placeholder(np.dtype(bool), ()).serial
     parameters = [placeholder(value.dtype, value.shape) for value in like]
     with _new_scope():
-        arguments = [x._like(node) for node, x in zip(parameters, like, strict=True)]
+        arguments = [copy_of(x, node) for node, x in zip(parameters, like, strict=True)]
         outputs = [output.node for output in function(*arguments)]
 
     def is_outer(node: Node) -> bool:

@@ -29,6 +29,15 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
+def is_long_integer(value: object) -> bool:
+    return isinstance(value, int) and not -(2**63) <= value < 2**64
+
+
+def is_scalar(value: Any) -> bool:
+    """Unlike an array of rank 0, a scalar cannot be written to."""
+    return isinstance(value, int | float | np.generic) or getattr(value, "_scalar", False)
+
+
 def has_own_arithmetic(value: object) -> bool:
     """Whether it is a NumPy array with its own operators, such as a masked one or a matrix."""
     if type(value) is np.ndarray or not isinstance(value, np.ndarray):
@@ -49,7 +58,7 @@ def stored(value: Any) -> Stored:
             f"expected a plain array; got a {type(value).__name__}, whose own arithmetic would be "
             "lost. Pass np.asarray(x), with @ for a matrix's *, or a masked array's x.filled(...)"
         )
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+    if is_long_integer(value):
         if value.bit_length() > 1023 or float(value) != value:
             raise IntegerRangeError(
                 "expected an integer of up to 64 bits, or one that float64 holds; got one of "

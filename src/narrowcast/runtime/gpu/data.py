@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,6 +57,9 @@ class DeviceData:
     def offset(self) -> int:
         """The bytes before the first element."""
         return self.region.offset * self.itemsize
+
+    def transpose(self, axes: Sequence[int]) -> DeviceData:
+        return replace(self, region=self.region.seen_by(lambda data: data.transpose(axes))[0])
 
     def download(self) -> Data:
         """A copy that holds nothing but the elements."""
