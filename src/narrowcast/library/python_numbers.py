@@ -52,10 +52,11 @@ def operate(function: Any, *numbers: Any) -> Any:
 
 def _result(function: Any, numbers: Sequence[Any]) -> Any:
     kinds = ["i" if type(x) is int else kind(type_of(x)[0]) for x in numbers]
+    may_be_zero = isinstance(numbers[-1], Tracer) or not numbers[-1]
     if function is round:
-        return _round(*numbers)
-    if function in _DIVISIONS and kinds[1] != "f":
-        numbers = [numbers[0], _divisor(numbers[1])]
+        return _as_operation(_round, function)(*numbers)
+    if function in _DIVISIONS and kinds[1] != "f" and may_be_zero:
+        numbers = [numbers[0], _as_operation(_not_zero, function)(numbers[1])]
     is_logical = function in _BITWISE and kinds == ["b", "b"]
     if "f" in kinds or is_logical or function not in _ON_INTEGERS:
         return dispatch(function, *numbers)
@@ -67,22 +68,19 @@ def _result(function: Any, numbers: Sequence[Any]) -> Any:
     if any(kind(type_of(x)[0]) == "f" for x in numbers):
         raise IntegerRangeError(_TOO_LARGE)
     if function is np.power and _is_written_negative(numbers[1]):
-        return _reciprocal_power(*numbers)
-    return _integer_operation(function)(numbers, function)
+        return _as_operation(_reciprocal_power, function)(*numbers)
+    return _as_operation(_on_integers, function)(numbers, function)
 
 
-def _divisor(n: Any) -> Any:
-    return n if not isinstance(n, Tracer) and n else _not_zero(n)
+@cache
+def _as_operation(body: Callable[..., Tracer], function: Any) -> Operation[Tracer]:
+    """It has the name of the operator's function, for errors and reports."""
+    return Operation(body, name=function.__name__)
 
 
-@partial(Operation, name="divide")
 def _not_zero(n: Tracer) -> Tracer:
-    return _without_zero(_as_integer(n))
-
-
-def _without_zero(n: Tracer) -> Tracer:
     message = "expected a Python integer other than 0 to divide by; got 0"
-    return required(n, n != 0, DivisionByZeroError, message)
+    return required(_as_integer(n), n != 0, DivisionByZeroError, message)
 
 
 def _is_written_negative(exponent: Any) -> bool:
@@ -93,26 +91,19 @@ def _is_written_negative(exponent: Any) -> bool:
     return node.op == "result" and getattr(node.inputs[0].source, "op", "") == "negative"
 
 
-@partial(Operation, name="power")
 def _reciprocal_power(base: Tracer, exponent: Tracer) -> Tracer:
     """One division of an exact power, so that 10**-3 is 0.001."""
     base, exponent = _as_integer(base), _as_integer(exponent)
     message = "expected an exponent of 0 or less after a minus sign; got more. Write 10.0 ** -n"
     count = required(-exponent, exponent <= 0, ArgumentError, message)
-    base = _without_zero(where(count == 0, 1, base))
+    base = _not_zero(where(count == 0, 1, base))
     return 1 / traced_power(convert(base, FLOAT64), convert(count, UINT64))
 
 
-@partial(Operation, name="round")
 def _round(x: Tracer) -> Tracer:
     if kind(x.dtype) != "f":
         return _as_integer(x)
     return required(convert(rint(x), INT64), abs(x) < 2.0**63, IntegerRangeError, _TOO_LARGE)
-
-
-@cache
-def _integer_operation(ufunc: np.ufunc) -> Operation[Tracer]:
-    return Operation(_on_integers, name=ufunc.__name__)
 
 
 def _on_integers(numbers: Sequence[Tracer], ufunc: Callable[..., Any]) -> Tracer:
