@@ -149,10 +149,13 @@ def calls():
 
     x = np.linspace(1, 2, 8).astype(ml_dtypes.bfloat16)
     mine, theirs, compiled = nc.asarray(x), jnp.asarray(x), (nc.jit(function), jax.jit(function))
+    weights, bias = x.copy(), 2.0  # JAX reads these once, and we at each call.
+    closures = [library.jit(lambda x: x * weights + bias) for library in (nc, jax)]
     for title, functions, arguments, mark in [
         ("compiled, on NumPy arrays", compiled, [(x, x)] * 2, 1),
         ("compiled, on its own arrays", compiled, [(mine, mine), (theirs, theirs)], 1),
         ("compiled, with a Python number", compiled, [(mine, 2.0), (theirs, 2.0)], None),
+        ("compiled, closing over an array and a number", closures, [(mine,), (theirs,)], 1),
         ("two eager operations", [function] * 2, [(mine, mine), (theirs, theirs)], None),
     ]:
         pairs = enumerate(zip(functions, arguments, strict=True))

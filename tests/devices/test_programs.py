@@ -84,3 +84,31 @@ def test_minilm_has_the_bits_of_the_cpu(gpu, fmt, batch, length):
     (actual,) = model({name: nc.asarray(x, device=gpu) for name, x in feeds.items()}).values()
     assert actual.device == gpu and np.isfinite(np.asarray(expected, np.float32)).all()
     assert_same_bits(actual, expected)
+
+
+def test_arrays_from_outside_are_read_at_each_call(gpu):
+    on_host, on_device = np.float32([1, 2]), nc.asarray(np.eye(2), "f32", device=gpu)
+
+    def function(x):
+        return x @ on_device.T + on_host + x * on_device.sum()
+
+    runs, x = [nc.jit(function, device=device) for device in (gpu, "cpu")], np.float32([3, 5])
+    for step in range(3):
+        on_host[0], on_device[0, 1] = step, -step
+        assert runs[0](x).tolist() == runs[1](x).tolist() == function(x).tolist()
+
+
+def test_writes_and_integers_are_checked_on_the_device(gpu):
+    def step(w, g, n):
+        w -= g * 2**n
+        return w
+
+    w = nc.asarray(np.ones((2, 3)), device=gpu)
+    assert nc.jit(step)(w[0], w[1], 1).tolist() == [-1] * 3
+    with pytest.raises(ValueError, match="shares it"):
+        nc.jit(step)(w[0], w[0], 1)
+    with pytest.raises(OverflowError, match="64 bits"):
+        nc.jit(step)(w[0], w[1], 64)
+    turned = w.T + 1
+    turned.ravel()[0], turned.T.ravel()[1] = 7, 9
+    assert turned.tolist() == [[2, 2], [9, 2], [2, 2]]

@@ -81,15 +81,6 @@ def test_equal_static_arguments_of_different_types_are_kept_apart():
     assert [times(np.arange(2), factor).dtype for factor in (1, 1.0)] == [np.int64, np.float64]
 
 
-def test_a_closed_over_array_is_copied_and_an_argument_is_not():
-    weights, argument = np.ones((40, 40), np.float32), np.ones((40, 40), np.float32)
-    product = nc.jit(lambda x, y: x @ weights + x @ y)
-    x = np.ones((2, 40), np.float32)
-    assert product(x, argument)[0, 0].item() == 80
-    weights[:], argument[:] = 0, 2
-    assert product(x, argument)[0, 0].item() == 120
-
-
 def test_compiled_functions_nest_and_close_over_traced_values():
     assert nc.jit(lambda x: nc.jit(lambda y: x + y)(X))(X).tolist() == [2, 4, 6]
 

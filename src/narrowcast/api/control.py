@@ -17,6 +17,7 @@ from narrowcast.api.staging import (
     trace_closure,
     with_weakness,
 )
+from narrowcast.api.surroundings import traced_once
 from narrowcast.errors import OperandTypeError, ShapeError
 from narrowcast.formats import BOOL, INT64, DType, kind
 from narrowcast.library import control
@@ -54,7 +55,8 @@ def cond(
         weak = list(map(operator.and_, first.weak, second.weak))
         return unflatten(with_weakness(outputs, weak), first.structure)
 
-    return staged(call, traced, pred, operands)
+    with traced_once(call, true_fun, false_fun, repeats=False):
+        return staged(call, traced, pred, operands)
 
 
 def scan(
@@ -82,7 +84,8 @@ def scan(
         carry, ys = _counted(call, step, init, _flipped(xs) if reverse else xs, trips)
         return carry, _flipped(ys) if reverse else ys
 
-    result: tuple[Any, Any] = staged(call, traced, init, xs)
+    with traced_once(call, f):
+        result: tuple[Any, Any] = staged(call, traced, init, xs)
     return result
 
 
@@ -91,7 +94,8 @@ def while_loop(
 ) -> Any:
     """Loop `value = body_fun(value)` while `cond_fun(value)`. Reverse mode cannot pass through."""
     call = called("while_loop", cond_fun, body_fun)
-    return staged(call, partial(_while, call, cond_fun, body_fun), init_val)
+    with traced_once(call, body_fun, cond_fun):
+        return staged(call, partial(_while, call, cond_fun, body_fun), init_val)
 
 
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any) -> Any:
@@ -112,7 +116,9 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
             return _index(state[0], 1), body_fun(*state)
 
         first = _index(convert(start, INT64), 0), init_val
-        return staged(call, partial(_while, call, lambda state: state[0] < stop, step), first)[1]
+        loop = partial(_while, call, lambda state: state[0] < stop, step)
+        with traced_once(call, body_fun):
+            return staged(call, loop, first)[1]
 
     def traced(init: Any) -> Any:
         def step(trip: Tracer, value: Any, _: None) -> tuple[Any, None]:
@@ -120,7 +126,8 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
 
         return _counted(call, step, init, None, max(int(upper) - int(lower), 0))[0]
 
-    return staged(call, traced, init_val)
+    with traced_once(call, body_fun):
+        return staged(call, traced, init_val)
 
 
 def _index(n: Tracer, offset: int) -> Tracer:

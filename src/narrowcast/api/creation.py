@@ -3,12 +3,14 @@
 import math
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from numbers import Rational
 from typing import Any
 
 import numpy as np
 
 from narrowcast.api.array import Array, DeviceArray, as_arrays, device_of, stored_on
+from narrowcast.api.surroundings.watched import Watched
 from narrowcast.driver.pipeline import check_device
 from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError, ShapeError
 from narrowcast.float_mode import in_default_mode
@@ -45,6 +47,8 @@ def asarray(x: Any, dtype: FormatLike | None = None, *, device: str | None = Non
         x = np.stack([asarray(item, dtype) for item in x])
     if isinstance(x, Tracer):
         return x if wanted is None else x.astype(wanted, copy=False)
+    if type(x) is Watched:
+        return x._viewed(partial(asarray, dtype=dtype, device=device))
     device = check_device(device or device_of([x]))
     if not isinstance(x, Array):
         x = _borrowed(x) if is_foreign(x) else _read(x, wanted)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.array import Array, as_arrays, device_of, stored_on
 from narrowcast.api.leaf_names import argument_names, leaf_names
-from narrowcast.api.programs import Programs, Traced, strides_of, trace_function
+from narrowcast.api.programs import Compiled, Programs, Traced, strides_of, trace_function
 from narrowcast.api.shortcuts import Shortcuts
+from narrowcast.api.surroundings import watching
 from narrowcast.api.wrapper import Method
 from narrowcast.driver.pipeline import check_device
 from narrowcast.errors import ArgumentError, OperandTypeError
@@ -25,8 +26,10 @@ from narrowcast.trace.values import is_long_integer, is_scalar
 if TYPE_CHECKING:
     from narrowcast.driver.lowered import Lowered
 
-Statics = tuple[tuple[int | str, Any, str], ...]
-"""Each static argument's position or name, its value, and its `repr`, since 1 == 1.0."""
+Statics = tuple[Any, ...]
+"""For each static argument in turn: its position or name, its value, and how that is spelled."""
+
+_SPELLED_BY_TYPE = {bool, int, str, type(None)}
 
 
 class _Layout(NamedTuple):
@@ -46,7 +49,7 @@ class _Layout(NamedTuple):
         for position, value in self.long_integers:
             leaves[position] = value
         args, kwargs = unflatten(leaves, self.structure)
-        for place, value, _ in self.statics:
+        for place, value in zip(self.statics[::3], self.statics[1::3], strict=True):
             (args if isinstance(place, int) else kwargs)[place] = value
         return call_on_copies(function, *args, **kwargs)
 
@@ -71,32 +74,40 @@ class Jitted(Method):
             leaves, layout = self._split(args, kwargs)
             return layout.call(self.function, map(copy_of, leaves))
         values: Sequence[Any] = args
-        statics: Statics | None = None
+        static: Statics = ()
         if kwargs or self._static_places:
-            if not is_default_mode():  # A static subnormal would equal 0.
-                return in_default_mode(self.__call__)(*args, **kwargs)
-            values, statics = self._without_statics(args, kwargs)
-        if (results := self._shortcuts.take(statics, values)) is not None:
+            values, named, static = self._without_statics(args, kwargs)
+            if named:
+                values, static = [*values, *named.values()], (*static, tuple(named))
+        if (results := self._shortcuts.take(static, values)) is not None:
             return results
-        return self._convert_and_call(args, kwargs, statics, values)
+        return self._convert_and_call(args, kwargs, static, values)
 
     @in_default_mode
     def _convert_and_call(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        statics: Statics | None,
-        values: Sequence[Any],
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Statics, values: Sequence[Any]
     ) -> Any:
         leaves, layout = self._split(args, kwargs)
         device = self.device or device_of(leaves)
         arguments = self._stored(leaves, device)
-        compiled = self._programs.get(
-            layout, arguments, device, lambda: self._trace(layout, arguments)
-        )
-        if device == "cpu":
-            self._shortcuts.add(statics, values, compiled, arguments)
-        return unflatten(as_arrays(compiled(arguments), device), compiled.structure)
+        compiled, outside = self._program(layout, arguments, device)
+        if device == device_of(outside) == "cpu" and compiled.reads and compiled.reads.is_lasting:
+            self._shortcuts.add(static, values, compiled, arguments)
+        return _results(compiled, [*arguments, *stored_on(device, outside)], device)
+
+    def _program(
+        self, layout: _Layout, arguments: list[Stored], device: str
+    ) -> tuple[Compiled, list[Any]]:
+        """One that is not stale, and the arrays from outside the function that it takes too."""
+        key = Programs.key(layout, arguments, device)
+        if (compiled := self._programs.find(key)) and compiled.reads:
+            outside = compiled.reads.arrays(self.function, layout.statics)
+            if outside is not None:
+                return compiled, outside
+        call = functools.partial(layout.call, self.function)
+        traced, outside = watching(self.function, layout.statics, call, arguments)
+        inputs = [*arguments, *stored_on(device, outside)]
+        return self._programs.add(key, traced, inputs, device), outside
 
     @in_default_mode
     def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
@@ -111,31 +122,35 @@ class Jitted(Method):
 
     @in_default_mode
     def trace(self, *args: Any, **kwargs: Any) -> tuple[Traced, list[Stored]]:
-        leaves, layout = self._split(args, kwargs)
-        arguments = self._stored(leaves)
-        return self._trace(layout, arguments), arguments
+        """The graph for these arguments. In it, every array from outside is a constant."""
+        return self._traced(args, kwargs, "cpu")
 
-    def _trace(self, layout: _Layout, arguments: list[Stored]) -> Traced:
-        return trace_function(lambda tracers: layout.call(self.function, tracers), arguments)
+    def _traced(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], device: str
+    ) -> tuple[Traced, list[Stored]]:
+        leaves, layout = self._split(args, kwargs)
+        arguments = self._stored(leaves, device)
+        return trace_function(functools.partial(layout.call, self.function), arguments), arguments
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], _Layout]:
-        values, statics = self._without_statics(args, kwargs)
-        leaves, structure = flatten(values)
+        positional, named, statics = self._without_statics(args, kwargs)
+        leaves, structure = flatten((positional, named))
         long = tuple((at, leaf) for at, leaf in enumerate(leaves) if is_long_integer(leaf))
         return leaves, _Layout(structure, statics, tuple(map(is_scalar, leaves)), long)
 
     def _without_statics(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[list[Any], dict[str, Any]], Statics]:
-        positional, kwargs, statics = list(args), dict(kwargs), []
+    ) -> tuple[list[Any], dict[str, Any], Statics]:
+        positional, named = list(args), kwargs and dict(kwargs)
+        statics: Statics = ()
         for place in self._static_places:
-            holder: Any = positional if isinstance(place, int) else kwargs
-            if place in (range(len(args)) if isinstance(place, int) else kwargs):
-                statics.append((place, _hashable(holder[place], place), repr(holder[place])))
-                holder[place] = None
-        return (positional, kwargs), tuple(statics)
+            if place < len(args) if isinstance(place, int) else place in kwargs:
+                holder: Any = positional if isinstance(place, int) else named
+                value, holder[place] = holder[place], None
+                statics += (place, value, _spelling(value, place))
+        return positional, named, statics
 
-    def _stored(self, leaves: list[Any], device: str = "cpu") -> list[Stored]:
+    def _stored(self, leaves: list[Any], device: str) -> list[Stored]:
         try:
             return stored_on(device, leaves)
         except OperandTypeError as error:
@@ -160,15 +175,27 @@ def jit(
 ) -> Any:
     """Compile a function written in plain NumPy. It can be used as a decorator.
 
-    Arguments and results are arrays, numbers, or nested tuples, lists and dicts of them, and
-    arguments are never modified. `f` is traced again for new shapes, types or static arguments.
-    Python numbers are traced; arrays that `f` closes over are copied when it is traced. `device` is
-    `"cpu"`, `"reference"`, `"cuda"` or `"opencl"`, and by default that of the arguments.
+    Arguments and results are arrays, numbers, or nested tuples, lists and dicts of them. Arguments
+    are never modified, so `f` must return one that it writes to. Python numbers are traced. `f` is
+    traced again for new shapes, types or static arguments, and when anything else that it reads
+    has changed, but a writable array is simply read at each call. `device` is `"cpu"`,
+    `"reference"`, `"cuda"` or `"opencl"`, and by default that of the arguments.
     """
     names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
     if f is None:
         return functools.partial(jit, static_argnames=names, device=device)
     return Jitted(f, names, device)
+
+
+@in_default_mode
+def call_once(function: Callable[..., Any], args: tuple[Any, ...], device: str) -> Any:
+    """`jit(function)(*args)`, for a program that is not kept and so cannot go stale."""
+    traced, arguments = Jitted(function, (), device)._traced(args, {}, device)
+    return _results(Programs().add(None, traced, arguments, device), arguments, device)
+
+
+def _results(compiled: Compiled, arguments: Sequence[Stored], device: str) -> Any:
+    return unflatten(as_arrays(compiled(arguments), device), compiled.structure)
 
 
 def _places(function: Callable[..., Any], names: tuple[str, ...]) -> list[int | str]:
@@ -185,12 +212,15 @@ def _places(function: Callable[..., Any], names: tuple[str, ...]) -> list[int | 
     return [*names, *(position for position, name in enumerate(positional) if name in names)]
 
 
-def _hashable(value: Any, place: int | str) -> Any:
+def _spelling(value: Any, place: int | str) -> object:
+    """What tells equal static arguments apart: 1 equals 1.0, and 0.0 equals -0.0."""
+    kind: Any = type(value)
+    if kind in _SPELLED_BY_TYPE or (kind.__eq__ is object.__eq__ and kind.__hash__):
+        return kind
     try:
         hash(value)
     except TypeError:
-        kind = "traced value" if isinstance(value, Tracer) else type(value).__name__
-        raise OperandTypeError(
-            f"static argument {place!r} must be hashable; got a {kind}"
-        ) from None
-    return value
+        got = "traced value" if isinstance(value, Tracer) else kind.__name__
+        raise OperandTypeError(f"static argument {place!r} must be hashable; got a {got}") from None
+    # In another library's floating-point mode, a subnormal would equal 0 and print as it does.
+    return repr(value) if is_default_mode() else in_default_mode(repr)(value)

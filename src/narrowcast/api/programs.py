@@ -1,9 +1,11 @@
 """Tracing a function for its arguments' types, compiling it, and keeping the result."""
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +16,18 @@ from narrowcast.driver.pipeline import Runnable, compile_graph
 from narrowcast.driver.weights import WeightStore
 from narrowcast.errors import TraceError
 from narrowcast.formats import Data, DType
-from narrowcast.ir import Graph, Source, current_mode, make, placeholder
+from narrowcast.ir import Constant, Graph, Source, current_mode, make, placeholder, subgraphs
 from narrowcast.library.casts import idle_roundings
 from narrowcast.schedule.access import Strides
-from narrowcast.trace import Stored, Tracer, lift, tracing
+from narrowcast.trace import Stored, Tracer, active_trace, lift, tracing
 from narrowcast.trace.context import user_line, warn
 from narrowcast.trace.layouts import order_of
 from narrowcast.trace.tracer import tracer_like
 from narrowcast.trace.tree import Structure, flatten
 from narrowcast.trace.values import check_fits
+
+if TYPE_CHECKING:
+    from narrowcast.api.surroundings import Reads
 
 PROGRAMS_KEPT = 128
 """For each function or model. The least recently used goes first."""
@@ -43,6 +48,8 @@ class Traced(NamedTuple):
     """The arguments whose copies the function writes to."""
     orders: Sequence[tuple[int, ...]] = ()
     """If given, the order in memory of each result's axes."""
+    reads: Reads | None = None
+    """What the function took from outside. The graph's last inputs are arrays from there."""
 
 
 class Compiled(NamedTuple):
@@ -50,6 +57,7 @@ class Compiled(NamedTuple):
     dtypes: list[DType]
     structure: Structure
     checks: Sequence[Check]
+    reads: Reads | None
 
     def __call__(self, arguments: Sequence[Stored]) -> list[Stored]:
         arrays = [argument.data for argument in arguments]
@@ -108,6 +116,12 @@ def _turned_back(runnable: Runnable, orders: Sequence[tuple[int, ...]]) -> Runna
     return run
 
 
+def constants_in(graph: Graph) -> set[Constant]:
+    """Those of its loops and branches too."""
+    bodies = (inner for x in graph.nodes if x.op in ("cond", "loop") for inner in subgraphs(x))
+    return {x["value"] for x in graph.nodes if x.op == "const"}.union(*map(constants_in, bodies))
+
+
 def strides_of(argument: Stored) -> Strides:
     data = argument.data
     pairs = zip(data.shape, data.strides, strict=True)
@@ -136,30 +150,45 @@ class Programs:
         trace: Callable[[], Traced],
     ) -> Compiled:
         """The program for these arguments. `static` is all else that `trace` depends on."""
+        key = self.key(static, arguments, device)
+        return self.find(key) or self.add(key, trace(), arguments, device)
+
+    @staticmethod
+    def key(static: Hashable, arguments: Sequence[Stored], device: str) -> Hashable:
         types = [(dtype, weak, data.shape, data.strides) for data, dtype, weak in arguments]
-        key = (static, device, current_mode(), *types)
+        return (static, device, current_mode(), *types)
+
+    def find(self, key: Hashable) -> Compiled | None:
         with _lock:
             if compiled := self._compiled.get(key):
                 self._compiled.move_to_end(key)
-                return compiled
-        compiled = self._compile(trace(), arguments, device)
+            return compiled
+
+    def add(
+        self, key: Hashable, traced: Traced, arguments: Sequence[Stored], device: str
+    ) -> Compiled:
+        """Compile a program, in place of any that has this key."""
+        compiled = self._compile(traced, arguments, device)
         with _lock:
+            dropped = self._compiled.pop(key, None)
             self._compiled[key] = compiled
             self.shortcuts.clear()
-            is_full = len(self._compiled) > self._capacity
-            oldest = self._compiled.popitem(last=False) if is_full else None
-        del oldest  # Not under the lock: unloading its kernels may have to wait for LLVM.
+            if len(self._compiled) > self._capacity:
+                dropped = self._compiled.popitem(last=False)[1]
+        del dropped  # Not under the lock: unloading its kernels may have to wait for LLVM.
         return compiled
 
     def _compile(self, traced: Traced, arguments: Sequence[Stored], device: str) -> Compiled:
-        graph, structure, checks, written, orders = traced
+        graph, structure, checks, written, orders, reads = traced
+        if outer := active_trace():
+            outer.evaluated |= constants_in(graph)
         if written and len(arguments) > 1:
             checks = [*checks, SeparateMemory(written, [argument.data for argument in arguments])]
         graph = _transposed(graph, orders) if orders else graph
         with collector_paused():
             runnable = compile_graph(graph, list(map(strides_of, arguments)), device, self.weights)
         runnable = _turned_back(runnable, orders) if orders else runnable
-        return Compiled(runnable, [x.dtype for x in graph.outputs], structure, checks)
+        return Compiled(runnable, [x.dtype for x in graph.outputs], structure, checks, reads)
 
     def add_shortcut(self, key: Hashable, compiled: Compiled) -> None:
         if len(self.shortcuts) >= 2 * self._capacity:

@@ -29,7 +29,7 @@ class Shortcuts:
     def __init__(self, programs: Programs, array_type: type[Array]) -> None:
         self._programs, self._array_type = programs, array_type
 
-    def take(self, static: Hashable, values: Iterable[Any]) -> Any:
+    def take(self, static: tuple[Any, ...], values: Iterable[Any]) -> Any:
         """The results of the call, or None if there is no shortcut."""
         key: list[Any] = [static, mode_variable.get()]
         arrays: list[Data] = []
@@ -38,7 +38,12 @@ class Shortcuts:
         compiled = self._programs.shortcuts.get(tuple(key))
         if compiled is None:
             return None
-        runnable, dtypes, structure, checks = compiled
+        runnable, dtypes, structure, checks, reads = compiled
+        if reads:
+            found = reads.found
+            if not found.stands(static):
+                return None
+            arrays += found.data
         for check in checks:
             check(arrays)
         outputs = runnable(arrays)

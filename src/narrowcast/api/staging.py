@@ -5,7 +5,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from narrowcast.api.array import device_of
-from narrowcast.api.jit import Jitted
+from narrowcast.api.jit import call_once
 from narrowcast.errors import Error, OperandTypeError
 from narrowcast.ir import Graph
 from narrowcast.trace import Tracer, active_trace, lift, splice, stored, trace_nested
@@ -39,7 +39,7 @@ def staged(call: str, function: Callable[..., Any], *arguments: Any, others: Any
     def on_tracers(*arguments: Any) -> Any:  # `jit` leaves an integer of over 64 bits as it is.
         return staged(call, function, *arguments)
 
-    return Jitted(on_tracers, (), device_of([*leaves, *flatten(others)[0]]))(*arguments)
+    return call_once(on_tracers, arguments, device_of([*leaves, *flatten(others)[0]]))
 
 
 def _new_array(result: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.staging import called, nesting, staged, trace_closure
+from narrowcast.api.surroundings import traced_once
 from narrowcast.api.wrapper import Function, Transformed
 from narrowcast.autodiff.batch_rules import Value
 from narrowcast.autodiff.batching import Batch
@@ -59,7 +60,8 @@ def _call_mapped(
         placed = map(functools.partial(_placed, call, batch.size), outputs, wanted)
         return unflatten(placed, closure.structure)
 
-    return staged(call, traced, [leaves[at] for at in chosen], others=leaves)
+    with traced_once(call, f):
+        return staged(call, traced, [leaves[at] for at in chosen], others=leaves)
 
 
 def _size(call: str, arrays: Sequence[Tracer], axis_size: int | None) -> int:

@@ -23,14 +23,15 @@ RECYCLED_FROM, SPARE_KEPT = 2**25, 128 * 2**20
 _spare: dict[int, Data] = {}
 _threads = threading.local()
 _BYTE = np.dtype(np.uint8)
-_HEADER_BYTES = object.__basicsize__
-_word_at = ctypes.c_int64.from_address
+_after_header = memoryview((ctypes.c_char * 2**62).from_address(object.__basicsize__))
+_after_header = _after_header.cast("B").cast("q")
+"""At `id(x) // 8`, the word that follows the header of the object `x`."""
 _empty, _view = np.empty, np.ndarray  # Python cannot cache look-ups in a module with `__getattr__`.
 
 
 def address_of(array: Data) -> int:
-    """`PyArray_DATA`, which follows the object's header. `array.ctypes` takes ten times as long."""
-    return _word_at(id(array) + _HEADER_BYTES).value
+    """`PyArray_DATA`, which follows the object's header. `array.ctypes` takes far longer."""
+    return _after_header[id(array) >> 3]
 
 
 def allocate(shape: Shape, dtype: np.dtype[Any]) -> tuple[Data, int]:

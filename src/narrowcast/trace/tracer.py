@@ -9,18 +9,20 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from narrowcast.errors import ArgumentError, CompilerError, Error, TraceError
 from narrowcast.formats import Data, DType, kind
 from narrowcast.ir import (
+    Constant,
     Graph,
     Node,
     Shape,
     Source,
     ancestors,
-    constant,
+    make,
     placeholder,
     replay,
     rewrite,
@@ -232,10 +234,13 @@ class Trace:
     """The types that arguments which are Python numbers are given. Each call checks them."""
     written: set[int] = field(default_factory=set)
     """The arguments whose copies are written to."""
+    evaluated: set[Constant] = field(default_factory=set)
+    """The constants of the programs that were compiled meanwhile, to find a model's shapes."""
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 active_trace = _trace.get
+_shared_copies: WeakValueDictionary[object, Constant] = WeakValueDictionary()
 
 
 @contextmanager
@@ -257,17 +262,33 @@ def _new_scope() -> Iterator[None]:
         _scope.reset(token)
 
 
-def lift(value: Any) -> Tracer:
-    """A tracer of what `value` holds now, which shares no memory. Data becomes a constant."""
+def lift(value: Any, copies: dict[int, Node] | None = None) -> Tracer:
+    """A tracer of what `value` holds now, which shares no memory. Data becomes a constant.
+
+    That is kept in `copies`, which are by default the trace's, so that an array is copied once.
+    """
     if isinstance(value, Tracer):
         return value._like(value.node)
+    if hasattr(type(value), "_lifted"):
+        return value._lifted()  # type: ignore[no-any-return]
     data, dtype, weak = stored(value)
-    trace = _trace.get()
-    copies = trace.copies if trace and data.size > 1 else {}
+    is_shared = copies is None and not data.flags.writeable and data.size > 1
+    if copies is None:
+        copies = trace.copies if data.size > 1 and (trace := _trace.get()) else {}
     known = copies.get(id(value))
     if known is None or known.dtype != dtype or not np.array_equal(known["value"].data, data):
-        known = copies[id(value)] = constant(np.array(data, order="C"), dtype)
+        copy = _shared_copy(data) if is_shared else Constant(np.array(data, order="C"))
+        known = copies[id(value)] = make("const", value=copy, dtype=dtype)
     return tracer_like(known, data, weak)
+
+
+def _shared_copy(data: Data) -> Constant:
+    """Every program takes the same copy of a read-only array, so that it is packed once."""
+    key = data.ctypes.data, data.dtype, data.shape, data.strides
+    known = _shared_copies.get(key)
+    if known is None or not np.array_equal(known.data, data):
+        known = _shared_copies[key] = Constant(np.array(data, order="C"))
+    return known
 
 
 def tracer_like(node: Node, data: Data, weak: bool) -> Tracer:
