@@ -77,6 +77,17 @@ def test_a_count_does_not_become_inf(device):
     assert nc.verify(lambda v: v.sum() / (v > 0).sum(), HALVES.astype("f4"), "f16").passed
 
 
+@pytest.mark.parametrize("name", ["f16", "e5m2", "e5m14"])
+def test_a_python_integer_that_would_overflow_enters_exactly(name):
+    def arithmetic(x, n):
+        return x[0] * n, x[1] + n, n / x[2], x[2] - n
+
+    x = nc.asarray([0.5, -32768, 32768], name)
+    with pytest.warns(RuntimeWarning, match="81920 overflows"):
+        results = arithmetic(x, 81920), nc.jit(arithmetic)(x, 81920)
+    assert [[y.item() for y in each] for each in results] == [[40960, 49152, 2.5, -49152]] * 2
+
+
 def test_a_python_integer_that_fits_divides_as_in_numpy():
     x = np.arange(1, 2000, dtype=np.float16)
     assert_same_bits(nc.jit(operator.truediv)(x, 2049), x / 2049)

@@ -97,6 +97,12 @@ def test_an_error_that_says_what_to_write(expression, n, error, remedy, way):
     assert isinstance(caught.value, nc.Error)
 
 
+@pytest.mark.parametrize("way", ["inner jit", "narrow", "cond", "grad"])
+def test_a_python_number_comes_out_as_one(way):
+    is_positive = WAYS[way](lambda n: n > 0)
+    assert nc.jit(lambda n: is_positive(n) + is_positive(n))(3).item() == 2
+
+
 @pytest.mark.parametrize("lower", [0, np.int8(0)])
 def test_the_index_of_a_loop_is_a_python_integer(lower, device):
     def series(lower, upper):

@@ -267,6 +267,18 @@ def test_a_function_that_changes_what_it_reads_is_traced_at_each_call(source):
             results(repeated)
 
 
+@pytest.mark.parametrize(
+    "update",
+    ["s.w = s.w - x", "s.total += x.sum()", "s.all = {k: w - x for k, w in s.all.items()}"],
+)
+def test_a_traced_value_cannot_update_what_is_outside(update):
+    names = script(f"s = types.SimpleNamespace(w=X, total=0, all=dict(a=X)); def f(x): {update}")
+    before = dict(vars(names["s"]))
+    with pytest.raises(nc.Error, match=r"stores it in '\w+', outside itself. Return the new value"):
+        nc.jit(names["f"])(X)
+    assert all(getattr(names["s"], name) is value for name, value in before.items())
+
+
 def test_a_branch_may_draw_and_may_not_write():
     w, generator = X + 0, random.Random(0)
     noisy = nc.jit(lambda x: nc.cond(True, lambda: x + generator.random(), lambda: x))

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from narrowcast.api.staging import called, leaves_like, trace_closure
+from narrowcast.api.staging import called, leaves_like, trace_closure, with_weakness
 from narrowcast.api.wrapper import Function
 from narrowcast.autodiff.changes import Changes, gradient_type, or_zeros
 from narrowcast.autodiff.forward import push_forward
@@ -35,11 +35,12 @@ class Differentiable:
                 )
             return result
 
-        self._graph, self._captured, self._structure, _ = trace_closure(flat, self.inputs, call)
+        self._graph, self._captured, self._structure, weak = trace_closure(flat, self.inputs, call)
         results = unflatten(map(Tracer, self._graph.outputs), self._structure)
         self.values, self.value_structure = flatten(results[0] if has_aux else results)
         self._wanted = [kind(x.dtype) == "f" for x in self.values]
         self._wanted += [False] * (len(self._graph.outputs) - len(self.values))
+        self._weak = [flag and not wanted for flag, wanted in zip(weak, self._wanted, strict=True)]
 
     def at(self, inputs: list[Tracer]) -> Differentiable:
         """The same function at other inputs, with source ids of the program now being traced."""
@@ -54,7 +55,7 @@ class Differentiable:
         given = [*given, *[None] * len(self._captured)]
         arguments = [*self.inputs, *self._captured]
         outputs, new = push_forward(self._graph, arguments, given, self._wanted)
-        return unflatten(outputs, self._structure), _rounded(new, self.values, self.value_structure)
+        return self._results(outputs), _rounded(new, self.values, self.value_structure)
 
     def reverse(self) -> tuple[Any, Callable[[Changes], Any]]:
         """What the function returns, and the way from its values' cotangents to the gradient."""
@@ -66,7 +67,10 @@ class Differentiable:
             given = [*cotangents, *[None] * (len(outputs) - len(cotangents))]
             return _rounded(pullback(given), self.inputs, self._input_structure)
 
-        return unflatten(outputs, self._structure), gradient
+        return self._results(outputs), gradient
+
+    def _results(self, outputs: Sequence[Tracer]) -> Any:
+        return unflatten(with_weakness(outputs, self._weak), self._structure)
 
     def cotangents(self, tree: Any) -> Changes:
         return _matching(called("pullback"), "cotangent", tree, self.values, self.value_structure)

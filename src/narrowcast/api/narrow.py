@@ -6,14 +6,14 @@ from typing import Any
 from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.jit import Jitted
 from narrowcast.api.model import Model
-from narrowcast.api.staging import trace_closure
+from narrowcast.api.staging import Closure, trace_closure
 from narrowcast.api.wrapper import Function, Transformed
 from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.formats import Format, FormatLike, as_format
 from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat, find_block_format
 from narrowcast.passes import narrow as narrow_pass
 from narrowcast.passes.assign import Narrowing, assign, outline_of
-from narrowcast.trace import Tracer, splice
+from narrowcast.trace import Tracer
 from narrowcast.trace.tree import flatten, unflatten
 
 
@@ -99,6 +99,6 @@ def _call_narrowed(
         inner_args, inner_kwargs = unflatten(replaced, structure)
         return call_on_copies(function, *inner_args, **inner_kwargs)
 
-    graph, captured, outputs, _ = trace_closure(flat, tracers)
+    graph, captured, outputs, weak = trace_closure(flat, tracers)
     graph = narrow_pass.narrow(graph, assign(outline_of(graph), narrowing), narrowing)
-    return unflatten(splice(graph, [x.node for x in (*tracers, *captured)]), outputs)
+    return unflatten(Closure(graph, captured, outputs, weak)(tracers), outputs)

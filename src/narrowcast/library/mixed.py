@@ -1,8 +1,8 @@
 """Where a user's operation meets a float with an integer or with a Python number.
 
 An integer array enters exactly, and only the result is rounded, to the float's format. A Python
-number is rounded to that format first, as in NumPy 2. If it would overflow, a comparison or a
-division would hide that, so there it keeps its value.
+number is rounded to that format first, as in NumPy 2. If it would overflow, it keeps its value in
+a comparison, and an integer does in arithmetic too, so that `x.sum() / x.size` is not 0.
 """
 
 from __future__ import annotations
@@ -73,23 +73,22 @@ def _widened(form: Form, operands: Sequence[Tracer]) -> Any:
     return tuple(map(rounded, result)) if isinstance(result, tuple) else rounded(result)
 
 
-@entrance_of(arithmetic.add, arithmetic.subtract, arithmetic.multiply)
+@entrance_of(arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.divide)
 def _arithmetic(form: Form, operands: Sequence[Tracer]) -> Any:
-    fmt, ufunc = _too_narrow(operands), getattr(np, form.operation.name)
-    return rounded_once(operands, ufunc, fmt, fmt) if fmt else form.evaluate(operands)
-
-
-@entrance_of(arithmetic.divide)
-def _quotient(form: Form, operands: Sequence[Tracer]) -> Any:
-    """A count such as `x.size` must not become Inf, which would make the quotient 0."""
-    x, y = operands
-    fmt = x.dtype
-    if not (isinstance(fmt, Format) and fmt.max < 2**64 and y.weak and kind(y.dtype) in "iu"):
-        return _arithmetic(form, operands)
-    count = _rounded_if_it_fits(y, fmt)
-    if FLOAT16.holds(fmt):  # These formats divide in float32 anyway.
-        return convert(convert(x, FLOAT32) / convert(count, FLOAT32), fmt)
-    return rounded_once([x, count], np.divide, FLOAT64, fmt)
+    ufunc, fmt = getattr(np, form.operation.name), common_type(*operands)
+    if narrow := _too_narrow(operands):
+        return rounded_once(operands, ufunc, narrow, narrow)
+    has_integer = any(x.weak and kind(x.dtype) in "iu" for x in operands)
+    if not (has_integer and isinstance(fmt, Format) and fmt.max < 2**64):
+        return form.evaluate(operands)
+    # Only as a divisor is a large integer unlikely to make the result overflow.
+    values = [
+        _rounded_if_it_fits(x, fmt, warns=(ufunc, at) != (np.divide, 1)) if x.weak else x
+        for at, x in enumerate(operands)
+    ]
+    if FLOAT16.holds(fmt):  # These formats work in float32 anyway.
+        return convert(form.evaluate([convert(x, FLOAT32) for x in values]), fmt)
+    return rounded_once(values, ufunc, FLOAT64, fmt)
 
 
 @entrance_of(logic.less, logic.less_equal, logic.greater, logic.greater_equal)
@@ -117,7 +116,7 @@ def _too_narrow(operands: Sequence[Tracer]) -> Format | None:
     return fmt if isinstance(fmt, Format) and exact_format(fmt, *operands) != fmt else None
 
 
-def _rounded_if_it_fits(number: Tracer, fmt: Format) -> Tracer:
+def _rounded_if_it_fits(number: Tracer, fmt: Format, warns: bool = False) -> Tracer:
     """A Python float again: `number` rounded to `fmt`, unless it lies outside that format."""
 
     def rounded(x: Tracer) -> Tracer:  # A cast that names its rounding draws no overflow warning.
@@ -126,4 +125,5 @@ def _rounded_if_it_fits(number: Tracer, fmt: Format) -> Tracer:
     # Where overflow clamps, rounding hides it. Half the number, against half the limit, shows it.
     value = convert(number, FLOAT64)
     fits = abs(rounded(value * 0.5)) <= fmt.max / 2
-    return Tracer(logic.where(fits, rounded(number), value).node, weak=True)
+    nearest = convert(number, fmt) if warns else rounded(number)
+    return Tracer(logic.where(fits, convert(nearest, FLOAT64), value).node, weak=True)

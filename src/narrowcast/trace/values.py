@@ -1,7 +1,6 @@
 """How a user's values enter a program: as stored data, with a type."""
 
 import math
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from narrowcast.float_mode import in_default_mode
 from narrowcast.formats import Data, DType, Format, as_dtype, kind, storage
 from narrowcast.formats.dtypes import integer_limits
 from narrowcast.formats.rounding import round_numbers
+from narrowcast.trace.context import warn
 from narrowcast.trace.dlpack import is_foreign, read_on_host
 
 
@@ -101,7 +101,6 @@ def check_fits(number: int | float, dtype: DType, where: object) -> None:
     """Complain as NumPy does if a Python number is too large for the type that it is given."""
     if isinstance(dtype, Format):
         if overflows(number, dtype):
-            message = f"{where}: {number} overflows {dtype}, whose largest value is {dtype.max}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(f"{where}: {number} overflows {dtype}, whose largest value is {dtype.max}")
     elif kind(dtype) in "iu" and not integer_limits(dtype)[0] <= number <= integer_limits(dtype)[1]:
         raise IntegerRangeError(f"{where}: expected an integer that {dtype} holds; got {number}")

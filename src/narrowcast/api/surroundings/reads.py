@@ -21,7 +21,7 @@ from narrowcast import forking
 from narrowcast.api.array import Array, DeviceArray
 from narrowcast.api.programs import Traced, constants_in, trace_function
 from narrowcast.api.surroundings import objects
-from narrowcast.api.surroundings.walk import Place, Put, Walk
+from narrowcast.api.surroundings.walk import Place, Walk
 from narrowcast.api.surroundings.watched import Snapshot, Viewing, Watch, Watched, unwatched
 from narrowcast.errors import Error, TraceError
 from narrowcast.formats import Data
@@ -36,6 +36,8 @@ from narrowcast.ir import (
     with_subgraphs,
 )
 from narrowcast.trace import Stored, Tracer, active_trace, stored
+from narrowcast.trace.context import user_line
+from narrowcast.trace.tree import flatten
 
 PATIENCE = 5.0
 """Seconds to wait for another thread's trace, which may itself be waiting for this thread."""
@@ -89,7 +91,7 @@ class _Found:
         snapshots: dict[int, Snapshot],
     ) -> None:
         self.walk = walk
-        distinct = {(id(x.holder), x.key): tuple(x) for x in walk.places}
+        distinct = {(id(x.holder), x.key): x[:4] for x in walk.places}
         self._places: list[Any] = list(distinct.values())
         values = [(snapshot.matches, walk.arrays[at], True) for at, snapshot in snapshots.items()]
         self._facts = [*walk.facts, *values]
@@ -207,6 +209,7 @@ def _traced(
         for watch in watches.values():
             watch.trace = None
     _take_back([kept for watch in watches.values() for kept in watch.kept()])
+    _refuse_traced_updates(walk)
 
     used, viewings, inputs = constants_in(traced.graph), [], {}
     for at, watch in watches.items():
@@ -257,7 +260,7 @@ def _turn() -> Iterator[bool]:
 
 
 @contextmanager
-def _replaced(places: Sequence[tuple[Place, Put]], by: dict[int, Watched]) -> Iterator[None]:
+def _replaced(places: Sequence[Place], by: dict[int, Watched]) -> Iterator[None]:
     """A place that has been given another value meanwhile keeps that."""
 
     def replacement(value: Any) -> Any:
@@ -269,16 +272,32 @@ def _replaced(places: Sequence[tuple[Place, Put]], by: dict[int, Watched]) -> It
 
     replaced = []
     try:
-        for place, put in places:
-            if (new := replacement(place.value)) is not place.value and place.now() is place.value:
-                replaced.append((place, put, new))
-                put(new)
+        for place in places:
+            new = replacement(place.value)
+            if place.put and new is not place.value and place.now() is place.value:
+                replaced.append((place, place.put, new))
+                place.put(new)
         yield
     finally:
         for place, put, new in replaced:
             if place.now() is new:
                 put(place.value)
         by.clear()
+
+
+def _refuse_traced_updates(walk: Walk) -> None:
+    """After `state.w = state.w - g`, a tracer would take the place of the user's data."""
+    changed = (x for x in (*walk.places, *walk.tallies) if x.now() is not x.value)
+    updated = [x for x in changed if Tracer in map(type, flatten(x.now())[0])]
+    for place in updated:
+        if place.put:
+            place.put(place.value)
+    if updated:
+        name = "a variable" if isinstance(updated[0].holder, CellType) else repr(updated[0].key)
+        raise TraceError(
+            f"{user_line()}: expected a function that returns what it computes; got one that "
+            f"stores it in {name}, outside itself. Return the new value, and assign it after the call"
+        )
 
 
 def _take_back(kept: list[Watched]) -> None:

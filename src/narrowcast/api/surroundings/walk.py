@@ -42,10 +42,12 @@ from narrowcast.trace.tree import Record
 LIBRARY_DEPTH = 4
 """How far the objects of libraries are followed into one another. They soon lead to everything."""
 
-_ONLY_ADD = ("append", "appendleft", "extend", "add", "update")
+_ONLY_ADD = [(getattr, name) for name in ("append", "appendleft", "extend", "add", "update")]
 _READ_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _READ_ANY_GLOBAL = {"globals", "eval", "exec"}
-_NOT_CALLED_BY_USE = {"__init__", "__new__", "__post_init__", "__repr__", "__eq__", "__hash__"}
+_CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
+_SELDOM_CALLED = {"__repr__", "__str__", "__eq__", "__hash__", "__annotate_func__"}
+"""Special methods that would make every attribute count. `mentions` finds the uses of `__eq__`."""
 _HOLDERS = (MethodType, property, cached_property, classmethod, staticmethod, SimpleNamespace)
 """Types of libraries that only hold things for the user's code."""
 _IGNORED_PACKAGES = ("logging", "threading", "_thread", "unittest", "_io", "narrowcast")
@@ -64,6 +66,8 @@ class Place(NamedTuple):
     holder: Any
     key: Any
     value: Any
+    put: Put | None = None
+    """How to put something else there, if that can be done."""
 
     def now(self) -> Any:
         """What it holds now, or the place itself if it is gone."""
@@ -92,8 +96,10 @@ class Walk:
         """Equal for two walks that a function can tell apart only by the values in `arrays`."""
         self.arrays: list[Any] = []
         """The writable ones."""
-        self.array_places: list[tuple[Place, Put]] = []
-        """Those of arrays and of tuples with arrays, and how to put something else there."""
+        self.array_places: list[Place] = []
+        """Those of arrays, and of tuples with arrays, where something else can be put."""
+        self.tallies: list[Place] = []
+        """Those that code only counts in, as in `calls += 1`, so that a result cannot show it."""
         self.fixed: set[int] = set()
         """The `id` of each array that is also where nothing else can be put."""
         self.generators: list[Any] = []
@@ -117,19 +123,19 @@ class Walk:
         """Code may read any part of `value`, which lies `depth` objects deep in a library."""
         self._pending.append((value, is_replaceable and not depth, depth))
 
-    def _at(self, place: Place, put: Put | None, mention: Mention = _WHOLE, depth: int = 0) -> None:
-        """Code reads `place`. One that it only counts or logs in does not matter."""
+    def _at(self, place: Place, mention: Mention = _WHOLE, depth: int = 0) -> None:
+        """Code reads `place`, and then what `mention` goes on to."""
         value, steps = place.value, mention.steps
-        if steps and isinstance(value, CONTAINERS) and steps[0][0] is getattr:
-            if steps[0][1] in _ONLY_ADD:
-                return
-        elif mention.is_target and not steps and objects.is_tally(value):
+        if steps and steps[0] in _ONLY_ADD and isinstance(value, CONTAINERS):
+            return
+        if mention.is_target and not steps and objects.is_tally(value):
+            self.tallies.append(place)
             return
         self.places.append(place)
-        if put and not depth and objects.holds_array(value):
-            self.array_places.append((place, put))
+        if place.put and not depth and objects.holds_array(value):
+            self.array_places.append(place)
         if not self._step(value, mention):
-            self._reach(value, depth, bool(put))
+            self._reach(value, depth, bool(place.put))
 
     def _step(self, value: Any, mention: Mention) -> bool:
         """Follow a mention from `value`. Returns whether that is all that it reads there."""
@@ -142,14 +148,14 @@ class Walk:
             return self._attribute(value, following)
         if type(value) in (dict, list) and not isinstance(key, slice):
             with suppress(LookupError, TypeError):
-                place = Place(get, value, key, value[key])
-                self._at(place, partial(value.__setitem__, key), following)
+                put = partial(value.__setitem__, key)
+                self._at(Place(get, value, key, value[key], put), following)
                 return True
         return False
 
     def _entry(self, table: Any, mention: Mention, put: Put | None = None) -> None:
         """A name in a namespace, where it may be missing."""
-        self._at(Place(type(table).get, table, mention.name, table.get(mention.name)), put, mention)
+        self._at(Place(type(table).get, table, mention.name, table.get(mention.name), put), mention)
 
     def _attribute(self, owner: Any, mention: Mention) -> bool:
         """Returns whether it is plain data. A method or a property may read the rest of `owner`."""
@@ -177,7 +183,7 @@ class Walk:
                 self._contents(owner, 1)
             return False
         with suppress(AttributeError):  # A slot may be empty.
-            self._at(Place(getattr, owner, name, getattr(owner, name)), put, mention)
+            self._at(Place(getattr, owner, name, getattr(owner, name), put), mention)
         return True
 
     def _read_attributes(self) -> None:
@@ -263,8 +269,8 @@ class Walk:
         base: Any = list if isinstance(container, list) else dict
         self._fact(len if base is list else tuple, container)
         for key, item in list(enumerate(container) if base is list else dict.items(container)):
-            place = Place(base.__getitem__, container, key, item)
-            self._at(place, partial(base.__setitem__, container, key), depth=depth)
+            put = partial(base.__setitem__, container, key)
+            self._at(Place(base.__getitem__, container, key, item, put), depth=depth)
             if not isinstance(key, ATOMS):
                 self._reach(key, depth)
 
@@ -276,11 +282,11 @@ class Walk:
         is_librarys = isinstance(value, ModuleType) and not self._is_users(value)
         listed = [*own, *(name for each in users for name in vars(each))]
         self._owners.append(_Owner(value, names, [] if is_librarys else listed))
+        unused = _SELDOM_CALLED if isinstance(value, type) else _SELDOM_CALLED | _CONSTRUCTORS
         for each in classes:  # Python calls special methods without a mention.
             special = (x for x, member in vars(each).items() if isinstance(member, FunctionType))
-            for name in (x for x in special if x.startswith("__")):
-                is_called = isinstance(value, type) or name not in _NOT_CALLED_BY_USE
-                if (each in users and is_called) or name in ("__getattr__", "__getitem__"):
+            for name in (x for x in special if x.startswith("__") and x not in unused):
+                if each in users or name in ("__getattr__", "__getitem__"):
                     self._attribute(value, Mention(name))
 
     def _function(self, function: FunctionType) -> None:
@@ -303,8 +309,8 @@ class Walk:
                 self._add_owner(function)
 
     def _settable(self, owner: Any, name: str, mention: Mention = _WHOLE, depth: int = 0) -> None:
-        place = Place(getattr, owner, name, getattr(owner, name))
-        self._at(place, partial(setattr, owner, name), mention, depth)
+        put = partial(setattr, owner, name)
+        self._at(Place(getattr, owner, name, getattr(owner, name), put), mention, depth)
 
     def _globals(self, function: FunctionType) -> None:
         found, namespace = mentions_in(function.__code__), function.__globals__
@@ -329,17 +335,17 @@ class Walk:
         elif isinstance(value, partial):
             puts = {"func": None, "args": partial(_put_args, value), "keywords": None}
             for name, put in puts.items():
-                self._at(Place(getattr, value, name, getattr(value, name)), put, depth=depth)
+                self._at(Place(getattr, value, name, getattr(value, name), put), depth=depth)
         elif isinstance(value, (*_HOLDERS, Record)):
             self._contents(value, depth)
         elif isinstance(value, BuiltinFunctionType):
             self.description.append(value.__qualname__)
-            if value.__name__ not in _ONLY_ADD:
+            if (getattr, value.__name__) not in _ONLY_ADD:
                 self._reach(value.__self__, depth + 1)
         elif isinstance(value, bytearray | array.array | memoryview):
             self._fact(bytes, value)
         elif isinstance(value, ContextVar):
-            self._at(Place(ContextVar.get, value, None, value.get(None)), None)
+            self._at(Place(ContextVar.get, value, None, value.get(None)))
         elif isinstance(value, weakref.ref):
             self._reach(value(), depth)
         else:
