@@ -22,7 +22,7 @@ from frontend.ways import WAYS, compiled, counted
 from onnx_models import model_of, node
 
 import narrowcast as nc
-from narrowcast.api.surroundings import reads
+from narrowcast.api.surroundings import replacing
 
 X = np.float32([[1, 2], [3, 5]])
 MODULES = {
@@ -206,6 +206,7 @@ def test_code_that_is_replaced(tmp_path, monkeypatch):
         ("v = 0.0; f = lambda x: np.copysign(x, v)", "v = -0.0"),
         ("v = np.float32(2); f = lambda x: x * v", "v = np.float32(3)"),
         ("E = enum.Enum('E', 'a b'); v = E.a; f = lambda x: x * v.value", "v = E.b"),
+        ("v = 1; class E(int): m = lambda _: v; e = [E()]; f = lambda x: x * max(e).m()", "v = 2"),
         ("s = set(); f = lambda x: x + len(s)", "s.add(1)"),
         ("b = bytearray(1); f = lambda x: x + b[0]", "b[0] = 1"),
         ("v = contextvars.ContextVar('v'); v.set(1); f = lambda x: x * v.get()", "v.set(2)"),
@@ -274,9 +275,10 @@ def test_a_function_that_changes_what_it_reads_is_traced_at_each_call(source):
 def test_a_traced_value_cannot_update_what_is_outside(update):
     names = script(f"s = types.SimpleNamespace(w=X, total=0, all=dict(a=X)); def f(x): {update}")
     before = dict(vars(names["s"]))
-    with pytest.raises(nc.Error, match=r"stores it in '\w+', outside itself. Return the new value"):
-        nc.jit(names["f"])(X)
-    assert all(getattr(names["s"], name) is value for name, value in before.items())
+    for run in (nc.jit(names["f"]), nc.grad(lambda x: names["f"](x) or x.sum())):
+        with pytest.raises(nc.Error, match=r"stores it in '\w+', outside itself. Return the"):
+            run(X)
+        assert all(getattr(names["s"], name) is value for name, value in before.items())
 
 
 def test_a_branch_may_draw_and_may_not_write():
@@ -389,7 +391,7 @@ def test_threads_trace_and_read_at_once():
 
 
 def test_a_trace_may_wait_for_another_threads(monkeypatch):
-    monkeypatch.setattr(reads, "PATIENCE", 0.01)
+    monkeypatch.setattr(replacing, "PATIENCE", 0.01)
     w = X + 1
 
     def function(x):

@@ -17,7 +17,7 @@ from narrowcast.api.staging import (
     trace_closure,
     with_weakness,
 )
-from narrowcast.api.surroundings import traced_once
+from narrowcast.api.surroundings.effects import traced_once
 from narrowcast.errors import OperandTypeError, ShapeError
 from narrowcast.formats import BOOL, INT64, DType, kind
 from narrowcast.library import control

@@ -12,7 +12,9 @@ from narrowcast.api.array import Array, as_arrays, device_of, stored_on
 from narrowcast.api.leaf_names import argument_names, leaf_names
 from narrowcast.api.programs import Compiled, Programs, Traced, strides_of, trace_function
 from narrowcast.api.shortcuts import Shortcuts
-from narrowcast.api.surroundings import watching
+from narrowcast.api.surroundings.effects import refuse_traced_updates
+from narrowcast.api.surroundings.walk import Walk
+from narrowcast.api.surroundings.watching import watching
 from narrowcast.api.wrapper import Method
 from narrowcast.driver.pipeline import check_device
 from narrowcast.errors import ArgumentError, OperandTypeError
@@ -190,7 +192,9 @@ def jit(
 @in_default_mode
 def call_once(function: Callable[..., Any], args: tuple[Any, ...], device: str) -> Any:
     """`jit(function)(*args)`, for a program that is not kept and so cannot go stale."""
+    walk = Walk(function)
     traced, arguments = Jitted(function, (), device)._traced(args, {}, device)
+    refuse_traced_updates(walk)
     return _results(Programs().add(None, traced, arguments, device), arguments, device)
 
 

@@ -27,7 +27,7 @@ from narrowcast.trace.tree import Structure, flatten
 from narrowcast.trace.values import check_fits
 
 if TYPE_CHECKING:
-    from narrowcast.api.surroundings import Reads
+    from narrowcast.api.surroundings.reads import Reads
 
 PROGRAMS_KEPT = 128
 """For each function or model. The least recently used goes first."""

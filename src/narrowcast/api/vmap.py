@@ -8,7 +8,7 @@ import numpy as np
 
 from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.staging import called, nesting, staged, trace_closure
-from narrowcast.api.surroundings import traced_once
+from narrowcast.api.surroundings.effects import traced_once
 from narrowcast.api.wrapper import Function, Transformed
 from narrowcast.autodiff.batch_rules import Value
 from narrowcast.autodiff.batching import Batch

@@ -13,7 +13,7 @@ import operator
 import random
 import sys
 import weakref
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -212,6 +212,8 @@ class Walk:
         if isinstance(value, ATOMS):
             is_float = isinstance(value, float | complex | np.generic)  # -0.0 equals 0.0.
             self.description.append(np.asarray(value).tobytes() if is_float else value)
+            if self._is_users(kind):  # It has methods, as the member of an enum may.
+                self._reach(kind)
         elif objects.is_array(value):
             self._array(value, is_replaceable)
         elif isinstance(value, tuple):
@@ -262,7 +264,7 @@ class Walk:
         elif isinstance(value, Wrapper):
             for name in sorted(vars(value).keys() & {"function", "_settings", "_rules"}):
                 self._attribute(value, Mention(name))
-        elif type(value) not in (list, dict):
+        elif type(value) not in (list, dict, OrderedDict, defaultdict):
             self._library_object(value, depth)
 
     def _items(self, container: Any, depth: int) -> None:

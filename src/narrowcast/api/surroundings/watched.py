@@ -11,6 +11,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,6 +166,10 @@ class Watched:
         return _call_on_arrays(function, args, kwargs)
 
     __hash__ = None  # type: ignore[assignment]
+
+
+def view_of(array: Any, viewing: Viewing) -> Any:
+    return reduce(lambda value, function: function(value), viewing, array)
 
 
 def looked_at(value: Any) -> Any:
