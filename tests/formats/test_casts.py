@@ -29,6 +29,9 @@ from support import assert_same_bits
 import narrowcast as nc
 from narrowcast.formats import as_format
 
+# Every mode is tried between every two formats, even where it has nothing to round.
+pytestmark = pytest.mark.filterwarnings("ignore:.* has no effect")
+
 
 def check_casts(sources, fmt, back_ends=DEVICES, settings=SETTINGS):
     def casts(*arrays):

@@ -141,7 +141,7 @@ def test_a_rounding_with_no_effect_warns_at_every_call(run):
 
 def test_the_remedies_for_it_work_and_draw_no_warning(recwarn):
     w = np.ones(4000, np.float32)
-    kept = nc.narrow(update, "bf16", keep=["subtract", "cast"])
-    for result in (update(nc.asarray(w), nc.asarray(w, "bf16"), 0), kept(w, w, 0)):
+    outside = nc.jit(lambda w, i: update(w, nc.narrow(np.square, "bf16")(w), i))
+    for result in (update(nc.asarray(w), nc.asarray(w, "bf16"), 0), outside(w, 0)):
         assert abs(result.astype("f32").mean().item() - 0.999) < 1e-4
     assert not recwarn

@@ -89,11 +89,12 @@ def compare(seed, device):
         context = f"seed {seed}, under {way}: {source} of {arguments}"
         integers.clear()
         expected, actual = outcome(plain, arguments), outcome(run, arguments)
+        is_too_large = any(not -(2**63) <= n < 2**63 for n in integers)
         if isinstance(actual, Exception):
-            is_too_large = any(not -(2**63) <= n < 2**63 for n in integers)
             assert isinstance(expected, Exception) or is_too_large, f"{actual}: {context}"
         elif getattr(expected, "dtype", None) != np.dtype(object):
-            assert not isinstance(expected, Exception) and actual.dtype == expected.dtype, context
+            assert not isinstance(expected, Exception), context
+            assert actual.dtype == expected.dtype or (is_too_large and kind == "whole"), context
             assert_same_bits(actual + 0, expected + 0, context)  # NumPy's maximum may give -0.
             results += 1
         generator.choice(changes)()

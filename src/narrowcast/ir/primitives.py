@@ -104,9 +104,10 @@ def is_widening(
 
 def index_error(check: Node, index: int) -> Error:
     """The error that a `check_index` node raises, on every device."""
-    if failure := check.attributes.get("failure"):
-        error: Error = failure[0](f"{check.source}: {failure[1]}" if check.source else failure[1])
-        return error
+    if "failure" in check.attributes:
+        failure: tuple[type[Error], str] = check["failure"]
+        error_type, message = failure
+        return error_type(f"{check.source}: {message}" if check.source else message)
     where = f" in {check.source}" if check.source else ""
     size = check["size"]
     expected = f"an index from {-size} to {size - 1}" if size else "no index into an empty axis"

@@ -65,8 +65,7 @@ def idle_roundings(graph: Graph) -> Iterator[str]:
                 yield (
                     f"{node.source}: rounding={rounding!r} has no effect. Expected values that "
                     f"{result.dtype} lacks; got {given}, which is rounded already. Compute them "
-                    "wide, as in w.astype('f32') - step. Under narrow, list those operations and "
-                    "the cast in keep"
+                    "wide, as in w.astype('f32') - step, and outside narrow"
                 )
 
 
