@@ -151,3 +151,16 @@ def test_the_report_leads_with_the_cause_and_a_command_that_works(command, line)
     assert (status, lead[0][:4], lead[1][:3], lead[-1][:6]) == (1, "FAIL", "1. ", "next: ")
     status, output = command(lead[-1][6:])
     assert (status, "PASS" in output) == (0, True)
+
+
+def test_a_float16_model_keeps_its_own_function_by_name():
+    body = [node("Neg", "a", "b"), node("Abs", "b", "c")]
+    function = onnx.helper.make_function(
+        "own", "Size", ["a"], ["c"], body, [onnx.helper.make_opsetid("", 18)]
+    )
+    nodes = [
+        onnx.helper.make_node("Size", ["x"], ["h"], "call", domain="own"),
+        node("Sqrt", "h", "y"),
+    ]
+    model = nc.onnx.load(model_of(nodes, {"x": (np.float16, [2, 8])}, functions=[function]))
+    assert list(nc.convert(model, LARGE, "f16", keep="Size").kept) == ["call/b", "call/c"]

@@ -59,9 +59,8 @@ def test_no_place_for_the_weights(monkeypatch, tmp_path):
         write(model, narrowing_for(model, "f16"))
 
 
-def save_tables(folder, count, rows):
+def save_tables(folder, count, rows, proto):
     """Row `r` of table `t` is `(r + t) % 251` throughout."""
-    proto = lookups(count)
     with (folder / "weights").open("wb") as file:
         for at in range(count):
             table = proto.graph.initializer.add(name=f"table{at}", dims=[rows, COLUMNS])
@@ -83,7 +82,7 @@ def save_tables(folder, count, rows):
 def test_over_2_gib(count, rows, keep):
     with tempfile.TemporaryDirectory() as name:  # pytest would keep these gigabytes.
         folder = Path(name)
-        size = save_tables(folder, count, rows)
+        size = save_tables(folder, count, rows, lookups(count))
         command = [sys.executable, "-c", WRITE, folder / "wide.onnx", folder / "out.onnx", *keep]
         peak = 1024 * int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         written = sum(path.stat().st_size for path in folder.glob("out.onnx*"))
@@ -99,3 +98,32 @@ def test_over_2_gib(count, rows, keep):
         np.testing.assert_array_equal(
             nc.onnx.load(folder / "out.onnx")({"ids": ids})["y"], expected
         )
+
+
+CONVERT = """
+import re, sys
+import numpy as np
+import narrowcast as nc
+
+model = nc.onnx.load(sys.argv[1])
+x = np.ones(model.inputs["x"].shape, np.float32) / 2**17
+nc.convert(model, {"x": x}, "f16").model.save(sys.argv[2])
+print(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "rows"), [(1, 2**19 + 9), (36, 2**14)], ids=["one", "many"])
+def test_converting_products_of_over_2_gib(count, rows):
+    nodes = [node("MatMul", f"x table{at}", f"rows{at}") for at in range(count)]
+    nodes.append(node("Sum", " ".join(each.output[0] for each in nodes), "y"))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        size = save_tables(folder, count, rows, model_of(nodes, {"x": (np.float32, [1, rows])}))
+        command = [sys.executable, "-c", CONVERT, folder / "wide.onnx", folder / "out.onnx"]
+        peak = 1024 * int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        print(f"\n{size / 1e6:.0f} MB, converted in {peak / 1e6:.0f} MB of memory")
+        assert sum(x.stat().st_size for x in folder.glob("out.onnx*")) == pytest.approx(
+            size / 2, 1e-4
+        )
+        assert 2**31 < size > peak / 2

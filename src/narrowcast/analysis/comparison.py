@@ -5,7 +5,7 @@ Invariant: a `Measurement` depends on its sample alone, and not on those that ca
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,16 +16,15 @@ from narrowcast.analysis.judge import Judge, Standard
 from narrowcast.analysis.measure import task_of
 from narrowcast.analysis.measure.agreement import Closeness
 from narrowcast.analysis.measure.metric import Case, Score, is_float, severity
-from narrowcast.analysis.run.contents import Contents, contents_of
+from narrowcast.analysis.run.contents import Contents
+from narrowcast.analysis.run.runner import Run, Runner
 from narrowcast.analysis.run.steps import DERAILED, Stepper, derailment
-from narrowcast.analysis.run.subject import Subject, named
-from narrowcast.analysis.run.versions import NARROW, PROGRAMS_KEPT, RANGE
+from narrowcast.analysis.run.subject import Subject
+from narrowcast.analysis.run.versions import RANGE
 from narrowcast.analysis.timing import best_seconds
-from narrowcast.api.programs import Programs
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, Format
-from narrowcast.passes.assign import WIDENING, Narrowing
-from narrowcast.trace.tree import unflatten
+from narrowcast.passes.assign import Narrowing
 
 Numbered = tuple[int, Any]
 """A sample, and its position from 1."""
@@ -57,69 +56,51 @@ class Comparison:
     """What is measured of each operation, beside the outputs."""
 
     @cached_property
-    def _programs(self) -> Programs:
-        return Programs(capacity=PROGRAMS_KEPT)
+    def _runner(self) -> Runner:
+        return Runner(self.subject, self.narrowing)
 
     @cached_property
-    def _narrow(self) -> Subject:
-        return self.subject.narrowed(self.narrowing) if self.narrowing else self.subject
+    def _reference(self) -> Runner | None:
+        return Runner(self.reference, None) if self.reference else None
 
-    @cached_property
-    def _widened(self) -> Subject:
-        return self.subject.narrowed(WIDENING)
+    def run(self, sample: Any) -> Run:
+        return Run(self._runner, sample)
 
-    def stepper(self, sample: Any) -> Stepper:
-        return Stepper(self.subject.bound(sample), self.narrowing, self._programs)
-
-    def own_standard(self, sample: Any, stepper: Stepper, contents: Contents) -> Standard:
-        """A narrow program is widened step by step, so that no output or split rounds a value."""
-        wide = stepper.outputs({}) if contents.formats else self.subject(sample)
-        return self.judge.standard(
-            wide, stepper, sample, self.subject.feeds(sample), [*named(wide)]
-        )
-
-    def standard(self, sample: Any, stepper: Stepper, contents: Contents) -> Standard:
-        if self.reference is None:
-            return self.own_standard(sample, stepper, contents)
-        theirs = Stepper(self.reference.bound(sample), None, self._programs)
-        is_narrow = contents_of(theirs).formats
-        wide = theirs.outputs({}) if is_narrow else self.reference(sample)
-        own = named(unflatten(range(2**63 - 1), stepper.bound.structure))
-        return self.judge.standard(wide, theirs, sample, self.subject.feeds(sample), list(own))
+    def standard(self, run: Run, *, own: bool = False) -> Standard:
+        """The reference's outputs, unless there is none or the program's `own` are asked for."""
+        wide = run if own or not self._reference else Run(self._reference, run.sample)
+        return self.judge.standard(run, wide)
 
     def __call__(self, numbered: Numbered) -> Measurement:
         number, sample = numbered
-        stepper = self.stepper(sample)
-        contents = contents_of(stepper)
-        if not (self.narrowing or self.reference or contents.formats):
-            raise ArgumentError(_nothing_to_judge(contents))
-        measurement = self._outputs(number, sample, stepper, contents)
+        run = self.run(sample)
+        if not (self.narrowing or self.reference or run.contents.formats):
+            raise ArgumentError(_nothing_to_judge(run.contents))
+        measurement = self._outputs(number, run)
         if number == 1:
-            wide = self.reference or (self._widened if contents.formats else self.subject)
-            runs = [wide] if measurement.score.failure else [wide, self._narrow]
-            measurement.seconds.extend(best_seconds(partial(run, sample)) for run in runs)
+            wide, narrow = run.timed
+            calls = [Run(self._reference, sample).timed[0] if self._reference else wide, narrow]
+            measurement.seconds.extend(
+                map(best_seconds, calls[: 1 if measurement.score.failure else 2])
+            )
         if self.surveys is None:
             return measurement
-        return measurement._replace(observations=survey(stepper, self.surveys == "errors"))
+        return measurement._replace(observations=survey(run.stepper, self.surveys == "errors"))
 
-    def _outputs(
-        self, number: int, sample: Any, stepper: Stepper, contents: Contents
-    ) -> Measurement:
-        standard = self.standard(sample, stepper, contents)
+    def _outputs(self, number: int, run: Run) -> Measurement:
+        standard, contents = self.standard(run), run.contents
         _require_finite(standard.blank, number)
         try:
-            if stepper.has_loops:  # Only this way of running it stops a loop that does not end.
-                stepper.arrays(stepper.everywhere(NARROW))
-            case = standard.case(self._narrow(sample))
+            case = standard.case(run.narrow())
         except DERAILED as error:
-            failed, note = standard.failed(derailment(error)), _stop(error, stepper)
+            failed, note = standard.failed(derailment(error)), _stop(error, run.stepper)
             return Measurement(failed, None, {}, contents, [note], [], Observations())
         score = standard.score(case)
         formats = [*([self.narrowing.fmt] if self.narrowing else []), *contents.formats]
         fmt = min(formats, key=lambda each: each.max, default=FLOAT32)
         if standard.metric.is_local and fmt.max < FLOAT32.max / 2 and severity(score.error) < 1:
-            own = self.own_standard(sample, stepper, contents) if self.reference else standard
-            score = _with_destruction(score, own, stepper, fmt)
+            own = self.standard(run, own=True) if self.reference else standard
+            score = _with_destruction(score, own, run.stepper, fmt)
         with np.errstate(all="ignore"):
             metric = task_of(case.wide) if standard.metric.tolerance is None else None
             task = (metric.name, metric.score(case)) if metric else None

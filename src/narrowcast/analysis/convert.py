@@ -1,6 +1,7 @@
 """`convert`: an ONNX model in f16 or bf16, with as little kept wide as the tolerance allows."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from narrowcast.analysis.examination import Examination, comparison_of, workbench
@@ -14,6 +15,7 @@ from narrowcast.api.narrow import narrowing_of
 from narrowcast.errors import OperandTypeError
 from narrowcast.float_mode import in_default_mode
 from narrowcast.formats import FormatLike
+from narrowcast.passes.assign import Narrowing, assign
 
 
 @in_default_mode
@@ -55,7 +57,8 @@ def convert(
         given = "a narrowed one" if isinstance(model, Model) else type(model).__name__
         raise OperandTypeError(f"expected a model from narrowcast.onnx.load; got {given}")
     progress, tolerance = progress or silent, checked_tolerance(tolerance)
-    wide = writer.widened(model)
+    if (wide := writer.widened(model)) is not model:
+        narrowing = replace(narrowing, keep=_without_callers(model, narrowing))
     comparison = comparison_of(wide, narrowing, metric, outputs, reference)
     with workbench(comparison, inputs, scheduler, progress) as (samples, map_):
         examination = Examination(comparison, samples, tolerance, map_, progress)
@@ -65,3 +68,14 @@ def convert(
         if diagnosed:
             diagnosed(diagnosis)
         return Converter(wide, examination, diagnosis, engine).conversion()
+
+
+def _without_callers(model: Model, narrowing: Narrowing) -> tuple[str, ...]:
+    """Patterns to keep that still match once a model's functions are no longer known as such."""
+    outline, patterns = model.source.outline, list[str]()
+    for pattern in narrowing.keep:
+        matched = map(
+            outline.sources.__getitem__, assign(outline, replace(narrowing, keep=(pattern,))).kept
+        )
+        patterns += dict.fromkeys(each.name if each.callers else pattern for each in matched)
+    return tuple(patterns)

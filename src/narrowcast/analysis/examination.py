@@ -18,7 +18,7 @@ from narrowcast.analysis.measure import MetricLike, metric_of
 from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.report import wording
 from narrowcast.analysis.report.records import Finding, Report
-from narrowcast.analysis.run.contents import contents_of
+from narrowcast.analysis.run.runner import Run, Runner
 from narrowcast.analysis.run.samples import SampleStore, stored_samples
 from narrowcast.analysis.run.steps import Stepper
 from narrowcast.analysis.run.subject import Subject
@@ -78,11 +78,11 @@ def tally_of(
 
 def risks_of(
     comparison: Comparison, stepper: Stepper, seen: Observations, fmt: Format
-) -> tuple[list[Risk], list[Finding]]:
+) -> list[tuple[Risk, Finding]]:
     outline = stepper.bound.outline
     found = risks(outline, seen, lambda: stepper.narrow_operations(comparison.subject))
     sources = outline.sources
-    return found, [wording.risk(each, sources, seen, fmt) for each in found]
+    return [(each, wording.risk(each, sources, seen, fmt)) for each in found]
 
 
 class Examination:
@@ -100,28 +100,31 @@ class Examination:
         self._tally = tally_of(comparison, samples, map_, progress, "measuring")
         self.seen = self._tally.observations
         self._report = self._tally.report(tolerance)
-        errors = self._tally.errors
+        self.tolerance, errors = self._report.tolerance, self._tally.errors
         self.hardest = sorted(range(len(errors)), key=lambda at: -errors[at])[:HARDEST]
         """The samples with the largest errors, by number from 0."""
-        self._stepper = comparison.stepper(samples[self.hardest[0]])
-        self.outline = self._stepper.bound.outline
-        self.risks, self._risks = risks_of(
-            comparison, self._stepper, self.seen, self._report.fmt or FLOAT32
+        stepper, self._fmt = (
+            comparison.run(samples[self.hardest[0]]).stepper,
+            self._report.fmt or FLOAT32,
         )
-        self.causes: list[Cause] = []
+        self._outline = stepper.bound.outline
+        self.risks = risks_of(comparison, stepper, self.seen, self._fmt)
+        self.causes: list[tuple[Cause, Finding]] = []
+        """Once it has been `explained`."""
         self._latest: tuple[object, Experiments] | None = None
 
     def risks_left(self, kept: Set[int]) -> list[Finding]:
         """With these wide too. Only an index is then still decided by what was rounded."""
-        left = index_risks(self.outline, self.seen, self.seen.narrow - kept)
-        sources, fmt = self.outline.sources, self._report.fmt or FLOAT32
-        return [wording.risk(each, sources, self.seen, fmt) for each in left]
+        left, sources = (
+            index_risks(self._outline, self.seen, self.seen.narrow - kept),
+            self._outline.sources,
+        )
+        return [wording.risk(each, sources, self.seen, self._fmt) for each in left]
 
     def note_weights(self, original: Model) -> None:
         """The program was widened from `original`, whose weights may have been rounded already."""
-        as_it_came = Comparison(Subject(original), None, self.comparison.judge)
-        weights = contents_of(as_it_came.stepper(self.samples[0])).rounded_weights
-        self._report = replace(self._report, unjudged_weights=weights)
+        contents = Run(Runner(Subject(original), None), self.samples[0]).contents
+        self._report = replace(self._report, unjudged_weights=contents.rounded_weights)
 
     def experiments(self, numbers: Sequence[int], *, own: bool = False) -> Experiments:
         """On these samples: against the reference, or if `own`, against the program's wide self."""
@@ -131,11 +134,8 @@ class Examination:
         key = (tuple(numbers), own and comparison.reference is not None)
         if self._latest is None or self._latest[0] != key:
             self._latest = None  # It holds whole outputs.
-            standard = comparison.own_standard if own else comparison.standard
-            steppers = ((x, comparison.stepper(x)) for x in map(self.samples.__getitem__, numbers))
-            witnesses = [
-                Witness(x, standard(sample, x, self._tally.contents)) for sample, x in steppers
-            ]
+            runs = (comparison.run(self.samples[at]) for at in numbers)
+            witnesses = [Witness(run.stepper, comparison.standard(run, own=own)) for run in runs]
             others = [x for at, x in enumerate(scores) if at not in numbers]
             self._latest = key, Experiments(witnesses, others, self.seen, self.progress)
         return self._latest[1]
@@ -143,43 +143,45 @@ class Examination:
     def explained(self, care: float = 1) -> Report:
         """`care` is how much of the usual time goes into telling causes apart."""
         report, seen, narrowing = self._report, self.seen, self.comparison.narrowing
-        findings, notes = self._diagnosis(care) if not report.passed else ([], [])
-        findings += [wording.finding(cause, seen, narrowing) for cause in self.causes]
-        blamed = kept_by([cause for cause in self.causes if isinstance(cause.fault, Hazard)])
+        causes, differences, outcome = ([], [], []) if report.passed else self._diagnosis(care)
+        self.causes = [(cause, wording.finding(cause, seen, narrowing)) for cause in causes]
+        blamed = kept_by([cause for cause in causes if isinstance(cause.fault, Hazard)])
         hazards = [each for each in seen.hazards.found.values() if each.source.id not in blamed]
-        notes[:0] = [*report.notes, *wording.harmless(hazards, narrowing)]
-        if seen.skipped_trips:
-            notes[:0] = [
-                f"after {EVERY_TRIP_UNTIL} trips of a loop, operations were measured on only some"
-            ]
-        masked = masks(self.outline, seen.operations)
-        operations = [replace(each, holds_mask=each.id in masked) for each in report.operations]
+        trips = f"after {EVERY_TRIP_UNTIL} trips of a loop, operations were measured on only some"
+        notes = [
+            *report.notes,
+            *wording.harmless(hazards, narrowing),
+            *[trips] * seen.skipped_trips,
+        ]
+        masked = masks(self._outline, seen.operations)
         return replace(
-            report, findings=findings, risks=self._risks, notes=notes, operations=operations
+            report,
+            findings=[*differences, *(finding for _, finding in self.causes)],
+            risks=[finding for _, finding in self.risks],
+            notes=[*notes, *outcome],
+            operations=[replace(x, holds_mask=x.id in masked) for x in report.operations],
         )
 
-    def _diagnosis(self, care: float) -> tuple[list[Finding], list[str]]:
-        """Finds the causes. Gives what is wrong beside them, and a note on their remedy."""
-        tolerance, errors = self._report.tolerance, self._tally.errors
+    def _diagnosis(self, care: float) -> tuple[list[Cause], list[Finding], list[str]]:
+        """The causes, what differs from the reference beside them, and how their remedy does."""
+        tolerance, errors = self.tolerance, self._tally.errors
         failing = [at for at in self.hardest if errors[at] > tolerance]
         apart = Outcome(0.0)
         if self.comparison.reference:
             apart = self.experiments(failing[:1]).alone(set())
-        target = (
-            tolerance - severity(apart.error)
-            if severity(apart.error) < tolerance * 0.9
-            else tolerance
-        )
-        casts = self.outline.casts
-        remaining = []
+        left = tolerance - severity(apart.error)
+        target = left if left > tolerance / 10 else tolerance
+        causes, remaining = list[Cause](), []
         for at in failing:
             experiments = self.experiments([at], own=True)
-            self.causes += Inquiry(self.seen, experiments, target, casts, care).causes(
-                kept_by(self.causes)
-            )
-            remaining.append(experiments.sparing(kept_by(self.causes)))
+            inquiry = Inquiry(self.seen, experiments, target, self._outline.casts, care)
+            causes += inquiry.causes(kept_by(causes))
+            remaining.append(experiments.sparing(kept_by(causes)))
         worst = max(remaining, key=lambda outcome: severity(outcome.error))
-        notes = [wording.outcome(kept_by(self.causes), worst, len(failing))] if self.causes else []
-        if severity(apart.error) > tolerance / 2:
-            return [wording.difference(apart, self._tally.contents.is_quantized)], notes
-        return [], notes
+        is_apart, is_quantized = left < tolerance / 2, self._tally.contents.is_quantized
+        differences = [wording.difference(apart, is_quantized)] if is_apart else []
+        return (
+            causes,
+            differences,
+            [wording.outcome(kept_by(causes), worst, len(failing))] if causes else [],
+        )

@@ -1,5 +1,6 @@
 """What a sample's narrow outputs are held to: which outputs, of which program, by which metric."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,13 +11,16 @@ import numpy as np
 from narrowcast.analysis.measure.default import destruction, with_losses
 from narrowcast.analysis.measure.metric import Case, Metric, Outputs, Score
 from narrowcast.analysis.measure.parts import labelled
+from narrowcast.analysis.measure.statistics import as_numbers
+from narrowcast.analysis.run.runner import Run
 from narrowcast.analysis.run.steps import Mix, Stepper
 from narrowcast.analysis.run.subject import named
 from narrowcast.analysis.run.versions import held
 from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.formats import Data, Format
 from narrowcast.ir import Graph
-from narrowcast.trace import Stored, stored
+from narrowcast.trace import stored
+from narrowcast.trace.tree import unflatten
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,10 @@ class Judge:
                 raise ArgumentError(f"outputs={pattern!r} matches nothing; expected one of {shown}")
         return [name for name in names if any(_matches(name, x) for x in self.patterns)]
 
-    def standard(
-        self, wide: Any, stepper: Stepper, sample: Any, feeds: Mapping[str, Any], own: list[str]
-    ) -> "Standard":
-        """`stepper` is of the program that gave `wide`. `own` names the narrow one's outputs."""
-        outputs = named(wide)
+    def standard(self, narrow: Run, wide: Run) -> "Standard":
+        result, stepper = wide.wide(), wide.stepper
+        outputs = named(result)
+        own = list(named(unflatten(itertools.count(), narrow.stepper.bound.structure)))
         counterparts = {name: name for name in own if name in outputs}
         if not counterparts:
             if len(own) != len(outputs):
@@ -55,9 +58,9 @@ class Judge:
             Case(
                 narrow={},
                 wide={name: _values(outputs[other]) for name, other in judged.items()},
-                feeds=feeds,
+                feeds=narrow.subject.feeds(narrow.sample),
                 parts=_parts(stepper, places) if self.metric.is_local else {},
-                raw=(None, wide, sample),
+                raw=(None, result, narrow.sample),
             ),
         )
 
@@ -109,12 +112,7 @@ def _is_cache(name: str) -> bool:
 
 
 def _values(output: Any) -> Data:
-    return _floats(held(stored(output)))
-
-
-def _floats(array: Stored) -> Data:
-    is_float = isinstance(array.dtype, Format)
-    return array.data.view(f"f{array.data.itemsize}") if is_float else array.data
+    return as_numbers(held(stored(output)))
 
 
 def _parts(stepper: Stepper, places: Mapping[str, int]) -> Outputs:
@@ -125,4 +123,4 @@ def _parts(stepper: Stepper, places: Mapping[str, int]) -> Outputs:
         return {}
     program = Graph(graph.inputs, tuple(found.values()))
     arrays = Mix(stepper.versions, {}).run(program, [argument() for argument in arguments])
-    return dict(zip(found, map(_floats, arrays), strict=True))
+    return dict(zip(found, map(as_numbers, arrays), strict=True))

@@ -74,8 +74,8 @@ def sweep(
         reports = {}
         for key, narrowing in narrowings.items():
             tally, comparison = tallies[narrowing], replace(common, narrowing=narrowing)
-            report, stepper = tally.report(tolerance), comparison.stepper(samples[0])
-            _, risks = risks_of(comparison, stepper, tally.observations, narrowing.fmt)
+            report, stepper = tally.report(tolerance), comparison.run(samples[0]).stepper
+            risks = [x for _, x in risks_of(comparison, stepper, tally.observations, narrowing.fmt)]
             narrow, wide = weight_bytes(stepper, narrowing)
             fields = vars(replace(report, risks=risks, operations=[]))
             reports[key] = SweepReport(**fields, weight_bytes=narrow, wide_weight_bytes=wide)

@@ -64,9 +64,7 @@ class Inquiry:
             self._experiments.budget(self._care),
             lambda: self._experiments.roundings,
         )
-        products = {
-            x: seen.operations[x].work for x in seen.narrow - seen.thin if seen.operations[x].work
-        }
+        products = seen.products
         others = dict.fromkeys(seen.narrow - products.keys(), 1)
         enough = search.fewest(
             roots | followers, frozenset().union(*seen.positions), others, products

@@ -40,6 +40,12 @@ class Observations:
     def narrow(self) -> set[int]:
         return {each.id for each in self.operations.values() if each.fmt}
 
+    @property
+    def products(self) -> dict[int, float]:
+        """The work of each narrow product that is worth keeping narrow."""
+        found = (self.operations[x] for x in self.narrow - self.thin)
+        return {each.id: each.work for each in found if each.work}
+
     def record(self, new: Operation) -> None:
         old = self.operations.get(new.id) or replace(new, work=0)
         self.operations[new.id] = replace(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from narrowcast.api.programs import Programs, trace_function
-from narrowcast.formats import FLOAT64, DType, Format
+from narrowcast.formats import FLOAT64, Data, DType, Format
 from narrowcast.formats.rounding import decode
 from narrowcast.trace import Stored, stored
 
@@ -112,12 +112,12 @@ def converted(array: Stored, dtype: DType) -> Stored:
 
 
 def _numbers(function: Callable[..., list[Any]], *arrays: Stored) -> list[float]:
-    return [float(_number(x)) for x in _run(function, function, list(arrays))]
+    return [float(as_numbers(x).item()) for x in _run(function, function, list(arrays))]
 
 
-def _number(x: Stored) -> Any:
-    """Summaries are float32, float64 or integers, which NumPy reads as they are."""
-    return (x.data.view(f"f{x.data.itemsize}") if isinstance(x.dtype, Format) else x.data).item()
+def as_numbers(x: Stored) -> Data:
+    """A view of float32, float64 or integers, which NumPy reads as they are."""
+    return x.data.view(f"f{x.data.itemsize}") if isinstance(x.dtype, Format) else x.data
 
 
 def _run(key: object, function: Callable[..., list[Any]], arrays: list[Stored]) -> list[Stored]:

@@ -41,7 +41,7 @@ class Converter:
         self._model, self._narrowing = model, examination.comparison.narrowing
         self._examination, self._diagnosis, self._engine = examination, diagnosis, engine
         self._tolerance, self._progress = diagnosis.tolerance, examination.progress
-        self._planner = Planner(model, self._narrowing, examination, diagnosis, engine)
+        self._planner = Planner(model, self._narrowing, examination, engine)
 
     def conversion(self) -> Conversion:
         aim = target = MARGIN * self._tolerance

@@ -12,6 +12,8 @@ from narrowcast.float_mode import in_default_mode
 
 CAUSES_SHOWN = 3
 
+KeptKind = Kind | Literal["headroom", "unsupported", "fused", "asked"]
+
 
 @dataclass(frozen=True)
 class Kept:
@@ -19,7 +21,7 @@ class Kept:
 
     node: str
     op: str
-    kind: Kind | Literal["headroom", "unsupported", "fused", "asked"]
+    kind: KeptKind
     reason: str
     value: float | None = None
     """The figure in `reason`: a magnitude, or a share of the squared error."""

@@ -21,6 +21,8 @@ class Contents(NamedTuple):
     has_narrow_weights: bool = False
     is_quantized: bool = False
     """Whether it has weights of 8 bits or fewer."""
+    weight_bytes: int = 0
+    """In float32."""
 
     @property
     def rounded_weights(self) -> str | None:
@@ -28,14 +30,15 @@ class Contents(NamedTuple):
         return "quantised" if self.is_quantized else "16-bit" if self.has_narrow_weights else None
 
     def joined(self, other: "Contents") -> "Contents":
-        return Contents(self.formats | other.formats, *map(max, self[1:], other[1:]))
+        return Contents._make([self.formats | other.formats, *map(max, self[1:], other[1:])])
 
 
 def contents_of(stepper: Stepper) -> Contents:
     graphs = [graph for graph, _ in stepper.graphs]
-    bits = [_bits(weight) for graph in graphs for weight in _weights(graph)]
+    weights = {weight for graph in graphs for weight in _weights(graph)}
     formats = frozenset(fmt for graph in graphs for fmt in narrow_formats(graph))
-    return Contents(formats, any(x < 32 for x in bits), any(x <= 8 for x in bits))
+    fewest, count = min(map(_bits, weights), default=32), sum(weight.size for weight in weights)
+    return Contents(formats, fewest < 32, fewest <= 8, 4 * count)
 
 
 def _weights(graph: Graph) -> Iterator[Node]:

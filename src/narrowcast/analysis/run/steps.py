@@ -14,6 +14,7 @@ from narrowcast.errors import AllocationError, IndexRangeError, LimitError, Mode
 from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.passes.assign import Narrowing
 from narrowcast.passes.trips import TRIP_LIMIT
+from narrowcast.runtime.memory import release_pages
 from narrowcast.trace import Stored
 from narrowcast.trace.tree import unflatten
 
@@ -22,6 +23,9 @@ Later = Callable[[], Stored]
 
 DERAILED = (AllocationError, IndexRangeError, LimitError, ModelError, ShapeError)
 """What a narrow run may raise and the wide one not, once rounding reaches an index or a size."""
+
+_RELEASED = 2**25
+"""After a larger weight is read, a model's mapped pages are given back."""
 
 FAR_PAST = 16
 """A narrow loop is stopped after at least this many times the wide run's trips."""
@@ -169,4 +173,6 @@ def step_through(
         for operand in node.inputs:
             if last_reader[operand] is node:
                 values.pop(operand, None)
+            if operand.op == "const" and operand.size > _RELEASED:
+                release_pages(operand["value"].data)
     return list(map(read, graph.outputs))

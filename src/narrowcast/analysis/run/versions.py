@@ -34,6 +34,7 @@ from narrowcast.passes.assign import Assignment, Narrowing, assign
 from narrowcast.passes.narrow import constant_values, narrow, only_moves
 from narrowcast.passes.trips import limited
 from narrowcast.passes.widen import is_narrow, is_quantizer, wide_throughout, wide_type
+from narrowcast.runtime.memory import release_pages
 from narrowcast.trace import Stored, Tracer, tracing
 from narrowcast.trace.operation import inside_body
 
@@ -53,6 +54,8 @@ RANGE: Harms = frozenset(["large constant", "small constant", "overflow", "under
 
 CONTROL = ("cond", "loop")
 PROGRAMS_KEPT = 1024
+HUGE = 2**26
+"""A weight of more elements is never copied but to round it for real."""
 _CONSTANT = Source(-1, "constant", "")
 
 
@@ -189,7 +192,9 @@ class Versions:
             ("large constant", "small constant") if is_constant else ("overflow", "underflow")
         )
         is_whole = "operands" in harms or (is_constant and "constants" in harms)
-        if not (fmt and (is_whole or large in harms or small in harms)):
+        if not (fmt and (is_whole or large in harms or small in harms)) or (
+            is_constant and value.size > HUGE
+        ):
             return value
         saturates = bool(self.narrowing and self.narrowing.saturate)
         clamps = self._is_narrowed(reader) and (is_constant or saturates)
@@ -207,7 +212,10 @@ class Versions:
 
 def held(array: Stored) -> Stored:
     """An input or a constant, in the type that every version has for it."""
-    return converted(array, wide_type(array.dtype))
+    wide = converted(array, wide_type(array.dtype))
+    if wide is not array:
+        release_pages(array.data)
+    return wide
 
 
 def computes(node: Node) -> bool:

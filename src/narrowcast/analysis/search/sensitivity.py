@@ -21,9 +21,10 @@ from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.analysis.judge import Standard
 from narrowcast.analysis.measure.default import direction
 from narrowcast.analysis.measure.metric import is_float
+from narrowcast.analysis.measure.statistics import as_numbers
 from narrowcast.analysis.run.steps import Stepper, step_through
 from narrowcast.analysis.run.subject import named
-from narrowcast.analysis.run.versions import CONTROL, Versions, computes, held, identity
+from narrowcast.analysis.run.versions import CONTROL, HUGE, Versions, computes, held, identity
 from narrowcast.api.programs import Traced
 from narrowcast.autodiff.reverse import pull_back
 from narrowcast.errors import FileError, UnsupportedError
@@ -55,7 +56,7 @@ def roundings(
         tape = _Tape(stepper.versions, file)
         values = named(unflatten(stepper.bound.run(tape), stepper.bound.structure))
         case = standard.blank._replace(
-            wide={x: _floats(values[x].array) for x in standard.blank.wide}
+            wide={x: as_numbers(values[x].array) for x in standard.blank.wide}
         )
         for _ in range(probes):
             back = _Backward(tape, seen, generator)
@@ -185,7 +186,7 @@ class _Backward:
         active = tuple(
             isinstance(slot.like.dtype, Format)
             and not (is_call and (at in node["composite"].indices or node["composite"].weak[at]))
-            and not (slot.is_constant and not fmt)
+            and not (slot.is_constant and (not fmt or slot.like.data.size > HUGE))
             for at, slot in enumerate(slots)
         )
         decides = node.source is not None and (
@@ -215,7 +216,7 @@ class _Backward:
 
     def _restart(self, operand: Stored) -> Data:
         """Where no derivative leads on, a value is weighted as if it were an output."""
-        values = _floats(operand)
+        values = as_numbers(operand)
         length = np.sqrt(np.square(values[abs(values) < 1e18], dtype=np.float64).sum())
         signs: Data = self._generator.integers(2, size=values.shape, dtype=np.int8) * 2 - 1
         return np.asarray(signs * values.dtype.type(1 / length if length else 0))
@@ -226,7 +227,7 @@ class _Backward:
             self._gradients[slot] = gradient if earlier is None else earlier + gradient
 
     def _read(self, slot: _Slot, value: Stored, gradient: Data, reader: frozenset[int]) -> None:
-        gradient = np.asarray(gradient, _floats(value).dtype)
+        gradient = np.asarray(gradient, as_numbers(value).dtype)
         self._send(slot, gradient)
         known = self._seen.operations
         formats = (known[x].fmt for x in sorted(reader | slot.writers) if x in known)
@@ -269,15 +270,12 @@ class _Backward:
                     Graph(inputs, tuple(x.node for x in function(*map(Tracer, inputs)))), None
                 )
 
-        return list(map(_floats, self._versions.programs.get(key, arrays, "cpu", traced)(arrays)))
+        return list(
+            map(as_numbers, self._versions.programs.get(key, arrays, "cpu", traced)(arrays))
+        )
 
 
 def _cost(x: Any, gradient: Any, fmt: Format) -> Any:
     """A value out of range is a mask, or is dealt with as an overflow."""
     change = gradient * (cast(x, fmt, saturate=True).astype(x.dtype) - x)
     return np.where((abs(x) <= fmt.max) & (abs(change) < 1e15), change * change, 0).sum()
-
-
-def _floats(array: Stored) -> Data:
-    is_format = isinstance(array.dtype, Format)
-    return array.data.view(f"f{array.data.itemsize}") if is_format else array.data

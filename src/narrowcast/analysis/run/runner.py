@@ -1,0 +1,60 @@
+"""A program's outputs for a sample, wide and narrow, each got in the way that suits the program."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from narrowcast.analysis.run.contents import contents_of
+from narrowcast.analysis.run.steps import Stepper
+from narrowcast.analysis.run.subject import Subject
+from narrowcast.analysis.run.versions import NARROW, PROGRAMS_KEPT
+from narrowcast.api.programs import Programs
+from narrowcast.passes.assign import WIDENING, Narrowing
+
+LARGE = 2**30
+"""Bytes of weights. A compiled program holds a packed copy of them, so a larger one is stepped."""
+
+
+class Runner:
+    """It keeps what it has compiled."""
+
+    def __init__(self, subject: Subject, narrowing: Narrowing | None) -> None:
+        self.subject, self.narrowing = subject, narrowing
+        self.programs = Programs(capacity=PROGRAMS_KEPT)
+
+    @cached_property
+    def narrowed(self) -> Subject:
+        return self.subject.narrowed(self.narrowing) if self.narrowing else self.subject
+
+    @cached_property
+    def widened(self) -> Subject:
+        return self.subject.narrowed(WIDENING)
+
+
+class Run:
+    """A program with one sample."""
+
+    def __init__(self, runner: Runner, sample: Any) -> None:
+        self._runner, self.sample, self.subject = runner, sample, runner.subject
+        self.stepper = Stepper(runner.subject.bound(sample), runner.narrowing, runner.programs)
+        self.contents = contents_of(self.stepper)
+        self._is_large = self.contents.weight_bytes > LARGE
+
+    def wide(self) -> Any:
+        """A narrow program is widened step by step, so that no output or split rounds a value."""
+        if self.contents.formats or self._is_large:
+            return self.stepper.outputs({})
+        return self.subject(self.sample)
+
+    def narrow(self) -> Any:
+        if self.stepper.has_loops or self._is_large:  # Only so is a loop stopped that does not end.
+            outputs = self.stepper.outputs(self.stepper.everywhere(NARROW))
+        return outputs if self._is_large else self._runner.narrowed(self.sample)
+
+    @property
+    def timed(self) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """Wide and narrow, as fast as they go."""
+        if self._is_large:
+            return self.wide, self.narrow
+        wide = self._runner.widened if self.contents.formats else self.subject
+        return partial(wide, self.sample), partial(self._runner.narrowed, self.sample)
