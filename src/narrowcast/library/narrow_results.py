@@ -7,13 +7,13 @@ that is none. So the sign of that rounding's error is kept, and breaks the tie.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from narrowcast.formats import FLOAT32, FLOAT64, Format
 from narrowcast.library.arithmetic import fma, sqrt
 from narrowcast.library.core import (
+    bits_of,
     broadcast,
     convert,
     exact_format,
@@ -45,9 +45,7 @@ def rounded_once(
         result, error = _with_error(ufunc, *(exactly(x, work) for x in values))
     if not _has_room(work, fmt):
         return convert(result, fmt)
-    may_be_tie = (
-        convert(result, replace(work, mantissa_bits=work.mantissa_bits - _SPARE_BITS)) == result
-    )
+    may_be_tie = bits_of(result) & (2**_SPARE_BITS - 1) == 0
     step, outward = 2.0**-work.mantissa_bits, where(result < 0, -error, error)
     nudged = where(
         outward > 0, result * (1 + step), where(outward < 0, result * (1 - step), result)
