@@ -5,7 +5,7 @@ value of every model. Sums are in float64, of values scaled so that their square
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from narrowcast.formats.rounding import decode
 from narrowcast.trace import Stored, stored
 
 _programs = Programs()
+_PIECE = 2**19
 
 
 class Extent(NamedTuple):
@@ -37,7 +38,9 @@ def extent(array: Stored) -> Extent:
         return Extent(finite, finite, finite, math.isinf(magnitude), int(finite != magnitude))
     if not isinstance(array.dtype, Format):
         return Extent()
-    peak, smallest, total, count, top, unmeasured = _numbers(_extent, array)
+    peak, smallest, total, count, top, unmeasured = _numbers(
+        _extent, (max, min, sum, sum, max, sum), array
+    )
     smallest, typical = (smallest, total / count) if count else (0.0, 0.0)
     return Extent(peak, smallest, typical, math.isinf(top), int(unmeasured))
 
@@ -66,7 +69,9 @@ def relative_error(actual: Stored, expected: Stored, peak: float) -> float | Non
         return 0.0
     if not isinstance(expected.dtype, Format):
         return float(np.mean(actual.data != expected.data))
-    difference, reference, spoiled = _numbers(_squares, actual, expected, _scale(peak))
+    difference, reference, spoiled = _numbers(
+        _squares, (sum, sum, max), actual, expected, _scale(peak)
+    )
     if spoiled:
         return None
     error = math.sqrt(difference / reference) if reference else float(difference > 0)
@@ -82,7 +87,9 @@ def _squares(actual: Any, expected: Any, scale: Any) -> list[Any]:
 
 def closeness(actual: Stored, expected: Stored, peak: float) -> tuple[float, float | None]:
     """The largest difference and the cosine, for arrays whose `relative_error` is a number."""
-    largest, product, *squares = _numbers(_closeness, actual, expected, _scale(peak))
+    largest, product, *squares = _numbers(
+        _closeness, (max, sum, sum, sum), actual, expected, _scale(peak)
+    )
     lengths = math.prod(map(math.sqrt, squares))
     cosine = max(-1.0, min(product / lengths, 1.0)) if 0 < lengths < math.inf else None
     return min(largest, FLOAT64.max), cosine
@@ -111,8 +118,19 @@ def converted(array: Stored, dtype: DType) -> Stored:
     return Stored(flat.data.reshape(array.data.shape), dtype)
 
 
-def _numbers(function: Callable[..., list[Any]], *arrays: Stored) -> list[float]:
-    return [float(as_numbers(x).item()) for x in _run(function, function, list(arrays))]
+def _numbers(
+    function: Callable[..., list[Any]], totals: Sequence[Callable[..., float]], *arrays: Stored
+) -> list[float]:
+    """A piece at a time, so that the values in between stay in cache. `totals` join the pieces'."""
+    flat = [x._replace(data=x.data.reshape(-1)) for x in arrays]
+    pieces = (
+        [x._replace(data=x.data[at : at + _PIECE]) if x.data.size > 1 else x for x in flat]
+        for at in range(0, flat[0].data.size, _PIECE)
+    )
+    found = [[as_numbers(x).item() for x in _run(function, function, piece)] for piece in pieces]
+    return [
+        float(total(each)) for total, each in zip(totals, zip(*found, strict=True), strict=True)
+    ]
 
 
 def as_numbers(x: Stored) -> Data:

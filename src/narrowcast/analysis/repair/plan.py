@@ -23,9 +23,9 @@ from narrowcast.passes.assign import Narrowing, assign
 WEIGHT_PRICE = 100
 """Leaving a hundredth of the weights wide is as bad as keeping one more node."""
 
-FITTED = 0.7
-"""A search fits its samples, whose error then flatters. So it aims this much lower, for as long as
-that takes no products and no weights. For MiniLM, the worst of 55 other sentences has 1.6 times
+FITTED = 0.625
+"""A search fits its samples, whose error then flatters. So it aims this much lower, as far as nodes
+without products or weights can take it. For MiniLM, the worst of 55 other sentences has up to twice
 the error of the eight that were searched on."""
 
 
@@ -99,9 +99,10 @@ class Planner:
         suspects = units.leaders(self._suspects) & cheap.keys()
         if not search.passes(required) and not search.passes(required | suspects):
             floor = search.error(required | cheap.keys())
+            if FITTED * target < floor <= target:
+                return units.members(required | cheap.keys())
             if floor <= target:
-                search = replace(search, target=min(max(FITTED * target, 1.1 * floor), target))
-                prices = cheap
+                search, prices = replace(search, target=FITTED * target), cheap
         kept = search.fewest(required, suspects, prices, self._products)
         return None if kept is None else units.members(kept)
 
