@@ -70,7 +70,7 @@ def test_an_angle_that_is_too_coarse():
     assert (report.findings[0].value, report.findings[0].limit) == (1999, 1)
 
 
-@pytest.mark.parametrize("divisor", [100_000, 1e5, np.float32([1e5, 1])])
+@pytest.mark.parametrize("divisor", [1e5, np.float32([1e5, 1])])
 def test_a_clamped_constant_that_matters(divisor):
     assert causes(nc.verify(lambda x: x / divisor, np.float32([6e4, 1]), "f16")) == [
         ("divide", "constant")

@@ -154,6 +154,20 @@ def test_operands_reach_a_recurrent_layer_and_not_a_resize():
     assert change([resize], X, {"scales": np.float32([2, 2])}) == 0
 
 
+def test_a_large_integer_is_not_clamped():
+    halves = np.full(70_000, 0.5, np.float32)
+    assert run(lambda v: v.sum() / v.size, "f16", halves).item() == pytest.approx(0.5, 1e-3)
+    assert run(lambda v: v[0] * v.size, "f16", halves).item() == 35_008
+
+
+def test_a_kept_cast_keeps_its_mode_of_rounding():
+    def update(w):
+        return nc.cast(w - 0.001, "bf16", rounding="stochastic", seed=1)
+
+    ones = np.ones(1000, np.float32)
+    assert_same_bits(run(update, "bf16", ones, keep=["subtract", "cast"]), nc.jit(update)(ones))
+
+
 def test_accumulate_reaches_a_scatter_that_adds(device):
     def count(ones):
         total = np.zeros_like(ones[:1])

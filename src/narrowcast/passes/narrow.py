@@ -24,6 +24,7 @@ from narrowcast.ir import (
 )
 from narrowcast.passes.assign import Assignment, Narrowing
 from narrowcast.passes.options import with_options
+from narrowcast.passes.traits import rounds_number
 from narrowcast.passes.widen import is_narrow, is_quantizer, widen, widened_call
 from narrowcast.trace.values import overflows
 
@@ -57,13 +58,12 @@ def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
         outputs = original.body.outputs
         if original.role == "cast" and outputs[0].dtype in (FLOAT32, FLOAT64):
             return (rounded(inputs[0], call.inputs[0] in constants),)
-        gives_floats = any(isinstance(output.dtype, Format) for output in outputs)
         operands = []
         for at, (old, new) in enumerate(zip(call.inputs, inputs, strict=True)):
             if at in original.indices:
                 new = _cast(new, old.dtype, call.source)
             elif original.weak[at]:  # The operation rounds it, or uses its exact value.
-                new = _clamped_number(new, fmt) if gives_floats else new
+                new = _clamped_number(new, fmt) if rounds_number(original, at) else new
             elif isinstance(new.dtype, Format):
                 new = rounded(new, old in constants)
             operands.append(new)

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from narrowcast.formats import kind
 from narrowcast.ir import Composite, Graph, Node, subgraphs
 
 
@@ -41,3 +42,11 @@ def primitives_in(composite: Composite) -> frozenset[str]:
 def is_elementwise(composite: Composite) -> bool:
     """Whether no element of its results is computed from several of one operand."""
     return primitives_in(composite).isdisjoint(("reduce", "dot", "cumulative", "sort", "loop"))
+
+
+def rounds_number(composite: Composite, at: int) -> bool:
+    """Whether it would round a Python number to its format. Arithmetic takes a large integer whole."""
+    body = composite.body
+    is_arithmetic = composite.name in ("add", "subtract", "multiply", "divide")
+    is_whole = is_arithmetic and kind(body.inputs[at].dtype) in "iu"
+    return not is_whole and any(kind(x.dtype) == "f" for x in body.outputs)

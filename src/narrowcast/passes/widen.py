@@ -31,11 +31,13 @@ def is_narrow(node: Node) -> bool:
 
 
 def is_quantizer(node: Node) -> bool:
-    """A written cast to under 16 bits is what the program computes, not how precisely."""
+    """A cast to under 16 bits, or with a mode of rounding, is what a program computes."""
     if node.op != "call" or node["composite"].role != "cast":
         return False
     return any(
-        isinstance(x.dtype, Format) and x.dtype.bits < 16 for x in node["composite"].body.outputs
+        isinstance(x.dtype, Format)
+        and (x.dtype.bits < 16 or x.attributes.get("rounding", "nearest_even") != "nearest_even")
+        for x in node["composite"].body.outputs
     )
 
 

@@ -32,6 +32,7 @@ from narrowcast.ir import (
 from narrowcast.library.casts import cast
 from narrowcast.passes.assign import Assignment, Narrowing, assign
 from narrowcast.passes.narrow import constant_values, narrow, only_moves
+from narrowcast.passes.traits import rounds_number
 from narrowcast.passes.trips import limited
 from narrowcast.passes.widen import is_narrow, is_quantizer, wide_throughout, wide_type
 from narrowcast.runtime.memory import release_pages
@@ -232,12 +233,11 @@ def rounded_operands(node: Node) -> list[int]:
     if node.op != "call":
         return [0]
     composite: Composite = node["composite"]
-    gives_floats = any(isinstance(x.dtype, Format) for x in composite.body.outputs)
     return [
         at
         for at, x in enumerate(node.inputs)
         if at not in composite.indices
-        and (gives_floats if composite.weak[at] else isinstance(x.dtype, Format))
+        and (rounds_number(composite, at) if composite.weak[at] else isinstance(x.dtype, Format))
     ]
 
 
