@@ -213,6 +213,18 @@ def test_block_operands_lie_along_the_summed_axis(device):
         nc.narrow(chain, "bf16", operands="f16")
 
 
+def test_block_operands_can_round_their_scales_up():
+    x, identity = np.array([[7.5, 1]], np.float32), np.eye(2, dtype=np.float32)
+    # Under a scale of 1, 7.5 is clamped to 6. Under 2, it rounds to 8.
+    for name, expected in [("mxfp4", 6), ("mxfp4:down", 6), ("mxfp4:up", 8)]:
+        assert run(np.matmul, "f32", x, identity, operands=name).tolist() == [[expected, 1]]
+        assert nc.quantize(x, name).dequantize().tolist() == [[expected, 1]]
+    reports = nc.sweep(np.matmul, (x, identity), ["mxfp4", "mxfp4:up"], metric="l2")
+    assert reports["mxfp4"].error == pytest.approx(3 * reports["mxfp4:up"].error)
+    with pytest.raises(ValueError, match="mxfp4:up or mxfp4:down"):
+        nc.narrow(chain, "bf16", operands="mxfp4:ceil")
+
+
 def test_widening_removes_every_rounding_but_the_last(device):
     def total(x):
         return nc.scan(lambda carry, row: (carry + row.astype("e5m2"), None), x[0] * 0, x)[0]

@@ -50,7 +50,7 @@ def quantize(
     block_format: str | BlockFormat,
     *,
     axis: int = -1,
-    scale_rounding: str = "down",
+    scale_rounding: str | None = None,
     rounding: str = "nearest_even",
     seed: Any = None,
 ) -> BlockArray:
@@ -58,11 +58,13 @@ def quantize(
 
     The formats are `"mxfp8_e4m3"`, `"mxfp8_e5m2"`, `"mxfp6_e2m3"`, `"mxfp6_e3m2"`, `"mxfp4"`,
     `"mxint8"` and `"nvfp4"`. `scale_rounding="down"` is each format's standard rule, under which a
-    block's largest elements may be clamped; `"up"` rounds scales up, so that none is. `rounding`
-    and `seed` are for the elements, as in `cast`. A block of zeros gets the smallest scale, and
-    one with NaN or Inf gets a NaN scale.
+    block's largest elements may be clamped; `"up"` rounds scales up, so that none is. The default
+    is `"down"`, unless the name says otherwise, as `"mxfp4:up"` does. `rounding` and `seed` are for
+    the elements, as in `cast`. A block of zeros gets the smallest scale, and one with NaN or Inf
+    gets a NaN scale.
     """
     fmt, x = as_block_format(block_format), asarray(x)
     axis = normalize_axis(axis, x.ndim)
+    scale_rounding = fmt.scale_rounding if scale_rounding is None else scale_rounding
     elements, scales, *outer = blocks.quantize(x, fmt, axis, scale_rounding, rounding, seed)
     return BlockArray(elements, scales, outer[0] if outer else None, fmt, axis)

@@ -30,12 +30,13 @@ def narrow(
 
     Each NumPy call or ONNX node has its float operands cast to `fmt`, and its results rounded
     once. Moving data never rounds. Constants are folded wide, then rounded, and clamped if they
-    would overflow. Floats that only feed shapes or indices stay wide.
+    would overflow. Floats that only feed sizes stay wide.
 
     `keep` lists what stays wide: operator types, or globs over node names or `file:line`.
     `operands` is an 8-bit or block format, to which the operands of matrix products and
-    convolutions are scaled and rounded. `accumulate` is the format in which sums and products add
-    up. With `saturate`, a result that overflows becomes the largest finite value.
+    convolutions are scaled and rounded; `"mxfp4:up"` rounds a block's scale up. `accumulate` is the
+    format in which sums and products add up. With `saturate`, a result that overflows becomes the
+    largest finite value.
     """
     return narrowed_by(f_or_model, narrowing_of(fmt, keep, accumulate, saturate, operands))
 

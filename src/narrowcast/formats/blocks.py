@@ -1,6 +1,6 @@
 """Block formats as plain data: small elements that share a scale with their neighbours."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class BlockFormat:
     """The format of a second scale, which the whole tensor shares."""
     unit: float = 1.0
     """What an element of 1 stands for. Integer elements are fixed-point numbers."""
+    scale_rounding: str = "down"
+    """How values enter it: "down" is the format's standard rule, and "up" clamps no element."""
 
     @property
     def max(self) -> float:
@@ -56,10 +58,16 @@ BLOCK_FORMATS = {
 
 
 def find_block_format(like: object) -> BlockFormat | None:
-    """The block format that `like` is or names, if there is one."""
-    if isinstance(like, str):
-        return BLOCK_FORMATS.get(like.strip().lower())
-    return like if isinstance(like, BlockFormat) else None
+    """The block format that `like` is or names, if there is one. `mxfp4:up` rounds scales up."""
+    if not isinstance(like, str):
+        return like if isinstance(like, BlockFormat) else None
+    name, colon, rounding = like.strip().lower().partition(":")
+    fmt = BLOCK_FORMATS.get(name)
+    if fmt is None or not colon or rounding == "down":
+        return fmt
+    if rounding != "up":
+        raise FormatError(f"expected {name}:up or {name}:down, to round its scales; got {like!r}")
+    return replace(fmt, name=f"{name}:up", scale_rounding=rounding)
 
 
 def as_block_format(like: object) -> BlockFormat:

@@ -147,4 +147,5 @@ def _joined(blocks: Tracer, length: int, axis: int) -> Tracer:
 def round_to_blocks(x: Tracer, fmt: BlockFormat, axis: int = -1) -> Tracer:
     """The values that `x` has after a trip through `fmt`, in float32 or float64."""
     dtype = x.dtype.wide if isinstance(x.dtype, Format) else FLOAT64
-    return dequantize(*quantize(x, fmt, axis), fmt=fmt, axis=axis, dtype=dtype)
+    parts = quantize(x, fmt, axis, fmt.scale_rounding)
+    return dequantize(*parts, fmt=fmt, axis=axis, dtype=dtype)

@@ -45,7 +45,7 @@ def is_elementwise(composite: Composite) -> bool:
 
 
 def rounds_number(composite: Composite, at: int) -> bool:
-    """Whether it would round a Python number to its format. Arithmetic takes a large integer whole."""
+    """Whether it would round a Python number to its format. Arithmetic takes an integer whole."""
     body = composite.body
     is_arithmetic = composite.name in ("add", "subtract", "multiply", "divide")
     is_whole = is_arithmetic and kind(body.inputs[at].dtype) in "iu"
