@@ -24,7 +24,10 @@ def test_t5_fails_in_float16_at_a_square(repository, exporter):
     report = nc.verify(model, feeds, "f16")
     assert (report.passed, report.risks) == (False, [])
     assert (report.findings[0].op, report.findings[0].kind) == ("Pow", "overflow")
-    assert all(each.kind == "overflow" and each.value < 1e20 for each in report.findings)
+    assert all(each.value < 1e20 for each in report.findings), "a mask is blamed"
+    # flan-t5's attention scores reach 21, where float16 is too coarse for one token in a batch.
+    others = [each for each in report.findings if each.kind != "overflow"]
+    assert all("flan" in repository and (x.kind, x.op) == ("precision", "Add") for x in others)
     assert nc.verify(model, feeds, "f16", keep=report.keep).passed
 
 
@@ -107,4 +110,6 @@ def test_a_reranker_ties_and_reorders_its_scores_in_bfloat16():
         report = nc.verify(model, given, "bf16", metric="ranking")
         print(report)
         assert (report.passed, report.figures["reordered"] > 0) == (False, True)
+        assert report.findings[0].node == "/model/classifier/Gemm"
+        assert not any("give error 0. " in each.message for each in report.findings)
     assert report.figures["tied"] > 0 < sum(scores.count(x) > 1 for x in scores)

@@ -21,6 +21,9 @@ from narrowcast.analysis.text import grouped_by
 _FEW = 8
 """In a run of neighbours no longer than this, each is tried as the one to name."""
 
+_TRIFLE = 0.1
+"""Operations that do less than this share of the tolerance are only another cause's company."""
+
 
 class Cause(NamedTuple):
     operation: Operation
@@ -130,13 +133,15 @@ class Inquiry:
         )
         runs.sort(key=lambda run: -sum(blame.get(x, 0) for x in run))
         has_time = self._experiments.budget(self._care)
+        # The estimates cannot see a tie, which the last rounding makes.
+        last = max(needed - self._casts, key=self._place.__getitem__, default=-1)
         for run in runs:
             is_tried = (
                 not (causes or diffuse)
-                or (has_time() and not diffuse)
-                or (has_time() and len(runs) <= _FEW)
+                or (has_time() and (not diffuse or len(runs) <= _FEW))
+                or last in run
             )
-            if is_tried and (cause := self._root(run, blame)):
+            if is_tried and (cause := self._root(run, blame, last)):
                 causes.append(cause)
             elif len(run) <= _FEW and (at := self._neighbour(run, earlier)) is not None:
                 earlier[at] = earlier[at]._replace(keep=earlier[at].keep | run)
@@ -145,17 +150,20 @@ class Inquiry:
         if diffuse:
             costliest = max(sorted(diffuse - self._casts or diffuse), key=lambda x: blame.get(x, 0))
             damage = self._experiments.alone(diffuse)
-            causes.append(
-                Cause(self._seen.operations[costliest], "many", damage, frozenset(diffuse))
-            )
+            if severity(damage.error) < _TRIFLE * self._tolerance and (named := causes or earlier):
+                named[0] = named[0]._replace(keep=named[0].keep | diffuse)
+            else:
+                operation = self._seen.operations[costliest]
+                causes.append(Cause(operation, "many", damage, frozenset(diffuse)))
         return causes
 
-    def _root(self, run: set[int], blame: dict[int, float]) -> Cause | None:
+    def _root(self, run: set[int], blame: dict[int, float], last: int) -> Cause | None:
         """The first operation whose damage alone is of the order of the whole run's."""
         likely = sorted(sorted(run - self._casts or run), key=lambda x: -blame.get(x, 0))
         if not self._harms(whole := self._experiments.alone(run)):
             return None
-        for id_ in sorted(likely[: _FEW if len(run) <= _FEW else 3], key=self._place.__getitem__):
+        tried = {*likely[: _FEW if len(run) <= _FEW else 3], *run & {last}}
+        for id_ in sorted(tried, key=self._place.__getitem__):
             damage = self._experiments.alone({id_})
             if self._harms(damage) and severity(damage.error) >= min(severity(whole.error), 1) / 4:
                 is_constant = id_ in self._seen.constants and severity(
