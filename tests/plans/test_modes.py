@@ -186,7 +186,7 @@ def test_a_precision_reaches_gradients_batches_narrow_and_verify():
     assert_same_bits(nc.narrow(product, "f16", keep=["matmul"])(a), expected)
     assert_same_bits(nc.grad(lambda a: product(a)[0, 3])(a), rounded(w, "bf16")[:, 3:4])
     with nc.math_mode("fast:bf16"):
-        report = nc.verify(lambda a: a @ w, (a,), "bf16")
+        report = nc.verify(lambda a: a @ w, (a,), "bf16", metric="l2")
     # The wide run has rounded its operands too, so only the result's rounding is left.
     error = np.linalg.norm(rounded(expected, "bf16") - expected) / np.linalg.norm(expected)
     assert report.error == pytest.approx(error, rel=1e-4)
