@@ -86,7 +86,8 @@ def test_an_offset_changes_nothing_in_logits(seed):
     narrow = wide + generator.normal(size=wide.shape) * 10 ** generator.uniform(-2, 0)
     errors = [judged(narrow + x, wide + x, "logits").error for x in (0, -68, 1000)]
     assert errors == pytest.approx([errors[0]] * 3, rel=0.02)
-    assert judged(wide + 5, wide, "logits").error < 1e-6
+    vocabulary = 3 * generator.normal(size=(2, 10_000))
+    assert judged(vocabulary + 5, vocabulary, "logits").error < 1e-6
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -202,12 +203,85 @@ def test_a_score_near_zero_is_judged_on_the_scale_of_all_the_samples():
     assert not nc.verify(coarse, samples, "bf16").passed
 
 
-def test_padding_is_not_judged_unless_it_is_spoiled():
-    def embed(x, attention_mask):
-        return coarse(x) * (1 - attention_mask[..., None]) + x
+def embed(x, attention_mask):
+    return coarse(x) * (attention_mask[..., None] == 0) + x
 
-    x, mask = normal(2, 5, 64), np.arange(10).reshape(2, 5) < 8
-    assert nc.verify(embed, (x, np.int64(mask)), "bf16").passed
-    assert not nc.verify(lambda x, keep: embed(x, keep), (x, np.int64(mask)), "bf16").passed
-    x[1, 4] = 4e4
-    assert nc.verify(embed, (x, np.int64(mask)), "f16").error is None
+
+REAL = np.arange(10).reshape(2, 5) < 8
+
+
+def test_padding_is_not_judged_unless_it_is_spoiled():
+    x, mask = normal(2, 5, 64), np.int64(REAL)
+    x[~REAL] = x[1, 4]
+    report = nc.verify(embed, (x, mask), "bf16")
+    assert report.passed
+    assert "attention_mask marks some rows of output 0 as padding" in report.notes
+    assert not nc.verify(lambda x, keep: embed(x, keep), (x, mask), "bf16").passed
+    x[~REAL] = 4e4
+    assert nc.verify(embed, (x, mask), "f16").error is None
+
+
+@pytest.mark.parametrize("mask", [F32(~REAL) * -1e4, ~REAL, np.int64(REAL)])
+def test_a_mask_is_not_believed_where_the_inputs_are_no_filler(mask):
+    assert not nc.verify(embed, (normal(2, 5, 64), mask), "bf16").passed
+
+
+def test_logits_that_move_together_may_feed_sigmoids():
+    wide = normal(32, 6)
+    assert not judged(wide + 1, wide, "logits").passed
+
+
+@pytest.mark.parametrize(
+    ("amplitude", "passes"), [(0.5, False), (1, False), (2, False), (16, True)]
+)
+def test_an_offset_does_not_hide_that_a_series_is_flattened(amplitude, passes):
+    series = F32(amplitude * np.sin(np.arange(96) / 8))
+    for x in (series[None], np.stack([series] * 3, axis=1)):
+        assert nc.verify(lambda x: x + 290, x, "bf16").passed == passes
+
+
+def test_pixels_may_move_by_a_level_and_labels_not():
+    def picture(x):
+        return np.round(nc.sigmoid(x) * 255).astype(np.uint8)
+
+    x = normal(3, 32, 32)
+    assert (np.asarray(nc.narrow(picture, "f16")(x)) != np.asarray(picture(x))).mean() > 0.02
+    assert nc.verify(picture, x, "f16").passed
+    assert not nc.verify(lambda x: picture(coarse(x)), x, "f16").passed
+    assert not nc.verify(lambda x: picture(x).astype(np.int64), x, "f16").passed
+
+
+def test_an_output_is_no_cache_for_its_first_word():
+    def values(x):
+        return {"present_value": x * x, "present.0.key": x * x, "risk": np.tanh(x)}
+
+    report = nc.verify(values, F32([300, 400]), "f16")
+    assert (report.error, list(report.outputs)) == (None, ["present_value", "risk"])
+    assert "a cache of 1 output, such as present.0.key, was not judged" in report.notes
+
+
+@pytest.mark.parametrize("number", [20.0, np.float64(20)])
+def test_numbers_with_no_array_beside_them_are_rounded(number):
+    assert nc.narrow(np.exp, "f16")(number) == np.inf
+    assert nc.verify(np.exp, [1.0, number], "f16").findings[0].kind == "overflow"
+
+
+def test_a_function_that_draws_has_the_same_numbers_in_both_runs():
+    generator = np.random.default_rng(0)
+    assert nc.verify(lambda x: x + F32(generator.normal(size=8)), normal(8), "f32").error == 0
+    assert not nc.verify(lambda x: coarse(x * F32(generator.random(8))), normal(8), "bf16").passed
+
+
+def test_what_cannot_be_judged_is_refused():
+    x = normal(8)
+    with pytest.raises(nc.Error, match="0 at best"):
+        nc.verify(norm, x, "f16", metric=np.allclose)
+    with pytest.raises(nc.Error, match="no result"):
+        nc.verify(lambda _: None, x, "f16")
+    with pytest.raises(nc.Error, match="a tuple of the function's arguments"):
+        nc.verify(lambda a, b: a * b, [x, x], "f16")
+
+
+def test_a_small_value_and_its_epsilon_underflow_together():
+    report = nc.verify(lambda x: np.log(x * x + 1e-10), F32([1e-4, 0.5, 2]), "f16")
+    assert report.findings[0].kind in ("underflow", "constant")

@@ -30,6 +30,7 @@ ORIGINS = {
         node("Cast", "length", "end", **TO_FLOAT),
         node("Range", "start end step", "place"),
     ],
+    "a stored table": [node("Shape", "ids", "shape"), node("Slice", "table first shape", "place")],
     "a running count": [
         node("GreaterOrEqual", "ids zero", "is_real"),
         node("Cast", "is_real", "flags", **TO_FLOAT),
@@ -48,6 +49,12 @@ USES = {
         node("Sub", "column recent", "apart"),
         node("Tanh", "apart", "h"),
     ],
+    "a fraction": [
+        node("Mul", "column frequencies", "turns"),
+        node("Floor", "turns", "whole"),
+        node("Sub", "turns whole", "h"),
+    ],
+    "a decay": [node("Pow", "rates column", "left"), node("Mul", "left row", "h")],
     "a bias": [
         node("Slice", "place last_eight end_of_it", "recent"),
         node("Mul", "recent slope", "bias"),
@@ -66,6 +73,9 @@ WEIGHTS = {
     "end_of_it": [2**40],
     "frequencies": FREQUENCIES,
     "row": FREQUENCIES[None],
+    "rates": np.full(8, 0.9997, F32),
+    "table": np.arange(5000, dtype=F32),
+    "first": [0],
 }
 
 
@@ -86,6 +96,18 @@ def test_positions_stay_wide_for_lengths_that_no_sample_has(origin, use, fmt):
     assert conversion.kept.keys().isdisjoint(["head", "y"])
     assert conversion.report.risks == nc.verify(conversion.model, short).risks == []
     assert nc.verify(conversion.model, long, reference=model).passed
+
+
+def test_a_place_to_sample_at_stays_wide():
+    nodes = [*ORIGINS["an input"], node("Mul", "place pitch", "along")]
+    nodes += [node("Unsqueeze", "along axes", "column"), node("Mul", "column x_only", "grid")]
+    nodes += [node("GridSample", "signal grid", "y")]
+    weights = {"pitch": F32(1 / 5000), "axes": [0, 1, 3], "x_only": F32([1, 0])}
+    inputs = {"ids": (np.int64, ["length"]), "signal": (F32, [1, 1, 1, "width"])}
+    model = nc.onnx.load(model_of(nodes, inputs, weights=weights))
+    short, long = ({"ids": np.arange(n), "signal": normal(1, 1, 1, n)} for n in (8, 5000))
+    assert not nc.verify(model, long, "f16").passed
+    assert nc.verify(nc.convert(model, short, "f16").model, long, reference=model).passed
 
 
 def test_a_position_is_known_in_a_sample_of_one_token():

@@ -348,3 +348,14 @@ def test_a_table_stays_wide_if_rounding_it_would_miss_the_tolerance():
     conversion = converted(looked_up(300 * normal(100, 8), nodes), {"ids": np.arange(100)})
     assert list(conversion.kept) == ["square", "h"]
     assert table_type(conversion) == F32
+
+
+def test_a_marker_that_the_format_lacks_is_still_found_by_onnxruntime(tmp_path):
+    nodes = [node("Equal", "x marker", "missing"), node("Where", "missing zero x", "y")]
+    proto = model_of(nodes, {"x": (F32, [4])}, weights={"marker": F32(-9999), "zero": F32(0)})
+    feeds = {"x": F32([1, -9999, 2, 3])}
+    conversion = nc.convert(nc.onnx.load(proto), feeds, "f16")
+    assert {name: x.kind for name, x in conversion.kept.items()} == {"missing": "constant"}
+    conversion.model.save(tmp_path / "out.onnx")
+    session = onnxruntime_session(onnx.load(tmp_path / "out.onnx"))
+    assert session.run(None, feeds)[0].tolist() == [1, 0, 2, 3]

@@ -21,6 +21,7 @@ FEEDS = {"x": np.abs(normal(1, 4, 4, 4))}
     [
         (node("Relu", "x", "y"), BFLOAT16, []),
         (node("Log", "x", "y"), FLOAT16, []),
+        (node("MeanVarianceNormalization", "x", "y"), FLOAT16, [CPU, CUDA, TENSORRT]),
         (node("Log", "x", "y"), BFLOAT16, [CUDA]),
         (node("Clip", "x", "y"), BFLOAT16, [CUDA]),
         (node("MaxPool", "x", "y", kernel_shape=[2, 2]), BFLOAT16, [CUDA]),

@@ -21,6 +21,7 @@ from narrowcast.analysis.run.runner import Run, Runner
 from narrowcast.analysis.run.steps import DERAILED, Stepper, derailment
 from narrowcast.analysis.run.subject import Subject
 from narrowcast.analysis.run.versions import RANGE
+from narrowcast.analysis.text import counted
 from narrowcast.analysis.timing import best_seconds
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, Format
@@ -105,7 +106,7 @@ class Comparison:
             metric = task_of(case.wide) if standard.metric.tolerance is None else None
             task = (metric.name, metric.score(case)) if metric else None
             closeness = {name: Closeness.of(case, name) for name in score.errors}
-        notes = list(_notes(case, score))
+        notes = list(_notes(case, score, standard.caches))
         return Measurement(score, task, closeness, contents, notes, [], Observations())
 
 
@@ -145,11 +146,15 @@ def _stop(error: Exception, stepper: Stepper) -> str:
     return f"the narrow run stopped: {error}"
 
 
-def _notes(case: Case, score: Score) -> Iterator[str]:
+def _notes(case: Case, score: Score, caches: list[str]) -> Iterator[str]:
+    if caches:
+        yield f"a cache of {counted(len(caches), 'output')}, such as {caches[0]}, was not judged"
     for name, wide in case.wide.items():
         if name not in score.errors:
             yield f"{name} is not what this metric reads, and was not judged"
             continue
+        if case.unpadded(wide) is not None:
+            yield f"attention_mask marks some rows of {name} as padding"
         if is_float(wide) and not np.isfinite(wide).all():
             yield f"{name} has Inf or NaN in the wide run too, and those elements were not compared"
         if case.narrow[name].shape != wide.shape:

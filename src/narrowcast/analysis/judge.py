@@ -1,6 +1,7 @@
 """What a sample's narrow outputs are held to: which outputs, of which program, by which metric."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -21,6 +22,9 @@ from narrowcast.formats import Data, Format
 from narrowcast.ir import Graph
 from narrowcast.trace import stored
 from narrowcast.trace.tree import unflatten
+
+_CACHE = re.compile(r"(present|past_key_values)(\.|_\d|_(key|value)\w*[._]\d)")
+"""It has a layer's number, unlike `present_value`."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Judge:
         result, stepper = wide.wide(), wide.stepper
         outputs = named(result)
         own = list(named(unflatten(itertools.count(), narrow.stepper.bound.structure)))
+        if not own:
+            raise ArgumentError("expected a program that returns arrays to judge; got no result")
         counterparts = {name: name for name in own if name in outputs}
         if not counterparts:
             if len(own) != len(outputs):
@@ -62,6 +68,7 @@ class Judge:
                 parts=_parts(stepper, places) if self.metric.is_local else {},
                 raw=(None, result, narrow.sample),
             ),
+            caches=[] if self.patterns else [name for name in counterparts if name not in judged],
         )
 
 
@@ -70,6 +77,8 @@ class Standard(NamedTuple):
 
     metric: Metric
     blank: Case
+    caches: list[str]
+    """The outputs that are left out by default."""
 
     def case(self, narrow: Any) -> Case:
         outputs = named(narrow)
@@ -108,7 +117,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _is_cache(name: str) -> bool:
     """Keys and values that are only fed back. The logits have read them already."""
-    return name.startswith(("present.", "present_", "past_key_values")) or name == "present"
+    return bool(_CACHE.match(name))
 
 
 def _values(output: Any) -> Data:

@@ -11,6 +11,7 @@ from narrowcast.api.wrapper import Function, Transformed
 from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.formats import Format, FormatLike, as_format
 from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat, find_block_format
+from narrowcast.ir import Graph
 from narrowcast.passes import narrow as narrow_pass
 from narrowcast.passes.assign import Narrowing, assign, outline_of
 from narrowcast.trace import Tracer
@@ -101,5 +102,13 @@ def _call_narrowed(
         return call_on_copies(function, *inner_args, **inner_kwargs)
 
     graph, captured, outputs, weak = trace_closure(flat, tracers)
+    if _is_only_numbers(graph):  # They keep their precision beside arrays, but here are the data.
+        tracers = [Tracer(x.node, x.weak and not isinstance(x.dtype, Format)) for x in tracers]
+        graph, captured, outputs, weak = trace_closure(flat, tracers)
     graph = narrow_pass.narrow(graph, assign(outline_of(graph), narrowing), narrowing)
     return unflatten(Closure(graph, captured, outputs, weak)(tracers), outputs)
+
+
+def _is_only_numbers(graph: Graph) -> bool:
+    calls = [node["composite"] for node in graph.nodes if node.op == "call"]
+    return bool(calls) and all(each.weak and all(each.weak) for each in calls)

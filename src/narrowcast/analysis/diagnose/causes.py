@@ -84,7 +84,7 @@ class Inquiry:
 
         hazards = (x for x in self._seen.hazards.found.values() if x.source.id not in kept)
         # Tiny values are everywhere and nearly always harmless, so one experiment clears a kind.
-        kinds = grouped_by(sorted(hazards, key=order), lambda hazard: hazard.harm)
+        kinds = grouped_by(sorted(hazards, key=order), lambda x: x.is_large and x.harm)
         found = [cause for kind in kinds for cause in self._culprits(kind, kept)]
         causes: dict[int, Cause] = {}
         for cause in sorted(found, key=lambda x: order(x.fault)):  # type: ignore[arg-type]

@@ -29,7 +29,11 @@ class Observations:
         """The magnitude of a single number that an operation rounds."""
         self.deciding: set[int] = set()
         """The operations that give only integers or bools."""
+        self.inexact: set[int] = set()
+        """Those of them that read a constant which their format does not hold."""
         self.thin: set[int] = set()
+        self.ramps: set[int] = set()
+        """The operations that take a part of a stored table of positions."""
         self.positions: set[frozenset[int]] = set()
         """The chains of operations that must be wide for greater lengths."""
         self.effort = 0.0
@@ -78,6 +82,7 @@ class Observations:
             self.hazards.note(hazard)
         self.constants |= later.constants
         self.deciding |= later.deciding
+        self.inexact |= later.inexact
         self.thin |= later.thin
         self.positions |= later.positions
         self.effort = max(self.effort, later.effort)

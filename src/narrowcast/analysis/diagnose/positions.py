@@ -1,8 +1,9 @@
 """Find the arithmetic on positions, lengths and counts that a longer input would spoil.
 
 Such a number grows with the input, and its rounding error with it. Mostly only relative error
-matters, and nothing is lost. But a sine, a comparison or a difference needs every digit, and a
-divisor can overflow. Invariant: what is found does not depend on how long the samples are.
+matters, and nothing is lost. But a sine, a comparison or a difference needs every digit, as do an
+exponent and a place to sample at, and a divisor can overflow.
+Invariant: what is found does not depend on how long the samples are.
 """
 
 from collections.abc import Hashable, Iterator, Set
@@ -11,22 +12,37 @@ import numpy as np
 
 from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.analysis.run.subject import Bound
-from narrowcast.formats import kind
+from narrowcast.formats import Data, kind
 from narrowcast.ir import Node, Outline, Step
 
 # NumPy's and ONNX's names for these operations, in lower case.
 _PERIODIC = {"sin", "cos", "tan", "mod", "fmod", "remainder", "divmod"}
 _TO_WHOLE = {"floor", "ceil", "round", "rint", "trunc", "floor_divide"}
 _EXPONENTIAL = {"exp", "exp2", "softmax", "logsoftmax", "log_softmax", "attention"}
+_POWERS, _SAMPLING = {"pow", "power"}, {"gridsample", "roialign"}
 _COMPARING = {"equal", "not_equal", "less", "greater", "less_equal", "greater_equal"}
 _COMPARING |= {"lessorequal", "greaterorequal"}
 _DIFFERENCES, _QUOTIENTS = {"sub", "subtract"}, {"div", "divide"}
 _PRODUCTS, _TOTALS = {"mul", "multiply", "outer", "fma"}, {"sum", "reducesum", "count_nonzero"}
 _CARRYING = {"add", "neg", "negative", "abs", "absolute", "clip", "where", "cumsum", "deg2rad"}
 _CARRYING |= {"min", "max", "minimum", "maximum", *_DIFFERENCES, *_QUOTIENTS, *_PRODUCTS, *_TOTALS}
+_CARRYING |= _TO_WHOLE
 _COUNTING = {"shape", "size", "range", "argmax", "argmin", "nonzero"}
 
 _LARGEST_COUNT = 2**31
+_SHORTEST_RAMP = 64
+
+
+def is_ramp(table: Data) -> bool:
+    """Whether it counts evenly along an axis, as stored positions and their multiples do."""
+    for axis in np.flatnonzero(np.array(table.shape) >= _SHORTEST_RAMP) if table.size else ():
+        for corner in (0, -1):
+            line = np.moveaxis(table, axis, -1)[(corner,) * (table.ndim - 1)]
+            steps = np.diff(line[:_SHORTEST_RAMP].astype(np.float64))
+            is_even = steps[0] and np.allclose(steps, steps[0], rtol=0.01, atol=0)
+            if is_even and abs(line).max() > 1:  # A slow sine starts evenly too.
+                return True
+    return False
 
 
 def position_chains(bound: Bound, seen: Observations) -> set[frozenset[int]]:
@@ -64,14 +80,16 @@ class _Growth:
         if is_whole or op in _TO_WHOLE | _COMPARING | _COUNTING:
             self._whole.update(step.results)
         passes_floats = id_ not in self._seen.deciding if computes else self._floats & {*data}
-        if passes_floats or op == "range":
+        is_ramp = id_ in self._seen.ramps and self._varying.issuperset(step.results)
+        if passes_floats or op == "range" or is_ramp:
             self._floats.update(step.results)
         carried = step.data[:1] if op in _QUOTIENTS else step.data if self._carries(step) else ()
         scales_data = (op in _PRODUCTS | _QUOTIENTS or id_ in self._seen.thin) and any(
             x in self._valued and x not in self._whole | self._counts for x in data
         )
         is_tally = data and is_whole and (op in _TOTALS or op == "cumsum")
-        if op in _COUNTING or is_tally or not (scales_data or self._counts.isdisjoint(carried)):
+        starts = op in _COUNTING or is_tally or is_ramp
+        if starts or not (scales_data or self._counts.isdisjoint(carried)):
             self._counts.update(step.results)
             self._growing.update(step.results)
         elif op == "cumsum" or not self._growing.isdisjoint(carried):
@@ -97,6 +115,8 @@ class _Growth:
             return counts
         if op in _DIFFERENCES and len(counts) > 1:
             return counts
+        if op in _POWERS | _SAMPLING:
+            return counts.intersection(step.data[1:])
         can_overflow = operation.fmt is not None and operation.fmt.max < _LARGEST_COUNT
         return counts.intersection(step.data[1:]) if can_overflow and op in _QUOTIENTS else set()
 

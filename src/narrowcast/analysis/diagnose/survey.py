@@ -14,9 +14,15 @@ import numpy as np
 
 from narrowcast.analysis.diagnose.hazards import Origins, Reading
 from narrowcast.analysis.diagnose.observations import THIN, Observations, effort, least
-from narrowcast.analysis.diagnose.positions import position_chains
+from narrowcast.analysis.diagnose.positions import is_ramp, position_chains
 from narrowcast.analysis.measure.metric import worst
-from narrowcast.analysis.measure.statistics import Extent, extent, relative_error
+from narrowcast.analysis.measure.statistics import (
+    Extent,
+    as_numbers,
+    converted,
+    extent,
+    relative_error,
+)
 from narrowcast.analysis.report.records import Operation
 from narrowcast.analysis.run.steps import Stepper, step_through
 from narrowcast.analysis.run.versions import (
@@ -105,6 +111,9 @@ class _Survey:
             narrow = self._narrow(node, [x.narrow for x in operands], constants, own)
         work = product_work(node["composite"]) if node.op == "call" else 0
         self._seen.effort += effort(work, sum(x.data.size for x in (*given, *wide)))
+        if node.source and node in constants and given and isinstance(given[0].dtype, Format):
+            with np.errstate(all="ignore"):
+                self._seen.ramps.update([node.source.id] * is_ramp(as_numbers(given[0])))
         if not (node.source and computes(node)) or node in constants:
             return _moved(operands, wide, narrow)
 
@@ -134,6 +143,8 @@ class _Survey:
         )
         if not any(isinstance(x.dtype, Format) for x in wide):
             self._seen.deciding.add(source.id)
+            if fmt and any(fixed and not _is_held(x, fmt) for x, fixed in rounded):
+                self._seen.inexact.add(source.id)
         if 0 < work <= THIN * sum(x.data.size for x in wide):
             self._seen.thin.add(source.id)
         origins: Origins = frozenset().union(*(x.origins for x in operands))
@@ -228,6 +239,10 @@ def _moved(operands: list[Pair], wide: list[Stored], narrow: list[Stored]) -> li
     makers = frozenset[int]().union(*(x.makers for x in operands))
     origins: Origins = frozenset().union(*(x.origins for x in operands))
     return [Pair(*both, makers, origins) for both in zip(wide, narrow, strict=True)]
+
+
+def _is_held(value: Pair, fmt: Format) -> bool:
+    return relative_error(converted(value.wide, fmt), value.wide, value.extent.peak) == 0
 
 
 def _row(stack: Pair, trip: int) -> Pair:

@@ -33,6 +33,7 @@ RUN_OF_LABELS = 128
 LOGIT_WEIGHT = 1 / 4
 """It makes a distribution's error as large as that of the hidden state that it comes from."""
 LEAST_AGREEMENT = 0.6
+_FEWEST_LEVELS, _SHORTEST_SERIES = 64, 16
 _HUGE = 1e12
 
 
@@ -45,10 +46,11 @@ class Pair(NamedTuple):
 
 
 def pair_of(case: Case, name: str) -> Pair:
-    mask = case.mask_of(case.wide[name])
+    mask = case.unpadded(case.wide[name])
     arrays = case.narrow[name], case.wide[name], case.parts.get(name)
-    is_padded = mask is not None and not mask.all()
-    narrow, wide, parts = (x if x is None else x[mask] if is_padded else as_rows(x) for x in arrays)
+    narrow, wide, parts = (
+        x if x is None else as_rows(x) if mask is None else x[mask] for x in arrays
+    )
     assert narrow is not None and wide is not None
     return Pair(narrow, wide, parts)
 
@@ -61,10 +63,7 @@ def _score(case: Case) -> Score:
         if narrow.shape != wide.shape or not wide.size:
             errors[name] = float(narrow.shape != wide.shape)
         elif not is_float(wide):
-            changed = (narrow != wide).reshape(1, -1)
-            errors[name] = float(
-                _worst_runs(changed, RUN_OF_LABELS, min(wide.size, RUN_OF_LABELS))[0]
-            )
+            errors[name] = _of_integers(narrow, wide)
         else:
             pair, is_distribution = pair_of(case, name), logits.is_distribution(name, wide)
             if is_distribution:
@@ -72,9 +71,9 @@ def _score(case: Case) -> Score:
             elif is_spoiled(narrow, wide):
                 errors[name] = None
             elif wide.size <= RUN:
-                errors[name], waiting[name] = 0.0, pair
+                errors[name], waiting[name] = _lost_variation(pair), pair
             else:
-                errors[name] = float(_row_errors(pair).max())
+                errors[name] = max(float(_row_errors(pair).max()), _lost_variation(pair))
             if errors[name] is not None and (is_distribution or logits.may_be_logits(name, wide)):
                 regrets = logits.regrets(pair.narrow, pair.wide)
                 errors[name] = worst([errors[name], LOGIT_WEIGHT * float(regrets.max())])
@@ -83,9 +82,21 @@ def _score(case: Case) -> Score:
     return Score(errors, figures, waiting)
 
 
+def _of_integers(narrow: Data, wide: Data) -> float:
+    """Labels are right or wrong. Pixels and sound are levels, which any rounding moves by 1."""
+    changed = (narrow != wide).reshape(1, -1)
+    error = float(_worst_runs(changed, RUN_OF_LABELS, min(wide.size, RUN_OF_LABELS))[0])
+    if not error or wide.itemsize > 2 or np.unique(wide).size < _FEWEST_LEVELS:
+        return error
+    narrow, wide = (as_rows(x).astype(np.float32) for x in (narrow, wide))
+    beyond = narrow - (narrow - wide).clip(-1, 1)
+    return min(error, float(_row_errors(Pair(beyond, wide, None)).max()))
+
+
 def _of_distributions(pair: Pair) -> float | None:
     rows = np.maximum(*logits.divergence(pair.narrow, pair.wide))
-    return LOGIT_WEIGHT * float(rows.max(initial=0)) if np.isfinite(rows).all() else None
+    largest = max(rows.max(initial=0), logits.shifts(pair.narrow, pair.wide).max(initial=0))
+    return LOGIT_WEIGHT * float(largest) if np.isfinite(rows).all() else None
 
 
 def _row_errors(pair: Pair) -> Data:
@@ -102,6 +113,18 @@ def _row_errors(pair: Pair) -> Data:
         means = _worst_runs(squares, RUN, members.sum(axis=1).clip(max=RUN))
         errors[box[0][:, 0]] = np.maximum(errors[box[0][:, 0]], np.sqrt(means))
     return errors
+
+
+def _lost_variation(pair: Pair) -> float:
+    """The worst row's error as a share of how much it varies, which counts as at least 1.
+
+    So an offset hides nothing. Where rows are too short to vary, the columns stand in for them.
+    """
+    narrow, wide = (x if x.shape[1] >= _SHORTEST_SERIES else x.T for x in pair[:2])
+    if wide.shape[1] < _SHORTEST_SERIES:
+        return 0.0
+    shares = (narrow - wide).std(axis=1) / wide.std(axis=1).clip(1)
+    return LOGIT_WEIGHT * float(np.nan_to_num(shares, posinf=0).max())
 
 
 def _worst_runs(rows: Data, length: int, counts: Data | int) -> Data:
@@ -175,7 +198,7 @@ def with_losses(score: Score, losses: dict[str, float]) -> Score:
 def direction(case: Case, name: str, generator: np.random.Generator) -> Data:
     """Random weights for an output, under which a small change has about the size of its error."""
     wide = case.wide[name]
-    rows, mask = as_rows(wide), case.mask_of(wide)
+    rows, mask = as_rows(wide), case.unpadded(wide)
     weights: Data = generator.integers(2, size=rows.shape, dtype=np.int8) * np.float32(2) - 1
     if logits.is_distribution(name, wide) and not logits.are_probabilities(wide):
         for at in logits.chunks(rows):

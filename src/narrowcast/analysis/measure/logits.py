@@ -41,7 +41,14 @@ def may_be_logits(name: str, wide: Data) -> bool:
         return False
     is_named = any(word in name.lower() for word in ("logit", "prob", "score"))
     is_vocabulary = wide.ndim == 3 and wide.shape[2] >= _VOCABULARY and wide.max() > 1
-    return is_named or is_vocabulary or (wide.ndim == 2 and wide.shape[1] % 64 != 0)
+    is_matrix = wide.ndim == 2 and wide.shape[1] % 64 != 0
+    return is_named or is_vocabulary or (is_matrix and not _is_series(wide))
+
+
+def _is_series(wide: Data) -> bool:
+    """Neighbours in time or space are alike, and classes are in no order."""
+    rows = wide[:64]
+    return rows.shape[1] >= 16 and bool(np.diff(rows).std() < rows.std(axis=1).mean() / 2)
 
 
 def has_classes(wide: Data) -> bool:
@@ -70,6 +77,18 @@ def divergence(narrow: Data, wide: Data) -> Divergence:
         nats.append((np.where(p > 0, p * (log_p - log_q), 0) - p + q).sum(axis=1).clip(0))
         moved.append(abs(p - q).sum(axis=1) / 2)
     return Divergence(np.concatenate(nats), np.concatenate(moved))
+
+
+def shifts(narrow: Data, wide: Data) -> Data:
+    """How far each row has moved as a whole, as a share of its spread, which counts as at least 1.
+
+    A softmax ignores that, but a head that is no vocabulary may feed a sigmoid for each class.
+    """
+    if wide.shape[1] >= _VOCABULARY:
+        return np.zeros(1)
+    moves = abs(np.logaddexp.reduce(narrow, axis=1) - np.logaddexp.reduce(wide, axis=1))
+    shares: Data = np.nan_to_num(moves / _spreads(wide).clip(1), posinf=0)
+    return shares
 
 
 def log_softmax(rows: Data) -> Data:

@@ -31,12 +31,21 @@ class Case(NamedTuple):
     raw: tuple[Any, Any, Any]
     """The narrow result, the wide one and the sample, as the program gives and takes them."""
 
-    def mask_of(self, output: Data, names: Iterable[str] = ("attention_mask",)) -> Data | None:
-        """Which of a batch's tokens are not padding, if the output has a row for each."""
-        if output.ndim != 3 or "decoder_input_ids" in self.feeds:
+    def mask_of(self, output: Data, names: Iterable[str]) -> Data | None:
+        """The first of these inputs that has a flag for each of the output's tokens."""
+        if output.ndim != 3 or any("decoder" in name for name in self.feeds):
             return None
-        masks = (np.asarray(self.feeds[name]) != 0 for name in names if name in self.feeds)
-        return next((x for x in masks if x.shape == output.shape[:2] and x.any()), None)
+        masks = (np.asarray(self.feeds[name]) for name in names if name in self.feeds)
+        fitting = (x for x in masks if x.shape == output.shape[:2] and x.any())
+        return next((x != 0 for x in fitting if np.isin(x, (0, 1)).all()), None)
+
+    def unpadded(self, output: Data) -> Data | None:
+        """Which tokens count, if not all. Masks differ, so the inputs must have a filler there."""
+        if (mask := self.mask_of(output, ["attention_mask"])) is None or mask.all():
+            return None
+        given = (x for name, x in self.feeds.items() if "pos" not in name.lower())
+        fillers = (np.asarray(x)[~mask] for x in given if np.shape(x)[:2] == mask.shape)
+        return mask if all((x == x[0]).all() for x in fillers) else None
 
 
 class Figure(NamedTuple):

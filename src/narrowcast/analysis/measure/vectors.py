@@ -65,9 +65,9 @@ def _has_logits(wide: Outputs) -> bool:
 
 def _cosine(case: Case) -> Score:
     tests = _is_embedding, lambda _, x: logits.has_classes(x)
-    masks = sorted(
-        (x for x in case.feeds if "mask" in x.lower()), key=lambda x: "attention" not in x
-    )
+    # A padding mask is true where the others are false.
+    names = (x for x in case.feeds if "mask" in x.lower() and "pad" not in x.lower())
+    masks = sorted(names, key=lambda x: "attention" not in x)
     errors: dict[str, float | None] = {}
     for name in chosen(case, "embeddings for the metric cosine", *tests):
         narrow, wide = case.narrow[name], case.wide[name]
@@ -122,6 +122,8 @@ def users_metric(function: Callable[..., float]) -> Metric:
 
 def _users(function: Callable[..., float], count: int, case: Case) -> Score:
     value = function(*case.raw[:count])
+    if np.asarray(value).dtype == bool:
+        raise OperandTypeError(f"expected the metric to give an error, 0 at best; got {value!r}")
     try:
         return Score(_l2(case).errors, overall=(float(value) if math.isfinite(value) else None,))
     except (TypeError, ValueError):

@@ -65,7 +65,11 @@ class Planner:
         causes = [(x, y) for x, y in examination.causes if x.fault != "many"]
         faults = kept_by([cause for cause, _ in causes if isinstance(cause.fault, Hazard)])
         repairs = {x for risk, _ in examination.risks for x in risk.repair}
-        self._required = (large.keys() - self.scaled) | lacking.keys() | faults | repairs
+        rounded = (seen.readers[x] for x in self._narrow - self._casts)
+        thresholds = seen.inexact.difference(*rounded)
+        self._required = (
+            (large.keys() - self.scaled) | lacking.keys() | faults | repairs | thresholds
+        )
         self._suspects = kept_by([cause for cause, _ in causes])
         # No other node can make up for a product that misses the tolerance all by itself.
         guilty = (x for x, _ in causes if severity(x.damage.error) > examination.tolerance)
@@ -74,7 +78,8 @@ class Planner:
         named = [*((x.keep, y) for x, y in causes), *((x.repair, y) for x, y in examination.risks)]
         blamed = {x: y for ids, y in reversed(named) for x in ids}
         self._reasons: dict[int, reasons.Reason] = (
-            {x: ("unsupported", reason, None) for x, reason in lacking.items()}
+            dict.fromkeys(thresholds, reasons.THRESHOLD)
+            | {x: ("unsupported", reason, None) for x, reason in lacking.items()}
             | {x: reasons.of_finding(self._sources[x], y) for x, y in blamed.items()}
             | {x: reasons.of_range(each, fmt) for x, each in large.items()}
             | dict.fromkeys(asked, reasons.ASKED)

@@ -11,6 +11,8 @@ Reason = tuple[KeptKind, str, float | None]
 
 ASKED: Reason = ("asked", "matches a pattern to keep", None)
 FUSED: Reason = ("fused", "engines fuse it with a node that is kept wide", None)
+THRESHOLD: Reason = ("constant", "compares an exact value with one that the format lacks", None)
+"""An engine may drop the value's cast, and a marker such as -9999 then no longer equals itself."""
 
 
 def of_range(operation: Operation, fmt: Format) -> Reason:

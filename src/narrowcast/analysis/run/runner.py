@@ -38,23 +38,25 @@ class Run:
         self._runner, self.sample, self.subject = runner, sample, runner.subject
         self.stepper = Stepper(runner.subject.bound(sample), runner.narrowing, runner.programs)
         self.contents = contents_of(self.stepper)
-        self._is_large = self.contents.weight_bytes > LARGE
+        self._is_stepped = self.contents.weight_bytes > LARGE or self.stepper.bound.has_drawn
 
     def wide(self) -> Any:
         """A narrow program is widened step by step, so that no output or split rounds a value."""
-        if self.contents.formats or self._is_large:
+        if self.contents.formats or self._is_stepped:
             return self.stepper.outputs({})
         return self.subject(self.sample)
 
     def narrow(self) -> Any:
-        if self.stepper.has_loops or self._is_large:  # Only so is a loop stopped that does not end.
+        if (
+            self.stepper.has_loops or self._is_stepped
+        ):  # Only so is a loop stopped that does not end.
             outputs = self.stepper.outputs(self.stepper.everywhere(NARROW))
-        return outputs if self._is_large else self._runner.narrowed(self.sample)
+        return outputs if self._is_stepped else self._runner.narrowed(self.sample)
 
     @property
     def timed(self) -> tuple[Callable[[], Any], Callable[[], Any]]:
         """Wide and narrow, as fast as they go."""
-        if self._is_large:
+        if self._is_stepped:
             return self.wide, self.narrow
         wide = self._runner.widened if self.contents.formats else self.subject
         return partial(wide, self.sample), partial(self._runner.narrowed, self.sample)

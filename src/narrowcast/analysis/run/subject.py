@@ -1,21 +1,27 @@
 """A model or a function, seen in the same way: samples go in, and named outputs come out."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from narrowcast.analysis.measure.statistics import converted
 from narrowcast.api.feeds import conform_feeds
 from narrowcast.api.leaf_names import argument_names
 from narrowcast.api.model import Model
 from narrowcast.api.narrow import as_jitted, narrowed_by
+from narrowcast.api.surroundings.effects import Before
+from narrowcast.api.surroundings.walk import Walk
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import Format
 from narrowcast.importer.nodes import Known
 from narrowcast.ir import Graph, Outline, TensorType
 from narrowcast.passes.assign import Narrowing, outline_of
 from narrowcast.trace import Stored, stored
-from narrowcast.trace.tree import Structure, flatten
+from narrowcast.trace.tree import Structure, flatten, unflatten
 
 if TYPE_CHECKING:  # It needs onnx, which is slow to import.
     from narrowcast.importer.segments import Split
@@ -44,6 +50,8 @@ class Bound(NamedTuple):
     """Gives the outputs, flat."""
     structure: Structure
     """How they nest."""
+    has_drawn: bool = False
+    """Whether tracing took numbers from a generator, so that another trace would differ."""
 
 
 class Subject:
@@ -60,7 +68,8 @@ class Subject:
         samples = iter([inputs] if is_one or not isinstance(inputs, Iterable) else inputs)
         if not (first := list(itertools.islice(samples, 1))):
             raise ArgumentError("expected at least one sample; got none")
-        return itertools.chain(first, samples)
+        samples = itertools.chain(first, samples)
+        return samples if isinstance(self.program, Model) else map(_with_data, samples)
 
     def __call__(self, sample: Any) -> Any:
         if isinstance(self.program, Model):
@@ -95,13 +104,28 @@ class Subject:
                 lambda evaluator: _run_segments(model, given, evaluator),
                 flatten(dict.fromkeys(model.outputs, 0))[1],
             )
-        traced, arrays = model.trace(*_arguments(sample))
+        walk = Walk(model.function)
+        before = Before(walk, except_for=range(len(walk.arrays)))
+        traced, arrays = model.trace(*self._checked_arguments(sample))
         return Bound(
             outline_of(traced.graph),
             dict(zip(traced.graph.inputs, arrays, strict=True)),
             lambda evaluator: evaluator.run(traced.graph, list(map(evaluator.given, arrays))),
             traced.structure,
+            before.has_drawn(),
         )
+
+    def _checked_arguments(self, sample: Any) -> tuple[Any, ...]:
+        assert not isinstance(self.program, Model)
+        try:
+            with suppress(ValueError):  # A built-in function has no signature.
+                inspect.signature(self.program.function).bind(*_arguments(sample))
+        except TypeError as error:
+            raise ArgumentError(
+                f"expected each sample to be a tuple of the function's arguments; got a "
+                f"{type(sample).__name__}, and so: {error}. A list holds several samples"
+            ) from None
+        return _arguments(sample)
 
 
 def named(outputs: Any) -> dict[str, Any]:
@@ -120,6 +144,14 @@ def _run_segments(model: Model, given: dict[str, Any], evaluator: Evaluator[Valu
     types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
     arguments = [evaluator.given(stored(x)) for x in given.values()]
     return model.evaluated(types, tuple(model.outputs), arguments, evaluator.run, answer)
+
+
+def _with_data(sample: Any) -> Any:
+    """Python's floats keep their precision beside arrays. With no array, they are the data."""
+    leaves, structure = flatten(sample)
+    if not all(isinstance(x, int | float) for x in leaves):
+        return sample
+    return unflatten((np.array(x) if isinstance(x, float) else x for x in leaves), structure)
 
 
 def _arguments(sample: Any) -> tuple[Any, ...]:
