@@ -28,6 +28,16 @@ def in_python(function, *numbers):
     return value if isinstance(value, float) or -(2**63) <= value < 2**64 else None
 
 
+def traced_bools(function, device="cpu"):
+    """`jit(function)`, where a bool is the result of a comparison, and so is traced too."""
+
+    def compared(pairs):
+        return function(*(n != 0 if is_bool else n for n, is_bool in pairs))
+
+    run = nc.jit(compared, device=device)
+    return lambda *numbers: run([(n + 0, isinstance(n, bool)) for n in numbers])
+
+
 def check(function, numbers, run):
     expected = in_python(function, *numbers)
     try:
@@ -42,14 +52,14 @@ def check(function, numbers, run):
 @pytest.mark.parametrize("name", BINARY.split())
 def test_every_binary_operator_at_the_edges(name):
     function = getattr(operator, name)
-    run = nc.jit(function)
+    run = traced_bools(function)
     for numbers in itertools.product(INTEGERS + SEEDS, repeat=2):
         check(function, numbers, run)
 
 
 @pytest.mark.parametrize("function", [operator.neg, operator.pos, abs, round, operator.invert])
 def test_every_unary_operator_at_the_edges(function, device):
-    run = nc.jit(function, device=device)
+    run = traced_bools(function, device)
     for number in INTEGERS[2 * (function is operator.invert) :] + SEEDS:
         check(function, [number], run)
 

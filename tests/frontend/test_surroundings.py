@@ -93,6 +93,25 @@ def test_an_array_in_any_place(source, place):
     assert_follows(names["f"], nc.jit(names["f"]), changes)
 
 
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "from settings import K",
+        "from settings import other, K as k;  K = k",
+        "from settings import K;  (lambda: K)()",
+        "import settings;  K = settings.K",
+        "K = 1;  match 2:;   case module.K as K: pass",
+    ],
+)
+def test_a_name_that_the_function_imports(statements, monkeypatch):
+    module = types.ModuleType("settings")
+    module.K, module.other = 2, 0
+    monkeypatch.setitem(sys.modules, "settings", module)
+    names = script(f"def f(x):;  {statements};  return x * K")
+    names["module"] = module
+    assert_follows(names["f"], nc.jit(names["f"]), [lambda: setattr(module, "K", 5)])
+
+
 ONLY_BY_THE_PROGRAM = [
     *("x @ w", "w - x", "np.maximum(w, x) / w.shape[0] * len(w)", "x @ w.T + w[1]", "x * 0 + w"),
     *("np.concatenate([w, x])", "w.reshape(-1)[::3] * x", "nc.asarray(w)[(x > 2).astype(int)]"),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.api.arguments import call_on_copies
+from narrowcast.api.flags import with_flags
 from narrowcast.api.staging import (
     Closure,
     called,
@@ -32,12 +33,13 @@ def cond(
 ) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Only one of them runs."""
     call = called("cond", true_fun, false_fun)
+    given = flatten(operands)[0]
 
     def traced(pred: Any, operands: Any) -> Any:
         flag, (leaves, structure) = _flag(call, pred), flatten(operands)
 
         def result_of(function: Callable[..., Any], *values: Tracer) -> Any:
-            return call_on_copies(function, *unflatten(values, structure))
+            return call_on_copies(function, *unflatten(with_flags(values, given), structure))
 
         first = trace_closure(partial(result_of, true_fun), leaves, call)
 

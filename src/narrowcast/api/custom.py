@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from narrowcast.api.arguments import call_on_copies
+from narrowcast.api.flags import with_flags
 from narrowcast.api.staging import called, leaves_like, lifted, staged, trace_closure, with_weakness
 from narrowcast.api.wrapper import Function, Transformed, Wrapper
 from narrowcast.autodiff import custom
@@ -46,7 +47,7 @@ class custom_vjp(Wrapper):
             )
         statics = {place: args[place] for place in self._static}
         dynamic = tuple(value for place, value in enumerate(args) if place not in statics)
-        rule = functools.partial(_Call, call, self.function, *self._rules, statics)
+        rule = functools.partial(_Call, call, self.function, *self._rules, statics, dynamic)
         return staged(call, lambda dynamic: rule(dynamic).results(), dynamic)
 
 
@@ -76,10 +77,12 @@ class _Call:
         fwd: Function,
         bwd: Function,
         statics: dict[int, Any],
+        given: tuple[Any, ...],
         dynamic: tuple[Any, ...],
     ) -> None:
+        """`dynamic` is the arguments that were `given`, as tracers."""
         self._name, self._fwd, self._bwd = call, fwd, bwd
-        self._statics, self._dynamic = statics, dynamic
+        self._statics, self._given, self._dynamic = statics, flatten(given)[0], dynamic
         self._leaves, self._structure = flatten(dynamic)
         self._weak = [x.weak for x in self._leaves]
         self._closure = trace_closure(functools.partial(self._call, function), self._leaves, call)
@@ -93,7 +96,8 @@ class _Call:
         return unflatten(with_weakness(marked, self._closure.weak), self._closure.structure)
 
     def _call(self, function: Function, *values: Tracer) -> Any:
-        arguments = list(unflatten(with_weakness(values, self._weak), self._structure))
+        leaves = with_flags(with_weakness(values, self._weak), self._given)
+        arguments = list(unflatten(leaves, self._structure))
         for place, value in self._statics.items():
             arguments.insert(place, value)
         return call_on_copies(function, *arguments)

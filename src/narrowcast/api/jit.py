@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from narrowcast.api.arguments import call_on_copies
 from narrowcast.api.array import Array, as_arrays, device_of, stored_on
+from narrowcast.api.flags import flags_among, require_traceable
 from narrowcast.api.leaf_names import argument_names, leaf_names
 from narrowcast.api.programs import Compiled, Programs, Traced, strides_of, trace_function
 from narrowcast.api.shortcuts import Shortcuts
@@ -41,14 +42,14 @@ class _Layout(NamedTuple):
     statics: Statics
     scalars: tuple[bool, ...]
     """Which leaves are scalars, rather than arrays that may have rank 0."""
-    long_integers: tuple[tuple[int, int], ...]
-    """Each leaf that is an integer of over 64 bits, by its position. These are not traced."""
+    untraced: tuple[tuple[int, int], ...]
+    """Each leaf that is a flag or an integer of over 64 bits, by its position."""
 
     def call(self, function: Callable[..., Any], tracers: Iterable[Tracer]) -> Any:
         leaves: list[Any] = list(tracers)
         for leaf, scalar in zip(leaves, self.scalars, strict=True):
             leaf._scalar = scalar
-        for position, value in self.long_integers:
+        for position, value in self.untraced:
             leaves[position] = value
         args, kwargs = unflatten(leaves, self.structure)
         for place, value in zip(self.statics[::3], self.statics[1::3], strict=True):
@@ -117,28 +118,32 @@ class Jitted(Method):
         from narrowcast.driver.export import Names  # Every back end comes with these.
         from narrowcast.driver.lowered import Lowered
 
-        traced, arguments = self.trace(*args, **kwargs)
-        inputs = argument_names(self.function, self._split(args, kwargs)[1].structure)
+        leaves, layout = self._split(args, kwargs)
+        require_traceable(leaves, self.function, layout.statics)
+        long = tuple((at, leaf) for at, leaf in layout.untraced if is_long_integer(leaf))
+        traced, arguments = self._traced(leaves, layout._replace(untraced=long), "cpu")
+        inputs = argument_names(self.function, layout.structure)
         names = Names(getattr(self, "__name__", "function"), inputs, leaf_names(traced.structure))
         return Lowered(traced.graph, list(map(strides_of, arguments)), find_target(target), names)
 
     @in_default_mode
     def trace(self, *args: Any, **kwargs: Any) -> tuple[Traced, list[Stored]]:
         """The graph for these arguments. In it, every array from outside is a constant."""
-        return self._traced(args, kwargs, "cpu")
+        return self._traced(*self._split(args, kwargs), "cpu")
 
     def _traced(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], device: str
+        self, leaves: list[Any], layout: _Layout, device: str
     ) -> tuple[Traced, list[Stored]]:
-        leaves, layout = self._split(args, kwargs)
         arguments = self._stored(leaves, device)
         return trace_function(functools.partial(layout.call, self.function), arguments), arguments
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], _Layout]:
         positional, named, statics = self._without_statics(args, kwargs)
         leaves, structure = flatten((positional, named))
-        long = tuple((at, leaf) for at, leaf in enumerate(leaves) if is_long_integer(leaf))
-        return leaves, _Layout(structure, statics, tuple(map(is_scalar, leaves)), long)
+        untraced = tuple((at, leaf) for at, leaf in enumerate(leaves) if is_long_integer(leaf))
+        if any(type(leaf) is bool for leaf in leaves):
+            untraced += flags_among([*positional, *named.values()], self.function, statics)
+        return leaves, _Layout(structure, statics, tuple(map(is_scalar, leaves)), untraced)
 
     def _without_statics(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -179,8 +184,8 @@ def jit(
 
     Arguments and results are arrays, numbers, or nested tuples, lists and dicts of them. Arguments
     are never modified, so `f` must return one that it writes to. Python numbers are traced. `f` is
-    traced again for new shapes, types or static arguments, and when anything else that it reads
-    has changed, but a writable array is simply read at each call. `device` is `"cpu"`,
+    traced again for new shapes, types, bools or static arguments, and when anything else that it
+    reads has changed, but a writable array is simply read at each call. `device` is `"cpu"`,
     `"reference"`, `"cuda"` or `"opencl"`, and by default that of the arguments.
     """
     names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
@@ -192,8 +197,8 @@ def jit(
 @in_default_mode
 def call_once(function: Callable[..., Any], args: tuple[Any, ...], device: str) -> Any:
     """`jit(function)(*args)`, for a program that is not kept and so cannot go stale."""
-    walk = Walk(function)
-    traced, arguments = Jitted(function, (), device)._traced(args, {}, device)
+    walk, jitted = Walk(function), Jitted(function, (), device)
+    traced, arguments = jitted._traced(*jitted._split(args, {}), device)
     refuse_traced_updates(walk)
     return _results(Programs().add(None, traced, arguments, device), arguments, device)
 

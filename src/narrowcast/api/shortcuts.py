@@ -82,7 +82,7 @@ class Shortcuts:
                 arrays.append(value)
             elif kind in _NUMBERS:
                 arrays.append(data := np.array(value))
-                key += (kind, data.dtype)
+                key += (kind, value if kind is bool else data.dtype)
             elif kind is tuple or kind is list or kind is dict:
                 key += (kind, tuple(value) if kind is dict else len(value))
                 if not self._describe(value.values() if kind is dict else value, key, arrays):

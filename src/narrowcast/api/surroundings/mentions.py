@@ -29,6 +29,8 @@ class Mentions(NamedTuple):
     attributes: list[Mention]
     imports: list[str]
     """The names of modules, with a leading dot for each level of a relative import."""
+    identities: list[bool]
+    """The constant in each `is True`, `is not False` or `case True`."""
 
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
@@ -39,8 +41,8 @@ _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 def mentions_in(code: CodeType) -> Mentions:
     """Those of the functions, classes and comprehensions that it defines are included."""
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    targets = {_start(x) for x in instructions if x.opname.startswith("STORE_")} - {None}
-    found = Mentions([], [], [], [])
+    stores = {_start(x): x for x in instructions if x.opname.startswith("STORE_") and _start(x)}
+    found = Mentions([], [], [], [], [])
     for at, instruction in enumerate(instructions):
         name, is_load = instruction.argval, instruction.opname.startswith("LOAD_")
         if instruction.opname in _ATTRIBUTES:
@@ -52,10 +54,13 @@ def mentions_in(code: CodeType) -> Mentions:
         else:
             if instruction.opname == "IMPORT_NAME":
                 found.imports.append("." * instructions[at - 2].argval + name)
+            if instruction.opname == "IS_OP":
+                operands = (x.argval for x in instructions[at - 2 : at] if x.opname in _CONSTANTS)
+                found.identities.extend(x for x in operands if isinstance(x, bool))
             found.attributes.extend(map(Mention, _implied(instruction, instructions[at - 1])))
             continue
         steps = tuple(_steps(instructions, at + 1))
-        group.append(Mention(name, steps, _start(instruction) in targets))
+        group.append(Mention(name, steps, _leads_to(instruction, stores.get(_start(instruction)))))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             for ours, theirs in zip(found, mentions_in(inner), strict=True):
@@ -66,6 +71,17 @@ def mentions_in(code: CodeType) -> Mentions:
 def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
     where = instruction.positions
     return (where.lineno, where.col_offset) if where and where.col_offset is not None else None
+
+
+def _leads_to(read: dis.Instruction, store: dis.Instruction | None) -> bool:
+    """Whether `read` is of the target of a `store` that starts where it does.
+
+    `from module import K` and `case module.K as k` start there too, and only read.
+    """
+    if store is None or read.opname == "IMPORT_FROM":
+        return False
+    is_part = store.opname in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
+    return is_part or (read.opname not in _ATTRIBUTES and read.argval == store.argval)
 
 
 def _steps(instructions: Sequence[dis.Instruction], at: int) -> Iterator[Step]:

@@ -105,6 +105,7 @@ class Walk:
         self.generators: list[Any] = []
         """What changes by being read: generators of random numbers, and iterators."""
         self.global_names: set[str] = set()
+        self.tests_bools_by_identity = False
 
         home = objects.home_of(function)
         self._is_users: Callable[[Any], bool] = cache(partial(objects.is_users, home=home))
@@ -303,6 +304,7 @@ class Walk:
         if is_users:
             self.places.append(Place(getattr, function, "__code__", code))
             self._globals(function)
+            self.tests_bools_by_identity |= bool(mentions_in(code).identities)
             self._attributes |= dict.fromkeys(mentions_in(code).attributes)
             for name in ("__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
