@@ -10,11 +10,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from narrowcast.errors import FormatError
+from narrowcast.errors import FormatError, UnsupportedError
 from narrowcast.float_mode import in_default_mode
 from narrowcast.formats.numpy_types import ByDType, dtype_named, hash_of_dtype
 
@@ -230,6 +230,19 @@ class Format:
         """The type of the elements of `np.asarray(x)`."""
         return self.wide.type if self.dtype is None else self.dtype.type
 
+    if not TYPE_CHECKING:  # It would hide every misspelt attribute from the checker.
+
+        def __getattr__(self, name: str) -> Any:
+            """The rest of a dtype's attributes, such as `char`, are those of the matching one."""
+            if name.startswith("_") or not hasattr(np.dtype, name):
+                return object.__getattribute__(self, name)
+            if self.dtype is None:
+                raise MissingDTypeError(
+                    f"expected a format that NumPy has a dtype for, to give .{name}; got {self}. "
+                    "Write .name, .kind or .itemsize, or compare formats with =="
+                )
+            return getattr(self.dtype, name)
+
     # Identity.
 
     @cached_property
@@ -292,6 +305,10 @@ class Format:
 
     def __repr__(self) -> str:
         return self.name
+
+
+class MissingDTypeError(UnsupportedError, AttributeError):
+    """An attribute of NumPy's dtypes, asked of a format that has no dtype."""
 
 
 def _whole_number(field: str, value: Any, lowest: int, highest: int) -> int:
