@@ -28,6 +28,10 @@ VIEWS_AND_COPIES = [
     *("np.unstack(x[0])[2]", "np.squeeze(x[:1])", "np.expand_dims(x, 1)", "np.atleast_3d(x)"),
     *("np.atleast_1d(x[0], x)[0]", "x[0, 0].reshape(1)", "x[0, 0][None]", "next(iter(x))"),
     *("np.einsum('ii->i', x[:, :3])", "np.einsum('ji', x)", "np.einsum('ij->i', x)"),
+    *("np.einsum(x, [0, 1], [1, 0])", "np.einsum(x, [..., 1])", "np.einsum(x, [0, 1], [0])"),
+    *("np.einsum('ji', x, dtype=float)", "x.conj()", "x.conjugate()", "np.conj(x)"),
+    *("np.diff(x, 0)", "np.diff(a=x, n=0, prepend=1)", "np.diff(x)", "np.meshgrid(x[0])[0]"),
+    *("np.meshgrid(x[0], copy=False)[0]", "np.meshgrid(x[0], x, copy=False, sparse=True)[1]"),
 ]
 
 
@@ -73,6 +77,7 @@ def test_an_argument_is_laid_out_as_it_came(given, way):
     [
         "x.diagonal(1)",
         "np.diag(x)",
+        "np.meshgrid(x[0], x[1], copy=False)[0]",
         "np.broadcast_to(x[1], (2, 4))[1:]",
         "np.lib.stride_tricks.sliding_window_view(x, 2, 1)",
     ],

@@ -17,7 +17,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import Data, as_dtype
-from narrowcast.library.core import common_shape, full
+from narrowcast.library.core import common_shape, full, integer
 from narrowcast.library.keys import Key, read_key
 from narrowcast.library.subscripts import read
 from narrowcast.trace import Operand, Tracer, implements, lift, operation, stored
@@ -83,15 +83,35 @@ def broadcast_views(function: Callable[..., Any], *arrays: Any, subok: bool = Fa
 def contracted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """With one operand and nothing to sum, as in `"ii->i"`, the result is a view."""
     result = implementation(function)(*args, **kwargs)
-    if len(args) != 2 or not isinstance(args[0], str) or "dtype" in kwargs or not result.ndim:
+    is_text = isinstance(args[0], str)
+    if len(args) > (2 if is_text else 3) or not result.ndim:
         return result
-    subscripts, a = args
-    letters = [letter for letter in subscripts.split("->")[0] if letter.isalpha()]
-    if result.ndim != a.ndim - len(letters) + len(set(letters)):
+    if is_text:
+        a, labels = args[1], [letter for letter in args[0].split("->")[0] if letter.isalpha()]
+    else:
+        a, labels = args[0], [label for label in args[1] if label is not ...]
+    if result.ndim != a.ndim - len(labels) + len(set(labels)) or result.dtype != a.dtype:
         return result
-    if isinstance(a, Tracer):
-        return _traced_views(a, result, lambda data: function(subscripts, data))
-    return _concrete_views(a, lambda data: function(subscripts, data))
+
+    def view(data: Data) -> Any:
+        return function(*(data if x is a else x for x in args))
+
+    return _traced_views(a, result, view) if isinstance(a, Tracer) else _concrete_views(a, view)
+
+
+@wraps_calls_of(np.diff)
+def differenced(function: object, a: Any, n: Any = 1, *args: Any, **kwargs: Any) -> Any:
+    """Of order 0, it is the array itself."""
+    return a if integer(n, "the order") == 0 else implementation(function)(a, n, *args, **kwargs)
+
+
+@wraps_calls_of(np.meshgrid)
+def gridded(function: object, *vectors: Any, copy: bool = True, **options: Any) -> Any:
+    if copy:
+        return implementation(function)(*vectors, **options)
+    lines = implementation(function)(*vectors, **options | {"sparse": True})
+    views = tuple(np.reshape(x, line.shape) for x, line in zip(vectors, lines, strict=True))
+    return views if options.get("sparse") else np.broadcast_arrays(*views)
 
 
 @wraps_calls_of(operator.getitem)

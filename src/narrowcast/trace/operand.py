@@ -213,8 +213,8 @@ class Operand:
     choose, diagonal, clip = _method(np.choose), _method(np.diagonal), _method(np.clip)
     searchsorted, argpartition = _method(np.searchsorted), _method(np.argpartition)
     dot, round = _method(np.dot), _method(np.round)
-    conj = conjugate = _method(np.conjugate)
-    real, imag = property(_unary(np.real)), property(_unary(np.imag))
+    real = property(_unary(np.real), lambda self, values: self.__setitem__(..., values))
+    imag = property(_unary(np.imag))
 
     flat = _missing("flat", "Write x.ravel()")
     view = _missing("view", "Write x[...], or x.to_bits() and nc.from_bits")
@@ -226,6 +226,12 @@ class Operand:
 
     def __round__(self, ndigits: int = 0) -> Any:
         return dispatch(np.round, self, ndigits)
+
+    def conjugate(self: T) -> T:
+        """A real array itself, where `np.conjugate` makes a copy."""
+        return self
+
+    conj = conjugate
 
     def copy(self, order: str = "C") -> Any:
         copied = dispatch(np.copy, self, order)
