@@ -6,6 +6,7 @@ from numpy_functions.calls import CALLS, MASK
 import narrowcast as nc
 from narrowcast.formats.blocks import as_block_format
 from narrowcast.library.blocks import round_to_blocks
+from narrowcast.library.python_numbers import round_float
 
 ROWS, COLUMNS = np.array([2, 0, 2, -1]), np.array([[1], [3], [1]])
 
@@ -27,6 +28,7 @@ ELEMENTWISE = [
     "np.nextafter(x, 9)",
     "np.spacing(x)",
     "np.round(x, 1)",
+    "round_float(nc.asarray(x), 1)",
     "np.ldexp(x, np.arange(5) - 2)",
     "[x**power for power in (0, 1, 2, 3, -2, 2.0)]",
     "[(abs(x) + 1) ** power for power in (0.5, 1.25, y)]",
@@ -108,6 +110,7 @@ STRAIGHT_THROUGH = [
 
 def function_of(expression, **modules):
     names = {"np": np, "nc": nc, "MASK": MASK, "ROWS": ROWS, "COLUMNS": COLUMNS}
+    names |= {"round_float": round_float}
     names |= {"round_to_blocks": round_to_blocks, "as_block_format": as_block_format} | modules
     body = (
         f"z = x.copy(); {expression}; return z" if expression in WRITES else f"return {expression}"

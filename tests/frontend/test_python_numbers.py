@@ -1,7 +1,9 @@
 """Python's operators on traced Python numbers give Python's value, or an error."""
 
 import itertools
+import math
 import operator
+import random
 
 import numpy as np
 import pytest
@@ -76,6 +78,10 @@ def test_every_unary_operator_at_the_edges(function, device):
         ("sum(divmod(n, -4))", 7),
         ("round(n / 2) << 1", 5),
         ("(n + 1) % 1000 - 999", 2**63 + 5),
+        ("round(n, 1)", 0.35),
+        ("np.round(n, 1)", 0.35),
+        ("round(n, 2)", 2.675),
+        ("round(n, -1) + (round(n, 1) > 0) + (n > 0)", 25),
         ("np.add(n > 0, n > 1) * 1", 3),
         ("~np.less(n, 2) * 1", 3),
         ("(np.abs(n) * np.int8([100]))[0]", 3),
@@ -93,6 +99,8 @@ def test_pythons_value(expression, n, way):
         ("2**n", 64, OverflowError, r"2\.0 \*\* n"),
         ("n * n * 1.0", 2**32, OverflowError, "static_argnames"),
         ("n % 2**64", 3, OverflowError, "np.uint64"),
+        ("round(n, -1)", 2**63 - 1, OverflowError, "static_argnames"),
+        ("round(n, -19)", 2**64 - 1, OverflowError, "static_argnames"),
         ("10**n", -3, ValueError, r"10\.0 \*\* n"),
         ("10**-n", -3, ValueError, r"10\.0 \*\* -n"),
         ("1.0 / n", 0, ZeroDivisionError, "other than 0"),
@@ -105,6 +113,22 @@ def test_an_error_that_says_what_to_write(expression, n, error, remedy, way):
     with pytest.raises(error, match=f"<string>:1: .*{remedy}") as caught:
         compiled(way, eval(f"lambda n: {expression}"), "reference")(n)
     assert isinstance(caught.value, nc.Error)
+
+
+@pytest.mark.parametrize("places", [-22, -3, -1, 0, 1, 2, 7, 15, 22])
+def test_rounding_to_places(places, device):
+    generator, run = random.Random(places), nc.jit(lambda x: round(x, places), device=device)
+    counts = [generator.getrandbits(bits) for bits in range(1, 58) for _ in range(2)]
+    ties = [float(f"{sign}{count}.5e{-places}") for count in [0, *counts] for sign in "+-"]
+    beside = [math.nextafter(x, toward) for x in ties[::3] for toward in (-math.inf, math.inf)]
+    for x in [*ties, *beside, -0.0, 5e-324, 1e308, math.inf, math.nan]:
+        assert repr(run(x).item()) == repr(round(x, places)), x
+    for n in [0, 15, -25, 1500, 2500, 2**62 + 1, -(2**62), 10**19 + 5]:
+        assert repr(run(n).item()) == repr(round(n, places)), n
+
+
+def test_rounding_to_places_has_no_slope():
+    assert nc.grad(lambda x: x * round(x, 1))(0.35).item() == 0.3
 
 
 @pytest.mark.parametrize("way", ["inner jit", "narrow", "cond", "grad"])

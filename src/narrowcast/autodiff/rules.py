@@ -12,7 +12,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from narrowcast.library import division, exponents, gradients, neighbours, signs, whole_numbers
+from narrowcast.library import (
+    division,
+    exponents,
+    gradients,
+    neighbours,
+    python_numbers,
+    signs,
+    whole_numbers,
+)
 from narrowcast.library import elementary as f
 from narrowcast.library.arithmetic import sqrt
 from narrowcast.library.elementary import powers
@@ -139,6 +147,7 @@ _ONE_RESULT: dict[Operation[Any], Sequence[Partial]] = {
     whole_numbers.ceil: (None,),
     whole_numbers.trunc: (None,),
     whole_numbers.round_: (None,),
+    python_numbers.round_float: (None,),
     gradients.stop_gradient: (None,),
     gradients.straight_through: (None, _same),
 }

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError
+from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError, UnsupportedError
 from narrowcast.formats import BOOL, FLOAT64, INT64, UINT64, kind
 from narrowcast.formats.dtypes import integer_limits
-from narrowcast.library.arithmetic import minimum
+from narrowcast.library.arithmetic import fma, minimum
 from narrowcast.library.calls import type_of
 from narrowcast.library.core import convert, full
 from narrowcast.library.elementary.powers import not_negative, traced_power
 from narrowcast.library.logic import where
 from narrowcast.library.requirements import required
-from narrowcast.library.whole_numbers import rint
+from narrowcast.library.whole_numbers import ceil, floor, rint, round_
 from narrowcast.trace import Operation, Tracer, implements
 from narrowcast.trace.operand import dispatch
 
@@ -104,6 +104,44 @@ def _round(x: Tracer) -> Tracer:
     if kind(x.dtype) != "f":
         return _as_integer(x)
     return required(convert(rint(x), INT64), abs(x) < 2.0**63, IntegerRangeError, _TOO_LARGE)
+
+
+@implements(round)
+def round_to_places(x: Tracer, places: int) -> Tracer:
+    if kind(x.dtype) != "f":
+        rounded = _as_operation(_round_integer, round)(x, places)
+    elif abs(places) <= 22:
+        rounded = round_float(x, places)
+    else:
+        raise UnsupportedError(
+            f"expected up to 22 places, since float64 lacks larger powers of ten; got {places}. "
+            "Write np.round, or name the argument in static_argnames"
+        )
+    return Tracer(rounded.node, weak=True)
+
+
+def _round_integer(n: Tracer, places: int) -> Tracer:
+    n = _as_integer(n)
+    rounded = round_(n, places)
+    moved = abs(convert(rounded, FLOAT64) - convert(n, FLOAT64))
+    fits = (rounded == 0) | (moved < 2.0**63)  # One that wraps is off by 2**64, less half a unit.
+    return required(rounded, fits, IntegerRangeError, _TOO_LARGE)
+
+
+@partial(Operation, name="round")
+def round_float(x: Tracer, places: int) -> Tracer:
+    """Python rounds the exact value: 0.35 is below 0.35, although ten times it rounds to 3.5.
+
+    So where scaling lands on a tie, its error decides. From 2**53 up, the nearest float is `x`.
+    """
+    value, power = convert(x, FLOAT64), float(10 ** abs(places))
+    scaled = value * power if places >= 0 else value / power
+    error = fma(value, power, -scaled) if places >= 0 else fma(-scaled, power, value)
+    count = rint(scaled)
+    is_false_tie = (abs(scaled - count) == 0.5) & (error != 0)
+    count = where(is_false_tie, where(error > 0, ceil(scaled), floor(scaled)), count)
+    rounded = count / power if places >= 0 else count * power
+    return convert(where(abs(scaled) < 2.0**53, rounded, value), x.dtype)
 
 
 def _on_integers(numbers: Sequence[Tracer], ufunc: Callable[..., Any]) -> Tracer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -117,7 +118,8 @@ class Tracer(Operand):
     def __round__(self, ndigits: int | None = None) -> Any:
         if ndigits is None and self.weak:
             return implementation("python_operator")(round, self)
-        return dispatch(np.round, +self if _is_python_number(self) else self, ndigits or 0)
+        function = round if _is_python_number(self) else np.round
+        return dispatch(function, self, 0 if ndigits is None else operator.index(ndigits))
 
     def _like(self, node: Node) -> Tracer:
         """A tracer of `node`, which has this one's type, that behaves as this one does."""
