@@ -1,8 +1,14 @@
 """The exceptions that narrowcast raises. Each is an `Error` and also the fitting built-in."""
 
+import contextvars
+
 
 class Error(Exception):
     """The base of every exception that narrowcast raises."""
+
+
+refusals: contextvars.ContextVar[list[Error]] = contextvars.ContextVar("refusals")
+"""While a function is traced, the errors so far that plain Python would not have raised."""
 
 
 class ArgumentError(Error, ValueError):
@@ -35,9 +41,17 @@ class IntegerRangeError(Error, OverflowError):
 class TraceError(Error, TypeError):
     """A traced value was used where only a concrete one can be."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        refusals.get([]).append(self)
+
 
 class UnsupportedError(Error, NotImplementedError, TypeError):
     """A function, operator or option that narrowcast does not implement."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        refusals.get([]).append(self)
 
 
 class ModelError(Error, ValueError):

@@ -1,9 +1,11 @@
 """Code that asks about types, and arrays whose type has its own arithmetic."""
 
 import numbers
+from collections import abc
 
 import numpy as np
 import pytest
+from frontend.ways import WAYS, compiled
 
 import narrowcast as nc
 
@@ -33,6 +35,31 @@ def test_isinstance_gives_plain_pythons_answers():
 
     values = (True, 1, 1.0, np.float32(1), np.array(1.0), np.ones(2))
     assert nc.jit(answers)(*values) == answers(*values)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("value", [1, 1.0, np.float32(1), np.int8(1), np.array(1.0), np.ones(2)])
+def test_duck_typing_gives_plain_pythons_answers(value, way):
+    def answers(x):
+        types = (abc.Iterable, abc.Sized, abc.Container, abc.Sequence, abc.Hashable, np.generic)
+        names = ("__len__", "__iter__", "__index__", "shape", "dtype", "astype", "keys")
+        found = [*(isinstance(x, each) for each in types), *(hasattr(x, name) for name in names)]
+        return np.array([*found, np.iterable(x), getattr(x, "ndim", 7), type(x) in (list, tuple)])
+
+    assert compiled(way, answers, "reference")(value).tolist() == answers(value).tolist()
+
+
+def test_a_traced_number_still_takes_an_arrays_methods():
+    total = nc.fori_loop(0, 4, lambda i, total: total + i.astype("f32").sum() * i.size, 0)
+    assert total.item() == 6
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_format_has_the_attributes_of_its_dtype(dtype):
+    for name in ("char", "str", "num", "byteorder", "isnative", "names", "shape", "hasobject"):
+        assert getattr(nc.asarray(np.ones(2, dtype)).dtype, name) == getattr(np.dtype(dtype), name)
+    with pytest.raises(nc.Error, match=r"to give \.char; got tf32\. Write \.name"):
+        _ = nc.asarray([1], "tf32").dtype.char
 
 
 def test_an_array_with_its_own_arithmetic_is_refused():

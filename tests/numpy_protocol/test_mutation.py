@@ -107,6 +107,9 @@ def test_a_read_only_view_sees_writes_and_takes_none(view, device):
         "m = n; m += 1; m /= 4",
         "v = x[n]; n += 1; v[0] = -1",
         "k = x.astype(np.int8); k += np.full(4, 300)",
+        "x.real = 2; x[0].real += 1",
+        "k = (x > 3).conj(); m = x == None; m |= x > 5; s = x != 'auto'; t = None != x[0]",
+        "m = [n == None, n != 'auto', n == [1], x.sum() == None, x[0, 0, ...] != None]",
     ],
 )
 def test_statements(statements, device):

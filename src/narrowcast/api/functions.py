@@ -24,7 +24,7 @@ def public(operation: Operation[Any]) -> Callable[..., Any]:
     @functools.wraps(operation.function)
     def function(*args: Any, **kwargs: Any) -> Any:
         form, operands = operation.bind(args, kwargs)
-        leader = Tracer if any(isinstance(operand, Tracer) for operand in operands) else Array
+        leader = Tracer if any(type(operand) is Tracer for operand in operands) else Array
         return leader._apply(form, operands)
 
     function.__name__ = function.__qualname__ = operation.name

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 import warnings
 from contextvars import ContextVar
 from types import FrameType
@@ -21,12 +22,24 @@ def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_OUR_FOLDER)
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether it is outside narrowcast and NumPy."""
+    return not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
+
+
 def user_line() -> str:
     """The `file:line` of the innermost caller outside narrowcast and NumPy."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def raising_line(error: BaseException) -> str:
+    """What `user_line` was when `error` was raised."""
+    places = reversed(list(traceback.walk_tb(error.__traceback__)))
+    lines = (f"{os.path.basename(x.f_code.co_filename)}:{at}" for x, at in places if is_users(x))
+    return next(lines, user_line())
 
 
 def warn(message: str) -> None:

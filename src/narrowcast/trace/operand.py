@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
@@ -103,7 +104,22 @@ def _missing(name: str, remedy: str) -> Any:
     def refuse(self: Operand) -> NoReturn:
         raise MissingAttributeError(f"{user_line()}: .{name} is not supported. {remedy}")
 
-    return property(refuse)
+    return property(refuse, lambda self, value: refuse(self))
+
+
+def _of_memory(names: str) -> list[Any]:
+    return [_missing(name, f"Outside jit, write np.asarray(x).{name}") for name in names.split()]
+
+
+def _refuse_assignment(remedy: str, self: Operand, value: Any) -> NoReturn:
+    raise MissingAttributeError(
+        f"{user_line()}: an array cannot change its shape or type in place. Write x = {remedy}"
+    )
+
+
+def _is_unlike_numbers(value: object) -> bool:
+    """Whether it is no number and holds none, so that no element equals it."""
+    return value is None or type(value) is object or isinstance(value, str | bytes | dict | type)
 
 
 class Operand:
@@ -111,6 +127,10 @@ class Operand:
 
     _scalar: bool
     """Whether NumPy would have a scalar here. A scalar has no views, and `+=` rebinds it."""
+
+    def __init_subclass__(cls) -> None:
+        for name, remedy in {"shape": "x.reshape(...)", "dtype": "x.astype(...)"}.items():
+            setattr(cls, name, getattr(cls, name).setter(partial(_refuse_assignment, remedy)))
 
     @property
     def shape(self) -> Shape:
@@ -179,7 +199,7 @@ class Operand:
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
     __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
-    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __rpow__, __ipow__ = _operators(np.power)[1:]
     __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
     __and__, __rand__, __iand__ = _operators(np.bitwise_and)
     __or__, __ror__, __ior__ = _operators(np.bitwise_or)
@@ -196,11 +216,24 @@ class Operand:
         part: T = dispatch(operator.getitem, self, key)
         return part
 
+    def __pow__(self: T, other: Any, modulus: Any = None) -> T:
+        if modulus is not None:
+            raise UnsupportedError(
+                f"pow at {user_line()}: a modulus is not supported. Write a**b % m, or for a large "
+                "power name the argument in static_argnames"
+            )
+        power: T = self._operate(np.power, self, other)
+        return power
+
     def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None else self._operate(np.equal, self, other)
+        if not _is_unlike_numbers(other):
+            return self._operate(np.equal, self, other)
+        return dispatch(np.zeros_like, self, bool) if self.shape else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return NotImplemented if other is None else self._operate(np.not_equal, self, other)
+        if not _is_unlike_numbers(other):
+            return self._operate(np.not_equal, self, other)
+        return dispatch(np.ones_like, self, bool) if self.shape else NotImplemented
 
     astype, to_bits = _method(np.astype), _method("to_bits")
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
@@ -219,10 +252,9 @@ class Operand:
     flat = _missing("flat", "Write x.ravel()")
     view = _missing("view", "Write x[...], or x.to_bits() and nc.from_bits")
     resize = _missing("resize", "Write x = x.reshape(...), or np.concatenate")
-    base, flags, strides, data, ctypes, tobytes, tofile, dump, dumps, byteswap = (
-        _missing(name, f"Outside jit, write np.asarray(x).{name}")
-        for name in "base flags strides data ctypes tobytes tofile dump dumps byteswap".split()  # noqa: SIM905
-    )
+    base, flags, strides, data, ctypes = _of_memory("base flags strides data ctypes")
+    tobytes, tofile, dump, dumps, byteswap = _of_memory("tobytes tofile dump dumps byteswap")
+    getfield, setfield, setflags = _of_memory("getfield setfield setflags")
 
     def __round__(self, ndigits: int = 0) -> Any:
         return dispatch(np.round, self, ndigits)

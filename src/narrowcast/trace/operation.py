@@ -83,8 +83,11 @@ class Operation(Generic[R]):
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         form, operands = self.bind(args, kwargs)
         leader: Any = Tracer
-        if not in_body.get() and Tracer not in map(type, operands):
-            for value in (*operands, *args, *kwargs.values()):
+        for operand in operands:
+            if type(operand) is Tracer:
+                break
+        else:
+            for value in () if in_body.get() else (*operands, *args, *kwargs.values()):
                 if isinstance(value, Operand):
                     leader = value
                     break

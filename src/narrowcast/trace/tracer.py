@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from narrowcast.errors import ArgumentError, CompilerError, Error, TraceError
+from narrowcast.errors import ArgumentError, CompilerError, Error, OperandTypeError, TraceError
 from narrowcast.formats import Data, DType, kind
 from narrowcast.ir import (
     Constant,
@@ -30,8 +31,10 @@ from narrowcast.ir import (
     with_subgraphs,
 )
 from narrowcast.trace.context import in_body, is_ours, locate, user_line
+from narrowcast.trace.disguise import Disguised
 from narrowcast.trace.layouts import unless_row_major
 from narrowcast.trace.operand import Operand, dispatch, implementation
+from narrowcast.trace.refusals import refusals_surfaced
 from narrowcast.trace.regions import Region
 from narrowcast.trace.values import is_number, is_scalar, stored
 
@@ -51,7 +54,7 @@ class View(NamedTuple):
     """The traced index on each of the region's `traced_axes`."""
 
 
-class Tracer(Operand):
+class Tracer(Operand, metaclass=Disguised):
     """Stands for an array while a function is traced.
 
     Nodes never change, so a write gives the tracer a new node. A view writes through to its owner,
@@ -107,8 +110,10 @@ class Tracer(Operand):
 
     @staticmethod
     def _operate(function: Any, /, *operands: Any) -> Any:
-        if in_body.get() or not all(map(_is_python_number, operands)):
+        if in_body.get() or not all(map(_is_pythons, operands)):
             return dispatch(function, *operands)
+        if not all(map(_is_python_number, operands)):
+            return NotImplemented  # `[0] * n` repeats the list, and `n == [1]` is False.
         try:
             return implementation("python_operator")(function, *operands)
         except Error as error:
@@ -164,8 +169,9 @@ class Tracer(Operand):
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """To `isinstance` in a user's code, it is of the type that it stands for."""
-        if is_ours(sys._getframe(1)):
-            return Tracer
+        return Tracer if is_ours(sys._getframe(1)) else self._plain_type()
+
+    def _plain_type(self) -> Any:
         if _is_python_number(self):
             return {"b": bool, "f": float}.get(kind(self.dtype), int)
         return self.dtype.type if self._scalar else np.ndarray
@@ -199,8 +205,25 @@ class Tracer(Operand):
     def __trunc__(self) -> int:
         self._refuse("a Python integer", "Write np.trunc(x)")
 
+    def __hash__(self) -> int:
+        if not self._scalar:
+            raise OperandTypeError(f"{user_line()}: expected a hashable key; got an array")
+        self._refuse("a key of a dict or a set", "Write nc.asarray(values)[i], or np.where")
+
+    def __str__(self) -> str:
+        return self._text(sys._getframe(1))
+
     def __format__(self, spec: str) -> str:
-        return self._refuse("formatting", "Return it, and print it then") if spec else repr(self)
+        if spec:
+            self._refuse("formatting", "Return it, and print it then")
+        return self._text(sys._getframe(1))
+
+    def _text(self, caller: FrameType) -> str:
+        """The text of a number may become a name, as in `f"layer{n}"`. An array's is only shown."""
+        may_name = _is_python_number(self) or (self._scalar and kind(self.dtype) != "f")
+        if may_name and not is_ours(caller):
+            self._refuse("the text of a number", "Return it, or print repr(x) to see its type")
+        return repr(self)
 
     def item(self, *index: Any) -> NoReturn:
         self._refuse("item()", "Compute with the array of rank 0 itself")
@@ -221,6 +244,10 @@ def _is_python_number(value: object) -> bool:
     if isinstance(value, Tracer):
         return value.weak and not value._from_numpy
     return is_number(value) and not isinstance(value, np.generic)
+
+
+def _is_pythons(value: object) -> bool:
+    return _is_python_number(value) or isinstance(value, list | tuple | str)
 
 
 @dataclass
@@ -250,7 +277,8 @@ def tracing() -> Iterator[Trace]:
     trace = Trace()
     token = _trace.set(trace)
     try:
-        yield trace
+        with refusals_surfaced():
+            yield trace
     finally:
         _trace.reset(token)
 
