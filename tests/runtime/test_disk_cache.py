@@ -15,6 +15,7 @@ import pytest
 import narrowcast as nc
 from narrowcast.codegen import llvm
 from narrowcast.driver import disk_cache, pipeline
+from narrowcast.package import source_digest
 from narrowcast.targets import host
 
 NOBODY = 65534
@@ -75,13 +76,18 @@ def test_the_key_holds_the_compiler_llvm_and_the_processor(folder, monkeypatch):
     assert fetch(host()) == b"compiler"
 
 
-def test_an_edit_to_the_compiler_changes_its_fingerprint(tmp_path, monkeypatch):
+def test_an_edit_to_any_module_changes_the_key(tmp_path):
+    assert source_digest() in disk_cache._COMPILER
     copy = shutil.copytree(Path(nc.__file__).parent, tmp_path / "narrowcast")
-    monkeypatch.setattr(disk_cache, "__file__", str(copy / "driver/disk_cache.py"))
-    before = disk_cache._fingerprint()
-    with (copy / "codegen/rounding.py").open("a") as file:
-        file.write("\n")
-    assert disk_cache._fingerprint() != before
+    (copy / "new/folder").mkdir(parents=True)
+    modules = sorted(copy.rglob("*.py"))
+    digests = {source_digest(copy)}
+    assert digests == {source_digest()}
+    for count, module in enumerate([copy / "new/folder/module.py", *modules[::20]], start=2):
+        with module.open("a") as file:
+            file.write("\n")
+        digests.add(source_digest(copy))
+        assert len(digests) == count
 
 
 @pytest.mark.parametrize(

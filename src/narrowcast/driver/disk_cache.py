@@ -21,6 +21,7 @@ from pathlib import Path
 import platformdirs
 
 from narrowcast.codegen import llvm
+from narrowcast.package import source_digest
 from narrowcast.targets import Target
 
 MOST_BYTES = 256 * 2**20
@@ -54,16 +55,7 @@ def compile_described(description: str, write_module: Callable[[], str], target:
     return object_file
 
 
-def _fingerprint() -> str:
-    """The source of all that has a say in a kernel's code, and the version of Python."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256(sys.version.encode())
-    for layer in ("formats", "targets", "ir", "schedule", "codegen"):
-        for path in sorted((package / layer).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-_COMPILER = _fingerprint()
+_COMPILER = f"{sys.version} {source_digest()}"
 """Taken at import: after an upgrade, the files are no longer the code that is running."""
 
 

@@ -9,12 +9,13 @@ from types import FrameType
 
 import numpy as np
 
+from narrowcast import package
 from narrowcast.errors import Error
 
 in_body = ContextVar("in_body", default=False)
 """Whether the body of an operation is being traced. There, nothing is a view or is written to."""
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_FOLDER = package.FOLDER + os.sep
 _LIBRARY_FOLDERS = (_OUR_FOLDER, os.path.dirname(np.__file__) + os.sep)
 
 
