@@ -16,11 +16,11 @@ from typing import Any
 
 import onnx
 
-import narrowcast.importer.operators  # noqa: F401  (fills the table of operators)
-from narrowcast.analysis.writer.engines import ENGINES, TABLE, read_rows, row_name
-from narrowcast.importer.functions import find_schema, function_versions
-from narrowcast.importer.reading import OLDEST_OPSET
-from narrowcast.importer.registry import OPERATORS
+import narrowcast.frontends.onnx.operators  # noqa: F401  (fills the table of operators)
+from narrowcast.frontends.onnx.read.functions import find_schema, function_versions
+from narrowcast.frontends.onnx.read.reading import OLDEST_OPSET
+from narrowcast.frontends.onnx.read.registry import OPERATORS
+from narrowcast.frontends.onnx.write.engines import ENGINES, TABLE, read_rows, row_name
 
 CPU, CUDA, TENSORRT = ENGINES
 FLOATS = {"f32": "tensor(float)", "f16": "tensor(float16)", "bf16": "tensor(bfloat16)"}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mpmath import mp, mpf
 
-MODULE = Path(__file__).parents[1] / "src/narrowcast/library/elementary/coefficients.py"
+MODULE = Path(__file__).parents[1] / "src/narrowcast/ops/elementary/coefficients.py"
 HEADER = '''"""Polynomials and constants. Made by scripts/make_coefficients.py; do not edit.
 
 A key is the precision of the format that evaluates the entry. A polynomial starts at its constant

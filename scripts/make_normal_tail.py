@@ -9,7 +9,7 @@ from pathlib import Path
 from mpmath import mp
 
 FITTING = runpy.run_path(str(Path(__file__).with_name("make_coefficients.py")))
-MODULE = Path(__file__).parents[1] / "src/narrowcast/library/normal_tail.py"
+MODULE = Path(__file__).parents[1] / "src/narrowcast/ops/nn/normal_tail.py"
 HEADER = '''"""The normal distribution's tail. Made by scripts/make_normal_tail.py; do not edit.
 
 The probability beyond s is exp(-s**2 / 2) P(u) / (s + PIVOT), where u = (s - PIVOT) / (s + PIVOT),

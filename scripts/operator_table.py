@@ -5,10 +5,10 @@ from pathlib import Path
 
 import onnx
 
-import narrowcast.importer.operators  # noqa: F401  (fills the table of operators)
-from narrowcast.importer.functions import function_versions
-from narrowcast.importer.reading import OLDEST_OPSET
-from narrowcast.importer.registry import OPERATORS, Operator
+import narrowcast.frontends.onnx.operators  # noqa: F401  (fills the table of operators)
+from narrowcast.frontends.onnx.read.functions import function_versions
+from narrowcast.frontends.onnx.read.reading import OLDEST_OPSET
+from narrowcast.frontends.onnx.read.registry import OPERATORS, Operator
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

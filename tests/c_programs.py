@@ -14,7 +14,7 @@ import tools
 from support import runnable_targets
 
 import narrowcast as nc
-from narrowcast.driver.export.names import LIBRARY_FUNCTIONS
+from narrowcast.backends.cpu.export.names import LIBRARY_FUNCTIONS
 
 
 class Machine(NamedTuple):

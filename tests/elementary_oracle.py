@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 from gmpy2 import mpq
 
-from narrowcast.library import elementary
+from narrowcast.ops import elementary
 
 # Past these exponents, a result is held at the largest value or becomes zero, and is inexact.
 MPFR = gmpy2.context(precision=128, round=gmpy2.RoundToZero, emin=-1200, emax=1100)

@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 from gpu_kernels import simulator
 
-from narrowcast.driver import gpu
+from narrowcast.backends.gpu import backend as gpu
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_PTX = 1, 2, 201, 218
 INVALID_HANDLE, NOT_FOUND, ILLEGAL_ADDRESS, UNKNOWN = 400, 500, 700, 999

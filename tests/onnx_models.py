@@ -4,7 +4,7 @@ import numpy as np
 import tools
 from onnx import helper, numpy_helper
 
-from narrowcast.api.feeds import conform_feeds
+from narrowcast.frontends.onnx.feeds import conform_feeds
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 import narrowcast as nc
-from narrowcast.api.programs import strides_of
+from narrowcast.api.compiling.programs import strides_of
+from narrowcast.backends.weights import WeightStore
 from narrowcast.driver.pipeline import build, prepare
-from narrowcast.driver.weights import WeightStore
 from narrowcast.targets import CPUS, host
 from narrowcast.trace.tree import unflatten
 

@@ -8,10 +8,10 @@ from onnx import helper, numpy_helper
 from onnx_models import onnxruntime_session
 
 import narrowcast as nc
-from narrowcast.analysis.writer import unwritable, write
-from narrowcast.api.narrow import narrowed_by
+from narrowcast.api.transformations.narrow import narrowed_by
 from narrowcast.formats import as_format
-from narrowcast.passes.assign import Narrowing
+from narrowcast.frontends.onnx.write import unwritable, write
+from narrowcast.transforms.precision.assign import Narrowing
 
 GENERATOR = np.random.default_rng(0)
 

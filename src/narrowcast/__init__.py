@@ -4,27 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from narrowcast.cli import guard_start as _guard_start
-from narrowcast.float_mode import default_mode, in_default_mode
+from narrowcast.support.float_mode import default_mode, in_default_mode
 
 _guard_start()
 
 with default_mode():  # Modules compute constants as they load.
-    from narrowcast.api.array import Array
-    from narrowcast.api.blocks import BlockArray, quantize
-    from narrowcast.api.control import cond, fori_loop, scan, while_loop
-    from narrowcast.api.creation import asarray, from_bits
-    from narrowcast.api.custom import custom_vjp
-    from narrowcast.api.derivatives import (
-        grad,
-        hessian,
-        jacobian,
-        jvp,
-        stop_gradient,
-        value_and_grad,
-        vjp,
-    )
-    from narrowcast.api.exchange import load, save
-    from narrowcast.api.functions import (
+    from narrowcast.api.arrays.array import Array
+    from narrowcast.api.arrays.blocks import BlockArray, quantize
+    from narrowcast.api.arrays.creation import asarray, from_bits
+    from narrowcast.api.arrays.functions import (
         cast,
         conv,
         cumsum,
@@ -42,14 +30,26 @@ with default_mode():  # Modules compute constants as they load.
         softmax,
         sum,
     )
-    from narrowcast.api.jit import jit
-    from narrowcast.api.narrow import narrow
-    from narrowcast.api.ranges import arange, linspace
-    from narrowcast.api.vmap import vmap
+    from narrowcast.api.arrays.ranges import arange, linspace
+    from narrowcast.api.compiling.jit import jit
+    from narrowcast.api.interop.exchange import load, save
+    from narrowcast.api.transformations.control import cond, fori_loop, scan, while_loop
+    from narrowcast.api.transformations.custom import custom_vjp
+    from narrowcast.api.transformations.derivatives import (
+        grad,
+        hessian,
+        jacobian,
+        jvp,
+        stop_gradient,
+        value_and_grad,
+        vjp,
+    )
+    from narrowcast.api.transformations.narrow import narrow
+    from narrowcast.api.transformations.vmap import vmap
+    from narrowcast.backends.cpu.runtime.pool import set_num_threads
     from narrowcast.errors import Error, ToleranceError
     from narrowcast.formats import Format, finfo
     from narrowcast.ir import math_mode
-    from narrowcast.runtime.pool import set_num_threads
 
 if TYPE_CHECKING:
     from narrowcast import onnx

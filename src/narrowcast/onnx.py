@@ -4,15 +4,15 @@ import os
 
 import onnx
 
-from narrowcast.float_mode import default_mode
+from narrowcast.support.float_mode import default_mode
 
 with default_mode():  # Modules compute constants as they load.
-    from narrowcast.api.backend import Backend
-    from narrowcast.api.model import Model
     from narrowcast.driver.pipeline import check_device
     from narrowcast.errors import ModelError, OperandTypeError
-    from narrowcast.importer.files import copy_model, read_model
-    from narrowcast.importer.source_graph import SourceGraph
+    from narrowcast.frontends.onnx.backend import Backend
+    from narrowcast.frontends.onnx.model import Model
+    from narrowcast.frontends.onnx.read.files import copy_model, read_model
+    from narrowcast.frontends.onnx.read.source_graph import SourceGraph
 
 __all__ = ["Backend", "Model", "load"]
 

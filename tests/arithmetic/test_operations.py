@@ -26,7 +26,7 @@ from support import assert_same_bits
 
 import narrowcast as nc
 from narrowcast.formats import as_format
-from narrowcast.library.core import primitive
+from narrowcast.ops.core import primitive
 
 OPERATIONS = {
     "add": np.add,

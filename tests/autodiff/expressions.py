@@ -5,8 +5,8 @@ from numpy_functions.calls import CALLS, MASK
 
 import narrowcast as nc
 from narrowcast.formats.blocks import as_block_format
-from narrowcast.library.blocks import round_to_blocks
-from narrowcast.library.python_numbers import round_float
+from narrowcast.ops.blocks import round_to_blocks
+from narrowcast.ops.numpy.python_numbers import round_float
 
 ROWS, COLUMNS = np.array([2, 0, 2, -1]), np.array([[1], [3], [1]])
 

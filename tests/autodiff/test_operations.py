@@ -19,7 +19,7 @@ from numpy_functions.calls import X, Y
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast import library
+from narrowcast import ops as library
 from narrowcast.trace import Operation
 
 
@@ -128,9 +128,7 @@ WITHOUT_A_SLOPE = """
 
 
 def test_every_operation_of_the_library_is_covered():
-    names = [
-        module.name for module in pkgutil.walk_packages(library.__path__, "narrowcast.library.")
-    ]
+    names = [module.name for module in pkgutil.walk_packages(library.__path__, "narrowcast.ops.")]
     values = [x for name in names for x in vars(importlib.import_module(name)).values()]
     operations = {x for x in values if isinstance(x, Operation)}
     for expression in EXPRESSIONS + STRAIGHT_THROUGH:

@@ -9,7 +9,7 @@ from autodiff.checks import check_derivatives, check_second_derivatives, check_v
 import narrowcast as nc
 from narrowcast.formats import FLOAT64, INT64
 from narrowcast.ir.primitives import ARITHMETIC, BITWISE, COMPARISONS, RULES
-from narrowcast.library.core import positions, primitive
+from narrowcast.ops.core import positions, primitive
 
 COMBINES = ("add", "multiply", "minimum", "maximum")
 generator = np.random.default_rng(0)

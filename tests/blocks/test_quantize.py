@@ -12,7 +12,7 @@ from support import assert_same_bits, values_of
 import narrowcast as nc
 from narrowcast.formats import as_format
 from narrowcast.formats.blocks import BLOCK_FORMATS
-from narrowcast.library.blocks import round_to_blocks
+from narrowcast.ops.blocks import round_to_blocks
 
 F32, E4M3 = as_format("f32"), as_format("e4m3fn")
 # The element format, its largest value, and the size of a block.

@@ -11,9 +11,8 @@ import pytest
 from ml_dtypes import bfloat16
 from onnx_models import MINILM, model_of, node
 
-from narrowcast.analysis import machine
-from narrowcast.cli import main
-from narrowcast.runtime.executable import Executable
+from narrowcast.backends.cpu.runtime.executable import Executable
+from narrowcast.cli import machine, main
 
 TABLE = np.random.default_rng(0).normal(size=(10, 4)).astype(np.float32)
 SAMPLE = {"ids": [1, 9, 3], "scale": [0.7]}

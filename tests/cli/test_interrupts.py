@@ -16,7 +16,7 @@ from narrowcast.cli import main
 ANNOUNCING = """
 import signal
 from narrowcast.cli import main
-from narrowcast.runtime.executable import Executable
+from narrowcast.backends.cpu.runtime.executable import Executable
 
 def run(*arguments, run=Executable._run):
     print("running", flush=True)

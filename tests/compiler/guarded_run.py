@@ -14,9 +14,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from random_programs import random_program
 
 import narrowcast as nc
-from narrowcast.driver import weights
-from narrowcast.runtime import executable
-from narrowcast.schedule import calls
+from narrowcast.backends import weights
+from narrowcast.backends.cpu.runtime import executable
+from narrowcast.backends.cpu.schedule import calls
 
 PAGE = mmap.PAGESIZE
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
+from narrowcast.backends.weights import WeightStore
 from narrowcast.driver.pipeline import compile_graph
-from narrowcast.driver.weights import WeightStore
 from narrowcast.errors import CompilerError
 from narrowcast.formats import BFLOAT16, BOOL, FLOAT32, INT64
 from narrowcast.ir import Graph, constant, make, placeholder, print_graph, results, verify

@@ -7,7 +7,7 @@ from support import assert_same_bits
 
 import narrowcast as nc
 from narrowcast.formats import as_dtype
-from narrowcast.library.core import primitive
+from narrowcast.ops.core import primitive
 
 GENERATOR = np.random.default_rng(0)
 

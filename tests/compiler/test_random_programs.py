@@ -9,7 +9,7 @@ from random_programs import random_program
 from support import assert_same_bits, run_on, runnable_targets
 
 import narrowcast as nc
-from narrowcast.schedule import calls, launches
+from narrowcast.backends.cpu.schedule import calls, launches
 
 
 @pytest.fixture(autouse=True)

@@ -5,11 +5,11 @@ import pytest
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.api.programs import strides_of
+from narrowcast.api.compiling.programs import strides_of
+from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.driver.pipeline import prepare
 from narrowcast.schedule.kernels import DotKernel
 from narrowcast.schedule.placement import KERNEL_LIMIT
-from narrowcast.schedule.program import schedule
 from narrowcast.targets import TARGETS, host
 
 

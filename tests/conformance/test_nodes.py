@@ -7,9 +7,9 @@ import pytest
 from node_cases import cases, check
 
 import narrowcast as nc
-import narrowcast.importer.operators
-from narrowcast.importer.functions import every_node
-from narrowcast.importer.registry import OPERATORS
+import narrowcast.frontends.onnx.operators
+from narrowcast.frontends.onnx.read.functions import every_node
+from narrowcast.frontends.onnx.read.registry import OPERATORS
 
 CANNOT_PASS = {
     r"bernoulli.*|training_dropout(_default)?(_mask)?": "expects NumPy's random stream",

@@ -10,8 +10,8 @@ from onnx_models import model_of, node
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.runtime.gpu import open_device
-from narrowcast.runtime.gpu.data import DeviceData
+from narrowcast.backends.gpu.runtime import open_device
+from narrowcast.backends.gpu.runtime.data import DeviceData
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
 

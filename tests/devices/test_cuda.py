@@ -9,9 +9,10 @@ from fake_nvidia_libraries import Libraries
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.driver.gpu import load_function
-from narrowcast.runtime.gpu import open_device, vendor
-from narrowcast.runtime.gpu.cuda import CudaDevice
+from narrowcast.backends.gpu.backend import load_function
+from narrowcast.backends.gpu.cuda import libraries as vendor
+from narrowcast.backends.gpu.cuda.device import CudaDevice
+from narrowcast.backends.gpu.runtime import open_device
 
 pytestmark = pytest.mark.gpu
 

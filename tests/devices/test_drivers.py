@@ -13,11 +13,12 @@ import pytest
 import tools
 
 import narrowcast as nc
-from narrowcast.driver.probe import require_exact_arithmetic
+from narrowcast.backends.gpu import opencl
+from narrowcast.backends.gpu.cuda.device import target_for
+from narrowcast.backends.gpu.probe import require_exact_arithmetic
+from narrowcast.backends.gpu.runtime import KINDS
 from narrowcast.formats.rounding import decode
 from narrowcast.reference import interpret
-from narrowcast.runtime.gpu import KINDS, opencl
-from narrowcast.runtime.gpu.cuda import target_for
 from narrowcast.targets import GPUS
 
 ROOT = Path(__file__).parents[2]

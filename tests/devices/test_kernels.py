@@ -6,7 +6,7 @@ from gpu_kernels.programs import PROGRAMS, assert_equals_interpreter
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.schedule.gpu import tiles
+from narrowcast.backends.gpu.schedule import tiles
 
 QUICK = ["products-bf16-nt-136-40-72", "many_axes"]
 

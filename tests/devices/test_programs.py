@@ -13,9 +13,9 @@ from support import assert_same_bits
 from target_programs import CASES
 
 import narrowcast as nc
-from narrowcast.api.array import DeviceArray
-from narrowcast.runtime.gpu import open_device
-from narrowcast.runtime.gpu.data import DeviceData
+from narrowcast.api.arrays.array import DeviceArray
+from narrowcast.backends.gpu.runtime import open_device
+from narrowcast.backends.gpu.runtime.data import DeviceData
 
 
 def sampled(values, is_quick):

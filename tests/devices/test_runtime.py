@@ -16,9 +16,9 @@ from support import assert_same_bits
 from typer.testing import CliRunner
 
 import narrowcast as nc
+from narrowcast.backends.gpu.runtime import open_device
+from narrowcast.backends.gpu.runtime.device import IDLE_SHARE
 from narrowcast.cli.app import app
-from narrowcast.runtime.gpu import open_device
-from narrowcast.runtime.gpu.device import IDLE_SHARE
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
 

@@ -24,8 +24,8 @@ from manual import PAGES, ROOT, blocks
 from onnx_models import model_of, node
 
 import narrowcast as nc
+from narrowcast.backends.gpu.runtime import open_device
 from narrowcast.cli import main
-from narrowcast.runtime.gpu import open_device
 
 EXCUSED = {
     "--scheduler tcp://scheduler:8786": "a remote cluster; tests/exchange runs one on loopback",

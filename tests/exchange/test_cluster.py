@@ -19,7 +19,7 @@ from faulty_models import F32, normal
 from onnx_models import model_of, node
 
 import narrowcast as nc
-from narrowcast.api.draws import same_draws
+from narrowcast.api.compiling.draws import same_draws
 from narrowcast.cli import main
 
 SAMPLES = [{"x": normal(3, 8, seed=seed) * F32(888 if seed == 5 else 1)} for seed in range(9)]
@@ -116,7 +116,7 @@ def test_workers_need_neither_the_files_nor_the_mode(address, tmp_path):
 
 
 def test_a_model_that_takes_many_parcels(address, model, monkeypatch):
-    monkeypatch.setattr("narrowcast.analysis.cluster.PARCEL_BYTES", 200)
+    monkeypatch.setattr("narrowcast.analysis.cluster.scheduler.PARCEL_BYTES", 200)
     local, spread = (nc.verify(model, SAMPLES, "f16", scheduler=x) for x in (None, address))
     assert untimed(spread) == untimed(local)
 

@@ -8,7 +8,7 @@ from support import assert_same_bits
 from target_programs import CASES
 
 import narrowcast as nc
-from narrowcast.schedule import launches
+from narrowcast.backends.cpu.schedule import launches
 from narrowcast.targets import host
 
 FE_TONEAREST, FE_UPWARD = 0, 1 << 22

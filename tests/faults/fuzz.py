@@ -27,9 +27,9 @@ from node_cases import cases
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import narrowcast as nc
-from narrowcast import limits
 from narrowcast.errors import CompilerError
-from narrowcast.importer.operators import repetition
+from narrowcast.frontends.onnx.operators import repetition
+from narrowcast.support import limits
 
 ADDRESS_SPACE, FREE_MEMORY, SECONDS_A_TRIAL = 3 * 2**30, 2**26, 3
 LARGE = [10**5, 2**31]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import narrowcast as nc
-from narrowcast.float_mode import is_default_mode
+from narrowcast.support.float_mode import is_default_mode
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="sets MXCSR through glibc"

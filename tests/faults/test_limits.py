@@ -11,9 +11,9 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from onnx_models import graph_of, model_of, node
 
 import narrowcast as nc
-from narrowcast import limits
 from narrowcast.cli import main
-from narrowcast.importer import binding, extent
+from narrowcast.frontends.onnx.read import binding, extent
+from narrowcast.support import limits
 
 X = {"x": ("float32", [2])}
 FEEDS = {"x": np.array([1, 2], np.float32)}

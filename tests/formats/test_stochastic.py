@@ -19,7 +19,7 @@ from formats.samples import (
 from support import assert_same_bits, values_of
 
 import narrowcast as nc
-from narrowcast.library.core import primitive
+from narrowcast.ops.core import primitive
 
 
 def stochastic(x, seed, fmt="bf16"):

@@ -9,8 +9,8 @@ from onnx_models import model_of, node, relative_error
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.api.narrow import narrowed_by
-from narrowcast.passes.assign import WIDENING
+from narrowcast.api.transformations.narrow import narrowed_by
+from narrowcast.transforms.precision.assign import WIDENING
 
 X, Y = np.random.default_rng(0).normal(size=(2, 20, 30)).astype(np.float32)
 

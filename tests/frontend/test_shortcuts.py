@@ -9,8 +9,8 @@ from onnx_models import model_of, node
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.api.programs import Programs
-from narrowcast.runtime.memory import address_of
+from narrowcast.api.compiling.programs import Programs
+from narrowcast.support.memory import address_of
 
 BASE = np.arange(1, 13, dtype=np.float32)
 LOOKALIKES = [

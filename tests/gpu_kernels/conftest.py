@@ -1,7 +1,7 @@
 import pytest
 
 import narrowcast as nc
-from narrowcast.schedule.gpu import tiles
+from narrowcast.backends.gpu.schedule import tiles
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from gpu_kernels.toolchains import compiled
 from random_programs import random_program
 
 import narrowcast as nc
-from narrowcast.schedule.gpu import launches, tiles
+from narrowcast.backends.gpu.schedule import launches, tiles
 
 FORMATS = [
     *("bf16", "f16", "e4m3fn", "e5m2", "f32", "f64", "tf32", "e4m3fnuz", "e2m1fn", "e8m0fnu"),

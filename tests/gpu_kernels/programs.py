@@ -10,7 +10,7 @@ from support import assert_same_bits
 from target_programs import awkward, finite
 
 import narrowcast as nc
-from narrowcast.runtime.memory import allocate
+from narrowcast.support.memory import allocate
 
 PROGRAMS = {}
 """Each gives a function that returns a tuple, and its arguments."""

@@ -19,18 +19,18 @@ from gpu_kernels.instructions import modelled
 from numpy.lib.array_utils import byte_bounds
 
 import narrowcast as nc
-from narrowcast.api.programs import strides_of
-from narrowcast.codegen import llvm
-from narrowcast.codegen.gpu import kernel_module
+from narrowcast.api.compiling.programs import strides_of
+from narrowcast.backends.cpu.runtime.loader import Library
+from narrowcast.backends.gpu.codegen import kernel_module
+from narrowcast.backends.gpu.schedule import schedule
+from narrowcast.backends.llvm import machine_code as llvm
+from narrowcast.backends.weights import WeightStore
 from narrowcast.driver.pipeline import prepare
-from narrowcast.driver.weights import WeightStore
 from narrowcast.formats import storage
 from narrowcast.ir import index_error
 from narrowcast.reference import interpret
-from narrowcast.runtime.loader import Library
-from narrowcast.runtime.memory import allocate
-from narrowcast.schedule.gpu import schedule
 from narrowcast.schedule.stages import Branch, Loop
+from narrowcast.support.memory import allocate
 from narrowcast.targets import find_target, host
 from narrowcast.trace.tree import unflatten
 

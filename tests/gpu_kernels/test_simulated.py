@@ -8,8 +8,8 @@ from random_programs import random_program
 from target_programs import CASES
 
 import narrowcast as nc
-from narrowcast.schedule.gpu import launches, tiles
-from narrowcast.schedule.gpu.kernels import DotKernel
+from narrowcast.backends.gpu.schedule import launches, tiles
+from narrowcast.backends.gpu.schedule.kernels import DotKernel
 from narrowcast.schedule.kernels import LoopKernel
 
 

@@ -14,7 +14,7 @@ from gpu_kernels.toolchains import accepted, compiled
 from target_programs import CASES
 
 import narrowcast as nc
-from narrowcast.codegen import llvm
+from narrowcast.backends.llvm import machine_code as llvm
 from narrowcast.targets import find_target
 
 NVIDIA, AMD = ["sm_75", "sm_80", "sm_89", "sm_90"], ["gfx90a", "gfx942", "gfx950"]

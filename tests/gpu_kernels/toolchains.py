@@ -5,8 +5,8 @@ import subprocess
 import tools
 from gpu_kernels.simulator import planned
 
-from narrowcast.codegen import llvm
-from narrowcast.codegen.gpu import kernel_module
+from narrowcast.backends.gpu.codegen import kernel_module
+from narrowcast.backends.llvm import machine_code as llvm
 from narrowcast.targets import find_target
 
 

@@ -9,9 +9,9 @@ from support import assert_same_bits
 
 import narrowcast as nc
 from narrowcast.analysis.run.subject import Subject
-from narrowcast.api import programs
-from narrowcast.api.draws import same_draws
-from narrowcast.api.feeds import conform_feeds
+from narrowcast.api.compiling import programs
+from narrowcast.api.compiling.draws import same_draws
+from narrowcast.frontends.onnx.feeds import conform_feeds
 
 X = {"x": ("float32", [64])}
 FEEDS = {"x": np.ones(64, np.float32)}

@@ -11,7 +11,7 @@ from onnx_models import graph_of, model_of, node
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.api import saving
+from narrowcast.frontends.onnx import saving
 
 W = np.random.default_rng(0).normal(size=(16, 32)).astype(np.float32)
 FEEDS, INPUTS = {"x": W[::-1]}, {"x": ("float32", W.shape)}

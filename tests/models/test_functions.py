@@ -11,7 +11,7 @@ from onnx_models import assert_like_onnxruntime, graph_of, model_of, node, progr
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.importer.registry import OPERATORS
+from narrowcast.frontends.onnx.read.registry import OPERATORS
 
 X = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
 MATRIX = {"x": ("float32", X.shape)}

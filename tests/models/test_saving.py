@@ -20,8 +20,8 @@ from onnx import TensorProto, numpy_helper
 from onnx_models import graph_of, model_of, node
 
 import narrowcast as nc
-from narrowcast.api import saving
-from narrowcast.importer import files
+from narrowcast.frontends.onnx import saving
+from narrowcast.frontends.onnx.read import files
 
 FEEDS = {"x": np.float32([5])}
 OLD, NEW = 5 + 2, 5 * 3

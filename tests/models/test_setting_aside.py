@@ -16,7 +16,7 @@ from onnx_models import model_of, node
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.importer import setting_aside
+from narrowcast.frontends.onnx.read import setting_aside
 
 W = np.random.default_rng(0).normal(size=(67, 129)).astype(np.float32)
 FEEDS, INPUTS = {"x": W[::-1]}, {"x": ("float32", W.shape)}

@@ -10,7 +10,7 @@ from support import assert_same_bits
 
 import narrowcast as nc
 from narrowcast.cli import main
-from narrowcast.importer import segments
+from narrowcast.frontends.onnx.read import segments
 
 X = np.random.default_rng(0).normal(size=12).astype(np.float32)
 VECTOR = {"x": ("float32", ["length"])}

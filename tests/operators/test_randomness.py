@@ -6,8 +6,8 @@ from single_nodes import Call, assert_like_onnxruntime, each, floats
 from written_models import narrowing_for
 
 import narrowcast as nc
-from narrowcast.analysis.writer import write
-from narrowcast.api.draws import same_draws
+from narrowcast.api.compiling.draws import same_draws
+from narrowcast.frontends.onnx.write import write
 
 COUNT = 20_000
 ONES = np.ones(COUNT, np.float32)

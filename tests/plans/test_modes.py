@@ -8,10 +8,10 @@ from onnx_models import model_of, node
 from support import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.api.programs import strides_of
+from narrowcast.api.compiling.programs import strides_of
+from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.cli import main
 from narrowcast.driver.pipeline import prepare
-from narrowcast.schedule.program import schedule
 from narrowcast.targets import host
 
 BF16 = ml_dtypes.bfloat16

@@ -15,11 +15,11 @@ from onnx_models import model_of, node, onnxruntime_session
 from support import assert_same_bits
 
 import narrowcast as nc
+from narrowcast.backends.gpu.cuda import libraries as vendor
+from narrowcast.backends.gpu.cuda.calls import VendorCall
+from narrowcast.backends.gpu.schedule import Launch
 from narrowcast.errors import AllocationError, DeviceError
-from narrowcast.runtime.gpu import vendor
-from narrowcast.schedule.gpu import Launch
 from narrowcast.schedule.stages import walk
-from narrowcast.schedule.vendor import VendorCall
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 F16, F32, F64 = np.float16, np.float32, np.float64

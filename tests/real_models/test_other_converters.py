@@ -22,7 +22,7 @@ from other_tools import (
 )
 
 import narrowcast as nc
-from narrowcast.passes.assign import WIDENING
+from narrowcast.transforms.precision.assign import WIDENING
 
 pytestmark = pytest.mark.slow
 

@@ -4,13 +4,13 @@ import pytest
 from faulty_models import layers, normal
 
 import narrowcast as nc
-from narrowcast.analysis.examination import Examination, comparison_of, workbench
+from narrowcast.analysis.cluster.workers import silent
 from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import ranked
 from narrowcast.analysis.search.sensitivity import Rounding
-from narrowcast.analysis.workers import silent
+from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
 from narrowcast.formats import BFLOAT16, as_format
-from narrowcast.passes.assign import Narrowing
+from narrowcast.transforms.precision.assign import Narrowing
 
 
 @pytest.mark.parametrize("operands", [None, as_format("e4m3fn")])

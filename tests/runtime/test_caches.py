@@ -6,7 +6,7 @@ import numpy as np
 from onnx_models import model_of, node
 
 import narrowcast as nc
-from narrowcast.api.programs import PROGRAMS_KEPT
+from narrowcast.api.compiling.programs import PROGRAMS_KEPT
 
 
 def test_only_recent_shapes_are_kept():

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast.codegen import llvm
-from narrowcast.driver import disk_cache, pipeline
-from narrowcast.package import source_digest
+from narrowcast.backends.llvm import disk_cache
+from narrowcast.backends.llvm import machine_code as llvm
+from narrowcast.driver import pipeline
+from narrowcast.support.package import source_digest
 from narrowcast.targets import host
 
 NOBODY = 65534
@@ -207,7 +208,7 @@ def test_the_size_stays_bounded_and_what_is_used_stays(folder, monkeypatch):
 def test_two_processes_fill_it_at_once(folder):
     script = """
 import sys, numpy as np, narrowcast as nc
-from narrowcast.codegen import llvm
+from narrowcast.backends.llvm import machine_code as llvm
 print(flush=True)
 if sys.stdin.read() == "only read":
     del llvm.to_object

@@ -19,7 +19,7 @@ from support import assert_same_bits
 import narrowcast as nc
 from narrowcast.driver import pipeline
 from narrowcast.schedule.access import Buffer
-from narrowcast.schedule.memory import plan_arena
+from narrowcast.schedule.arena import plan_arena
 
 X = np.linspace(0.1, 0.9, 8).astype(ml_dtypes.bfloat16)
 

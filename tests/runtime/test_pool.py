@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast.runtime import executable
+from narrowcast.backends.cpu.runtime import executable
 
 X = np.arange(2**20, dtype=np.float32)
 double = nc.jit(lambda x: x + x)
@@ -155,7 +155,7 @@ def test_kernels_load_into_a_fragmented_address_space():
     """With one free page here and the next 4 GB away, code must still reach its constants."""
     output = run_python("""
         import ctypes, mmap
-        from narrowcast.runtime.loader import Library
+        from narrowcast.backends.cpu.runtime.loader import Library
         code = nc.jit(np.tanh).lower(nc.asarray(np.ones(99), "bf16")).object
         libraries = [Library(code, "nc_tanh")]
         address = lambda block: ctypes.addressof(ctypes.c_char.from_buffer(block))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast.runtime import memory
+from narrowcast.support import memory
 
 SIZE = memory.RECYCLED_FROM
 filled = nc.jit(lambda value: np.broadcast_to(value, SIZE) + value)

@@ -18,10 +18,10 @@ from node_cases import cases
 from written_models import narrowing_for
 
 import narrowcast as nc
-from narrowcast.analysis.writer import quantized_values, units, write
-from narrowcast.analysis.writer.engines import TABLE, Engines, row_of
 from narrowcast.formats import as_format
-from narrowcast.passes.assign import Narrowing
+from narrowcast.frontends.onnx.write import quantized_values, units, write
+from narrowcast.frontends.onnx.write.engines import TABLE, Engines, row_of
+from narrowcast.transforms.precision.assign import Narrowing
 
 pytestmark = pytest.mark.slow
 both_formats = pytest.mark.parametrize("fmt", ["f16", "bf16"])

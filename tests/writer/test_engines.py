@@ -7,9 +7,9 @@ from onnx_models import model_of, node, onnxruntime_session
 from written_models import checked, file_of, narrowing_for, normal, operators, opset
 
 import narrowcast as nc
-from narrowcast.analysis.writer import check_writable, unwritable, write
-from narrowcast.api.narrow import narrowing_of
+from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import BFLOAT16, FLOAT16
+from narrowcast.frontends.onnx.write import check_writable, unwritable, write
 
 CPU, CUDA, TENSORRT = "onnxruntime-cpu", "onnxruntime-cuda", "tensorrt"
 X = {"x": (np.float32, [1, 4, 4, 4])}

@@ -20,9 +20,9 @@ from written_models import (
 )
 
 import narrowcast as nc
-from narrowcast.analysis.writer import unwritable, write
-from narrowcast.api.narrow import narrowing_of
+from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import BFLOAT16, FLOAT16, as_format
+from narrowcast.frontends.onnx.write import unwritable, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:numpy")
 both_formats = pytest.mark.parametrize("fmt", ["f16", "bf16"])

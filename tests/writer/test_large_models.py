@@ -14,15 +14,15 @@ from onnx_models import model_of, node
 from written_models import narrowing_for, normal, weights
 
 import narrowcast as nc
-from narrowcast.analysis.writer import write
-from narrowcast.analysis.writer.weights import PIECE
+from narrowcast.frontends.onnx.write import write
+from narrowcast.frontends.onnx.write.weights import PIECE
 
 COLUMNS = 1024
 WRITE = """
 import re, sys
 import narrowcast as nc
-from narrowcast.analysis.writer import write
-from narrowcast.api.narrow import narrowing_of
+from narrowcast.frontends.onnx.write import write
+from narrowcast.api.transformations.narrow import narrowing_of
 
 model = nc.onnx.load(sys.argv[1])
 write(model, narrowing_of("f16", sys.argv[3:], None, False)).save(sys.argv[2])

@@ -7,7 +7,7 @@ from onnx_models import onnxruntime_session
 from written_models import checked
 
 import narrowcast as nc
-from narrowcast.importer.streams import is_random
+from narrowcast.frontends.onnx.read.streams import is_random
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning:numpy")]
 

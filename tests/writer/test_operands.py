@@ -17,8 +17,8 @@ from written_models import (
 )
 
 import narrowcast as nc
-from narrowcast.analysis.writer import computing_ids, quantized_ids, quantized_values, write
-from narrowcast.api.narrow import narrowed_by
+from narrowcast.api.transformations.narrow import narrowed_by
+from narrowcast.frontends.onnx.write import computing_ids, quantized_ids, quantized_values, write
 
 FEEDS = {"x": normal(1, 4, 6, 6)}
 NODES = [

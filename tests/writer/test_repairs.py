@@ -8,7 +8,7 @@ from onnx_models import model_of, node, onnxruntime_session
 from written_models import file_of, narrowing_for, normal, operators, subgraph, weight_types
 
 import narrowcast as nc
-from narrowcast.analysis.writer import scalable, write
+from narrowcast.frontends.onnx.write import scalable, write
 
 X = {"x": (np.float32, [1, 8])}
 LARGE = {"large": np.full((8, 8), 7500, np.float32), "divisor": np.float32(30000)}

@@ -8,8 +8,8 @@ from onnx_models import model_of, node, onnxruntime_session
 from written_models import checked, file_of, narrowing_for, normal, operators, weights
 
 import narrowcast as nc
-from narrowcast.analysis.writer import units, unwritable
 from narrowcast.formats import BFLOAT16, FLOAT16
+from narrowcast.frontends.onnx.write import units, unwritable
 
 FEEDS = {"input": normal(2, WIDTH, WIDTH)}
 each_layer = pytest.mark.parametrize("layer", LAYERS)

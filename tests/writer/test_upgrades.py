@@ -7,7 +7,7 @@ from onnx_models import model_of, node, onnxruntime_session, relative_error
 from written_models import checked, narrowing_for, normal, operators, opset
 
 import narrowcast as nc
-from narrowcast.analysis.writer import write
+from narrowcast.frontends.onnx.write import write
 
 SHAPE = [1, 4, 3, 6]
 X = {"x": (np.float32, SHAPE)}

@@ -15,8 +15,8 @@ from other_tools import to_float16, with_packed_weights
 from written_models import assert_same_bits, file_of, narrowing_for, normal, operators, opset
 
 import narrowcast as nc
-from narrowcast.analysis.writer import quantized_values, units, widened
-from narrowcast.api.narrow import narrowed_by
+from narrowcast.api.transformations.narrow import narrowed_by
+from narrowcast.frontends.onnx.write import quantized_values, units, widened
 
 pytestmark = pytest.mark.slow
 

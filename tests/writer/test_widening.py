@@ -17,7 +17,7 @@ from written_models import (
 )
 
 import narrowcast as nc
-from narrowcast.analysis.writer import widened, write
+from narrowcast.frontends.onnx.write import widened, write
 
 HALF = TensorProto.FLOAT16
 X = {"x": (np.float16, [2, 32])}

@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from narrowcast.analysis.examination import Examination, comparison_of, workbench
+from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
 from narrowcast.analysis.report.conversion import Conversion
 from narrowcast.analysis.report.records import Report
-from narrowcast.analysis.tally import checked_tolerance
-from narrowcast.analysis.workers import Progress, silent
-from narrowcast.api.model import Model
-from narrowcast.api.narrow import narrowing_of
+from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
+from narrowcast.analysis.verdict.tally import checked_tolerance
+from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import OperandTypeError
-from narrowcast.float_mode import in_default_mode
 from narrowcast.formats import FormatLike
-from narrowcast.passes.assign import Narrowing, assign
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.support.float_mode import in_default_mode
+from narrowcast.transforms.precision.assign import Narrowing, assign
 
 
 @in_default_mode
@@ -48,8 +48,8 @@ def convert(
     does as little else as leaves a margin under the tolerance, and products are the last resort.
     Raises `ToleranceError` if no narrow model meets the tolerance.
     """
-    from narrowcast.analysis import writer  # These need onnx, which is slow to import.
     from narrowcast.analysis.repair.converter import CARE, Converter
+    from narrowcast.frontends.onnx import write as writer
 
     narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands)
     writer.check_writable(narrowing, engine)

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from narrowcast.analysis.comparison import Comparison, Measurement, Numbered
-from narrowcast.analysis.examination import comparison_of, risks_of, workbench
+from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
 from narrowcast.analysis.report.records import Report
-from narrowcast.analysis.tally import Tally, checked_tolerance
+from narrowcast.analysis.verdict.comparison import Comparison, Measurement, Numbered
+from narrowcast.analysis.verdict.examination import comparison_of, risks_of, workbench
+from narrowcast.analysis.verdict.tally import Tally, checked_tolerance
 from narrowcast.analysis.weight_size import weight_bytes
-from narrowcast.analysis.workers import Progress, silent
-from narrowcast.api.narrow import narrowing_of
+from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
-from narrowcast.float_mode import in_default_mode
 from narrowcast.formats import FLOAT32, FormatLike
 from narrowcast.formats.blocks import find_block_format
-from narrowcast.passes.assign import Narrowing
+from narrowcast.support.float_mode import in_default_mode
+from narrowcast.transforms.precision.assign import Narrowing
 
 Formats = FormatLike | Iterable[FormatLike]
 

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from narrowcast.analysis.examination import Examination, comparison_of, workbench
+from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
 from narrowcast.analysis.report.advice import python_step
 from narrowcast.analysis.report.records import Report
-from narrowcast.analysis.tally import checked_tolerance
-from narrowcast.analysis.workers import Progress, silent
-from narrowcast.api.model import Model
-from narrowcast.api.narrow import narrowing_of
+from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
+from narrowcast.analysis.verdict.tally import checked_tolerance
+from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
-from narrowcast.float_mode import in_default_mode
 from narrowcast.formats import FormatLike
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.support.float_mode import in_default_mode
 
 
 @in_default_mode

@@ -5,8 +5,8 @@ from collections import defaultdict
 from narrowcast.analysis.run.steps import Stepper
 from narrowcast.formats import Format
 from narrowcast.ir import Graph, Node, subgraphs
-from narrowcast.passes.assign import Assignment, Narrowing
-from narrowcast.passes.traits import product_work
+from narrowcast.ir.traits import product_work
+from narrowcast.transforms.precision.assign import Assignment, Narrowing
 
 
 def weight_bytes(stepper: Stepper, narrowing: Narrowing) -> tuple[int, int]:

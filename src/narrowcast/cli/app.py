@@ -18,7 +18,7 @@ from narrowcast.cli.sweep import sweep
 from narrowcast.cli.terminal import say
 from narrowcast.cli.verify import verify
 from narrowcast.errors import Error
-from narrowcast.float_mode import default_mode
+from narrowcast.support.float_mode import default_mode
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (verify, convert, sweep, run, perf, compile):

@@ -6,17 +6,17 @@ from typing import Annotated, Literal
 
 import typer
 
-from narrowcast.analysis.text import printable
-from narrowcast.api.files import reading, replacing_path
-from narrowcast.api.model import Model
+from narrowcast.backends.cpu.export import Names
+from narrowcast.backends.cpu.export.header import BANNER
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import Sample, one_sample, random_sample
 from narrowcast.cli.settings import Settings, command
 from narrowcast.cli.terminal import say
-from narrowcast.driver.export import Names
-from narrowcast.driver.export.header import BANNER
 from narrowcast.errors import ArgumentError, FileError, MissingFileError
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.support.files import reading, replacing_path
+from narrowcast.support.text import printable
 from narrowcast.targets import TARGETS, find_target
 
 Emit = Annotated[

@@ -10,15 +10,15 @@ from rich.filesize import decimal
 import narrowcast as nc
 from narrowcast.analysis.report.conversion import diagnosis_text
 from narrowcast.analysis.report.records import Report
-from narrowcast.analysis.text import printable
-from narrowcast.api.model import Model
-from narrowcast.api.narrow import narrowing_of
+from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import read_samples
 from narrowcast.cli.settings import Judging, Settings, command
 from narrowcast.cli.terminal import progress_shown, say
 from narrowcast.errors import ToleranceError
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.support.text import printable
 
 
 @command()
@@ -34,7 +34,9 @@ def convert(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model in f16 or bf16, keeping wide only what the tolerance needs."""
-    from narrowcast.analysis.writer import check_writable  # It needs onnx, which is slow to import.
+    from narrowcast.frontends.onnx.write import (
+        check_writable,  # It needs onnx, which is slow to import.
+    )
 
     check_writable(narrowing_of(fmt, **settings.narrowing), engine)  # Before any download.
     keywords = judging.keywords(settings)

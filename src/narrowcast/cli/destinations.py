@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from narrowcast.api.model import Model
 from narrowcast.cli.input_folders import files_under
 from narrowcast.errors import ArgumentError, FileError
+from narrowcast.frontends.onnx.model import Model
 
 
 def check_destination(

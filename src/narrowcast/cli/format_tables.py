@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from narrowcast.analysis.text import printable
 from narrowcast.formats import FLOAT64, Format
 from narrowcast.formats.text import number_text
+from narrowcast.support.text import printable
 
 Row = Sequence[str]
 

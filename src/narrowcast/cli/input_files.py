@@ -22,12 +22,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.api.array import Array
-from narrowcast.api.blocks import BlockArray
-from narrowcast.api.files import reading
+from narrowcast.api.arrays.array import Array
+from narrowcast.api.arrays.blocks import BlockArray
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats import DType, Format
 from narrowcast.formats.text import parse_number
+from narrowcast.support.files import reading
 
 MOST_EXPANDED = 2**30
 """How many bytes the compressed arrays of one file may expand to."""
@@ -127,7 +127,9 @@ def _open_npz(path: Path) -> Iterator[Contents]:
 
 @contextmanager
 def _open_safetensors(path: Path) -> Iterator[Contents]:
-    from narrowcast.api.checkpoints import open_arrays  # Only such a file needs the library.
+    from narrowcast.api.interop.checkpoints import (
+        open_arrays,  # Only such a file needs the library.
+    )
 
     with open_arrays(path) as readers:
 
@@ -143,8 +145,8 @@ def _open_pb(path: Path) -> Iterator[Contents]:
     import onnx  # Slow to import, and `narrowcast formats` has no need of it.
     from google.protobuf.message import DecodeError
 
-    from narrowcast.importer.external import is_external
-    from narrowcast.importer.tensors import tensor_constant
+    from narrowcast.frontends.onnx.read.external import is_external
+    from narrowcast.frontends.onnx.read.tensors import tensor_constant
 
     with reading(path, DecodeError, UnsupportedError) as file:
         contents = file.read()

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from narrowcast.api.model import Model
 from narrowcast.cli.input_files import Lone, holds_data, holds_inputs, open_inputs
 from narrowcast.errors import ArgumentError, FileError, MissingFileError
 from narrowcast.formats import DType
+from narrowcast.frontends.onnx.model import Model
 
 
 class Found(NamedTuple):

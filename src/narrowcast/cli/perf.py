@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from narrowcast.analysis.text import printable
-from narrowcast.analysis.timing import best_seconds
-from narrowcast.api.model import Model
+from narrowcast.analysis.run.timing import best_seconds
+from narrowcast.backends.cpu.runtime.pool import thread_count
 from narrowcast.cli import options
 from narrowcast.cli.profile import Timings, print_profile
 from narrowcast.cli.samples import Sample, one_sample
 from narrowcast.cli.settings import Settings, command
-from narrowcast.runtime.pool import thread_count
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.support.text import printable
 from narrowcast.trace import Stored
 
 _PROFILED_RUNS = 5

@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from narrowcast.analysis import machine
-from narrowcast.analysis.text import printable
+from narrowcast.cli import machine
 from narrowcast.ir import Source
 from narrowcast.schedule.plans import Plan
 from narrowcast.schedule.stages import Branch, Loop, walk
 from narrowcast.schedule.work import Work
+from narrowcast.support.text import printable
 
 Timings = Sequence[tuple[Any, float]]
 """The steps of one run, with their seconds."""

@@ -9,14 +9,14 @@ import numpy as np
 import typer
 
 import narrowcast as nc
-from narrowcast.analysis.text import printable
-from narrowcast.api.files import replacing
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import one_sample
 from narrowcast.cli.settings import Settings, command
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT16, wide
+from narrowcast.support.files import replacing
+from narrowcast.support.text import printable
 
 
 @command()

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.api.feeds import conform_feeds
-from narrowcast.api.model import Model
 from narrowcast.cli.input_folders import Finder
 from narrowcast.cli.terminal import say
 from narrowcast.errors import ArgumentError, Error
 from narrowcast.formats import Format
+from narrowcast.frontends.onnx.feeds import conform_feeds
+from narrowcast.frontends.onnx.model import Model
 from narrowcast.ir.primitives import check_shape
-from narrowcast.limits import require_numbers
+from narrowcast.support.limits import require_numbers
 
 Sample = dict[str, Any]
 WEAK_VERDICT = "the inputs were random, so this verdict is weak; pass real ones with --inputs"

@@ -9,10 +9,10 @@ from typing import Any
 
 import narrowcast as nc
 from narrowcast.analysis.measure import metric_of
-from narrowcast.api.model import Model
 from narrowcast.cli import options
 from narrowcast.cli.terminal import progress
 from narrowcast.errors import ArgumentError
+from narrowcast.frontends.onnx.model import Model
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from rich.text import Text
 
 import narrowcast as nc
 from narrowcast.analysis.sweep import SweepReport, label
-from narrowcast.analysis.text import counted, described, printable
 from narrowcast.cli import options
 from narrowcast.cli.samples import WEAK_VERDICT, read_samples
 from narrowcast.cli.settings import Judging, Settings, command
 from narrowcast.cli.terminal import progress_shown
+from narrowcast.support.text import counted, described, printable
 
 
 @command()

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
-from narrowcast.analysis.text import printable
-from narrowcast.analysis.workers import Progress
+from narrowcast.analysis.cluster.workers import Progress
+from narrowcast.support.text import printable
 
 _LOG_SECONDS = 5
 

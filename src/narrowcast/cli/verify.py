@@ -12,7 +12,7 @@ import narrowcast as nc
 from narrowcast.analysis.report.advice import Advice, advice, short_name
 from narrowcast.analysis.report.page import write_page
 from narrowcast.analysis.report.records import Report
-from narrowcast.api.narrow import narrowing_of
+from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import WEAK_VERDICT, read_samples

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
-from narrowcast.codegen import llvm
-from narrowcast.codegen.gpu import kernel_module
-from narrowcast.codegen.stablehlo import to_stablehlo
-from narrowcast.driver.export import Export, Names
+from narrowcast.backends.cpu.export import Export, Names
+from narrowcast.backends.gpu import schedule as gpu
+from narrowcast.backends.gpu.codegen import kernel_module
+from narrowcast.backends.llvm import machine_code
+from narrowcast.backends.stablehlo import to_stablehlo
 from narrowcast.driver.pipeline import prepare
 from narrowcast.errors import UnsupportedError
-from narrowcast.float_mode import in_default_mode
 from narrowcast.ir import Graph, print_graph
-from narrowcast.schedule import gpu
 from narrowcast.schedule.access import Strides
 from narrowcast.schedule.products import plan_products
+from narrowcast.support.float_mode import in_default_mode
 from narrowcast.targets import Target
 
 
@@ -53,14 +53,14 @@ class Lowered:
     @cached_property
     @in_default_mode
     def asm(self) -> str:
-        return llvm.to_assembly(self.llvm, self._target)
+        return machine_code.to_assembly(self.llvm, self._target)
 
     @cached_property
     @in_default_mode
     def object(self) -> bytes:
         """For a CPU, the whole program with its weights, as the function that `header` declares."""
         if self._target.dialect:
-            return llvm.to_object(self.llvm, self._target)
+            return machine_code.to_object(self.llvm, self._target)
         return self._export.object
 
     @cached_property

@@ -4,27 +4,27 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 
-from narrowcast.codegen.builder import module_text
-from narrowcast.codegen.kernel import emit_kernel
-from narrowcast.codegen.runner import lone_runner, runner_module
-from narrowcast.driver.disk_cache import compile_described
-from narrowcast.driver.weights import WeightStore
+from narrowcast.backends.cpu.codegen.kernel import emit_kernel
+from narrowcast.backends.cpu.codegen.runner import lone_runner, runner_module
+from narrowcast.backends.cpu.runtime.executable import Executable, Runner
+from narrowcast.backends.cpu.runtime.loader import Library
+from narrowcast.backends.cpu.runtime.pool import ThreadPool, thread_count
+from narrowcast.backends.cpu.schedule.program import schedule
+from narrowcast.backends.gpu.runtime import KINDS, device_name
+from narrowcast.backends.llvm.builder import module_text
+from narrowcast.backends.llvm.disk_cache import compile_described
+from narrowcast.backends.weights import WeightStore
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import Data
 from narrowcast.ir import Graph, verify
-from narrowcast.passes.inline import inline
-from narrowcast.passes.loosen import loosen
-from narrowcast.passes.simplify import simplify
 from narrowcast.reference import interpret
-from narrowcast.runtime.executable import Executable, Runner
-from narrowcast.runtime.gpu import KINDS, device_name
-from narrowcast.runtime.loader import Library
-from narrowcast.runtime.memory import drop_spares, release_pages
-from narrowcast.runtime.pool import ThreadPool, thread_count
 from narrowcast.schedule.access import Strides
 from narrowcast.schedule.kernels import Kernel
-from narrowcast.schedule.program import schedule
+from narrowcast.support.memory import drop_spares, release_pages
 from narrowcast.targets import Target, host
+from narrowcast.transforms.inline import inline
+from narrowcast.transforms.loosen import loosen
+from narrowcast.transforms.simplify import simplify
 
 HOST_DEVICES = ("cpu", "reference")
 PASSES = [loosen, inline, simplify]
@@ -61,7 +61,7 @@ def compile_graph(
         return partial(interpret, inline(graph))
     if device == "cpu":
         return build(prepare(graph), strides, host(), weights)
-    from narrowcast.driver import gpu  # Its back end is slow to import.
+    from narrowcast.backends.gpu import backend as gpu
 
     chosen = gpu.trusted_device(device, _evaluate_on_host)
     return gpu.build_on_gpu(prepare(graph), strides, chosen, weights, _evaluate_on_host)

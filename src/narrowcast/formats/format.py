@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from narrowcast.errors import FormatError, UnsupportedError
-from narrowcast.float_mode import in_default_mode
 from narrowcast.formats.numpy_types import ByDType, dtype_named, hash_of_dtype
+from narrowcast.support.float_mode import in_default_mode
 
 SPECIALS = ("ieee", "fn", "fnuz", "finite", "p3109_extended", "p3109_finite")
 

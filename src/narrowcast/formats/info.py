@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from narrowcast.float_mode import in_default_mode
 from narrowcast.formats.names import FormatLike, as_format
+from narrowcast.support.float_mode import in_default_mode
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from narrowcast import forking
+from narrowcast.support import forking
 
 V = TypeVar("V")
 

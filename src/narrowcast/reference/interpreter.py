@@ -12,9 +12,9 @@ from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node, index_error
 from narrowcast.ir.mode import product_precision
 from narrowcast.ir.primitives import result_types
-from narrowcast.limits import require_numbers
 from narrowcast.reference.accumulation import cumulative, dot, reduce, scatter
 from narrowcast.reference.elementwise import elementwise
+from narrowcast.support.limits import require_numbers
 
 
 def interpret(graph: Graph, arguments: Sequence[Data]) -> list[Data]:

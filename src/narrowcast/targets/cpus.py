@@ -7,9 +7,9 @@ from functools import cache
 
 from llvmlite import binding
 
-from narrowcast import forking
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32
+from narrowcast.support import forking
 from narrowcast.targets.target import Target
 
 SSE2 = Target(

@@ -9,8 +9,8 @@ from types import FrameType
 
 import numpy as np
 
-from narrowcast import package
 from narrowcast.errors import Error
+from narrowcast.support import package
 
 in_body = ContextVar("in_body", default=False)
 """Whether the body of an operation is being traced. There, nothing is a view or is written to."""

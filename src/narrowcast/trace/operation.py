@@ -18,7 +18,6 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from narrowcast.errors import Error, OperandTypeError, TraceError, UnsupportedError
-from narrowcast.float_mode import default_mode
 from narrowcast.formats import DType, kind
 from narrowcast.formats.rounding import decode
 from narrowcast.ir import (
@@ -33,6 +32,7 @@ from narrowcast.ir import (
     placeholder,
     results,
 )
+from narrowcast.support.float_mode import default_mode
 from narrowcast.trace.context import in_body, user_line
 from narrowcast.trace.layouts import result_strides
 from narrowcast.trace.operand import Operand, implementation, implements, registrar

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from narrowcast.errors import DLPackError, IntegerRangeError, OperandTypeError
-from narrowcast.float_mode import in_default_mode
 from narrowcast.formats import Data, DType, Format, as_dtype, kind, storage
 from narrowcast.formats.dtypes import integer_limits
 from narrowcast.formats.rounding import round_numbers
+from narrowcast.support.float_mode import in_default_mode
 from narrowcast.trace.context import warn
 from narrowcast.trace.dlpack import is_foreign, read_on_host
 

@@ -16,7 +16,7 @@ from narrowcast.analysis.report.records import Operation
 from narrowcast.analysis.run.versions import NARROW, WIDE, Harms, Plan
 from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import shares
-from narrowcast.analysis.text import grouped_by
+from narrowcast.support.text import grouped_by
 
 _FEW = 8
 """In a run of neighbours no longer than this, each is tried as the one to name."""

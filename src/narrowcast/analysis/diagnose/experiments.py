@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from narrowcast.analysis.cluster.workers import Progress
 from narrowcast.analysis.diagnose.observations import Observations
-from narrowcast.analysis.judge import Standard
 from narrowcast.analysis.measure.metric import Score, severity
+from narrowcast.analysis.run.judge import Standard
 from narrowcast.analysis.run.steps import DERAILED, Stepper, derailment
 from narrowcast.analysis.run.versions import NARROW, Plan
 from narrowcast.analysis.search.sensitivity import Rounding, roundings
-from narrowcast.analysis.text import counted, described
-from narrowcast.analysis.workers import Progress
 from narrowcast.formats import Format
+from narrowcast.support.text import counted, described
 
 _SECONDS, _FEWEST, _MOST = 12, 6, 300
 """What may be spent on making an answer finer, and the bounds on how many experiments that is."""

@@ -8,7 +8,7 @@ from narrowcast.analysis.diagnose.hazards import Hazards
 from narrowcast.analysis.measure.metric import worst
 from narrowcast.analysis.report.records import Operation
 from narrowcast.ir import Graph, subgraphs
-from narrowcast.passes.traits import product_work
+from narrowcast.ir.traits import product_work
 
 THIN = 4
 """A product with no more terms than this only pairs coordinates with frequencies, or the like."""

@@ -38,7 +38,7 @@ from narrowcast.analysis.run.versions import (
 from narrowcast.errors import IndexRangeError
 from narrowcast.formats import Format, storage
 from narrowcast.ir import Graph, Node
-from narrowcast.passes.traits import product_work
+from narrowcast.ir.traits import product_work
 from narrowcast.trace import Stored, stored
 
 EVERY_TRIP_UNTIL = 256

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from narrowcast.formats import BOOL, FLOAT32, Format
 from narrowcast.ir import BUNDLES, Composite, Graph, Node, make, results
-from narrowcast.library.core import full
-from narrowcast.passes.traits import is_elementwise, primitives_in
+from narrowcast.ir.traits import is_elementwise, primitives_in
+from narrowcast.ops.core import full
 
 MOST_PARTS = 64
 """Labels repeat after so many, since each part is a pass over the output."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.api.programs import Programs, trace_function
+from narrowcast.api.compiling.programs import Programs, trace_function
 from narrowcast.formats import FLOAT64, Data, DType, Format
 from narrowcast.formats.rounding import decode
 from narrowcast.trace import Stored, stored

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from narrowcast.analysis.cluster.workers import Map
 from narrowcast.analysis.measure.statistics import extent
-from narrowcast.analysis.workers import Map
-from narrowcast.api.model import Model
 from narrowcast.formats import Format
+from narrowcast.frontends.onnx.model import Model
 from narrowcast.trace import stored
 
 SPARE_RANGE = 2.0

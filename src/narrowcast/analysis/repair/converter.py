@@ -6,10 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from narrowcast.analysis import writer
-from narrowcast.analysis.comparison import Comparison
 from narrowcast.analysis.diagnose.experiments import Experiments
-from narrowcast.analysis.examination import HARDEST, Examination, tally_of
 from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.repair.calibration import calibrate
 from narrowcast.analysis.repair.plan import Planner
@@ -17,10 +14,13 @@ from narrowcast.analysis.report import wording
 from narrowcast.analysis.report.conversion import Conversion
 from narrowcast.analysis.report.records import Report
 from narrowcast.analysis.run.subject import Subject
-from narrowcast.analysis.text import counted, described, most_common
-from narrowcast.api.model import Model
+from narrowcast.analysis.verdict.comparison import Comparison
+from narrowcast.analysis.verdict.examination import HARDEST, Examination, tally_of
 from narrowcast.errors import ToleranceError
 from narrowcast.formats import Format
+from narrowcast.frontends.onnx import write as writer
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.support.text import counted, described, most_common
 
 MARGIN = 0.8
 """The samples must come within this part of the tolerance. The rest is for unseen inputs."""

@@ -3,12 +3,10 @@
 from collections.abc import Hashable, Iterator, Set
 from dataclasses import replace
 
-from narrowcast.analysis import writer
 from narrowcast.analysis.diagnose.causes import kept_by
 from narrowcast.analysis.diagnose.experiments import Experiments
 from narrowcast.analysis.diagnose.hazards import Hazard
 from narrowcast.analysis.diagnose.ranges import HEADROOM, near_the_limit
-from narrowcast.analysis.examination import Examination
 from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.repair import reasons
 from narrowcast.analysis.repair.units import Units, stays_whole
@@ -16,9 +14,11 @@ from narrowcast.analysis.report.conversion import Kept
 from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import shares
 from narrowcast.analysis.search.sensitivity import Rounding
-from narrowcast.api.model import Model
-from narrowcast.importer.source_graph import SourceGraph
-from narrowcast.passes.assign import Narrowing, assign
+from narrowcast.analysis.verdict.examination import Examination
+from narrowcast.frontends.onnx import write as writer
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.frontends.onnx.read.source_graph import SourceGraph
+from narrowcast.transforms.precision.assign import Narrowing, assign
 
 WEIGHT_PRICE = 100
 """Leaving a hundredth of the weights wide is as bad as keeping one more node."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from narrowcast.analysis.report.records import Report
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32
-from narrowcast.passes.assign import Narrowing
+from narrowcast.transforms.precision.assign import Narrowing
 
 Advice = Literal["convert", "convert the reference", "keep", "compare"]
 

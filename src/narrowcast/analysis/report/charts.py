@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from narrowcast.analysis.report.layers import Layer
 from narrowcast.analysis.report.markup import element
 from narrowcast.analysis.report.records import Operation, Report
-from narrowcast.analysis.text import described
+from narrowcast.support.text import described
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 960, 260, 780, 40, 17
 _LONGEST_NAME = 40

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from narrowcast.analysis.report.layers import block_of
 from narrowcast.analysis.report.records import Kind, Report
 from narrowcast.analysis.report.terminal import grouped, task_line, verdict
-from narrowcast.analysis.text import counted, grouped_by, most_common, printable
-from narrowcast.api.model import Model
-from narrowcast.float_mode import in_default_mode
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.support.float_mode import in_default_mode
+from narrowcast.support.text import counted, grouped_by, most_common, printable
 
 CAUSES_SHOWN = 3
 

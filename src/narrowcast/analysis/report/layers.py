@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from narrowcast.analysis.text import grouped_by
+from narrowcast.support.text import grouped_by
 
 if TYPE_CHECKING:
     from narrowcast.analysis.report.records import Operation

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element
 
-from narrowcast.analysis.text import printable
+from narrowcast.support.text import printable
 
 
 def element(tag: str, /, *children: Element | str, **attributes: object) -> Element:

@@ -13,8 +13,8 @@ from narrowcast.analysis.report.layers import layers_of
 from narrowcast.analysis.report.markup import element
 from narrowcast.analysis.report.records import Finding, Operation, Report
 from narrowcast.analysis.report.terminal import grouped, likewise, task_line, verdict
-from narrowcast.analysis.text import counted
-from narrowcast.api.files import replacing
+from narrowcast.support.files import replacing
+from narrowcast.support.text import counted
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --good: #2a7fbf; --bad: #d6402b; --warn: #d98e04 }

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from narrowcast.analysis.report.terminal import report_text
-from narrowcast.float_mode import in_default_mode
 from narrowcast.formats import Format
+from narrowcast.support.float_mode import in_default_mode
 
 CauseKind = Literal["overflow", "underflow", "constant", "precision", "reference"]
 RiskKind = Literal["position", "untested", "index"]

@@ -7,7 +7,7 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from narrowcast.analysis.report.layers import block_of, layers_of
-from narrowcast.analysis.text import counted, described, grouped_by, printable
+from narrowcast.support.text import counted, described, grouped_by, printable
 
 if TYPE_CHECKING:
     from narrowcast.analysis.report.records import Agreement, Finding, Operation, Report

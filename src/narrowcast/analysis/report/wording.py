@@ -11,12 +11,12 @@ from narrowcast.analysis.diagnose.hazards import Hazard
 from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.analysis.diagnose.risks import Risk
 from narrowcast.analysis.report.records import Finding, Kind, Operation
-from narrowcast.analysis.text import counted, grouped_by, most_common
 from narrowcast.formats import Format
 from narrowcast.formats.rounding import round_to
 from narrowcast.ir import Source, current_mode
 from narrowcast.ir.mode import is_fast
-from narrowcast.passes.assign import Narrowing
+from narrowcast.support.text import counted, grouped_by, most_common
+from narrowcast.transforms.precision.assign import Narrowing
 
 _NAMES_SHOWN = 3
 

@@ -7,9 +7,9 @@ from narrowcast.analysis.run.steps import Stepper
 from narrowcast.analysis.run.versions import CONTROL
 from narrowcast.formats import Format, kind
 from narrowcast.ir import Graph, Node, subgraphs
-from narrowcast.passes.narrow import only_moves
-from narrowcast.passes.traits import product_work
-from narrowcast.passes.widen import narrow_formats
+from narrowcast.ir.traits import product_work
+from narrowcast.transforms.precision.narrow import only_moves
+from narrowcast.transforms.precision.widen import narrow_formats
 
 _SETTING = 64
 """A constant of up to this many elements is no weight."""

@@ -8,8 +8,8 @@ from narrowcast.analysis.run.contents import contents_of
 from narrowcast.analysis.run.steps import Stepper
 from narrowcast.analysis.run.subject import Subject
 from narrowcast.analysis.run.versions import NARROW, PROGRAMS_KEPT
-from narrowcast.api.programs import Programs
-from narrowcast.passes.assign import WIDENING, Narrowing
+from narrowcast.api.compiling.programs import Programs
+from narrowcast.transforms.precision.assign import WIDENING, Narrowing
 
 LARGE = 2**30
 """Bytes of weights. A compiled program holds a packed copy of them, so a larger one is stepped."""

@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 from narrowcast.analysis.run.subject import Bound, Subject
 from narrowcast.analysis.run.versions import CONTROL, Harms, Plan, Versions, held
-from narrowcast.api.array import as_arrays
-from narrowcast.api.model import Model
-from narrowcast.api.programs import Programs
+from narrowcast.api.arrays.array import as_arrays
+from narrowcast.api.compiling.programs import Programs
 from narrowcast.errors import AllocationError, IndexRangeError, LimitError, ModelError, ShapeError
+from narrowcast.frontends.onnx.model import Model
 from narrowcast.ir import Graph, Node, subgraphs
-from narrowcast.passes.assign import Narrowing
-from narrowcast.passes.trips import TRIP_LIMIT
-from narrowcast.runtime.memory import release_pages
+from narrowcast.support.memory import release_pages
 from narrowcast.trace import Stored
 from narrowcast.trace.tree import unflatten
+from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.trips import TRIP_LIMIT
 
 Value = TypeVar("Value")
 Later = Callable[[], Stored]

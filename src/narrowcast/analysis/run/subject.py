@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from narrowcast.analysis.measure.statistics import converted
-from narrowcast.api.feeds import conform_feeds
-from narrowcast.api.leaf_names import argument_names
-from narrowcast.api.model import Model
-from narrowcast.api.narrow import as_jitted, narrowed_by
+from narrowcast.api.compiling.leaf_names import argument_names
 from narrowcast.api.surroundings.effects import Before
 from narrowcast.api.surroundings.walk import Walk
+from narrowcast.api.transformations.narrow import as_jitted, narrowed_by
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import Format
-from narrowcast.importer.nodes import Known
+from narrowcast.frontends.onnx.feeds import conform_feeds
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.frontends.onnx.read.nodes import Known
 from narrowcast.ir import Graph, Outline, TensorType
-from narrowcast.passes.assign import Narrowing, outline_of
 from narrowcast.trace import Stored, stored
 from narrowcast.trace.tree import Structure, flatten, unflatten
+from narrowcast.transforms.precision.assign import Narrowing, outline_of
 
 if TYPE_CHECKING:  # It needs onnx, which is slow to import.
-    from narrowcast.importer.segments import Split
+    from narrowcast.frontends.onnx.read.segments import Split
 
 Value = TypeVar("Value")
 
@@ -86,7 +86,7 @@ class Subject:
 
     def declared_formats(self) -> dict[int, list[Format]]:
         """Of each node of a model that computes with floats, whether or not it is imported."""
-        from narrowcast.analysis.writer.operations import Program  # It needs onnx.
+        from narrowcast.frontends.onnx.write.operations import Program  # It needs onnx.
 
         assert isinstance(self.program, Model)
         program = Program(self.program.source)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from narrowcast.analysis.measure.statistics import converted
-from narrowcast.api.programs import Programs, Traced
+from narrowcast.api.compiling.programs import Programs, Traced
 from narrowcast.formats import FLOAT64, DType, Format
 from narrowcast.ir import (
     BUNDLES,
@@ -29,15 +29,20 @@ from narrowcast.ir import (
     subgraphs,
     with_subgraphs,
 )
-from narrowcast.library.casts import cast
-from narrowcast.passes.assign import Assignment, Narrowing, assign
-from narrowcast.passes.narrow import constant_values, narrow, only_moves
-from narrowcast.passes.traits import rounds_number
-from narrowcast.passes.trips import limited
-from narrowcast.passes.widen import is_narrow, is_quantizer, wide_throughout, wide_type
-from narrowcast.runtime.memory import release_pages
+from narrowcast.ir.traits import rounds_number
+from narrowcast.ops.casts import cast
+from narrowcast.support.memory import release_pages
 from narrowcast.trace import Stored, Tracer, tracing
 from narrowcast.trace.operation import inside_body
+from narrowcast.transforms.precision.assign import Assignment, Narrowing, assign
+from narrowcast.transforms.precision.narrow import constant_values, narrow, only_moves
+from narrowcast.transforms.precision.widen import (
+    is_narrow,
+    is_quantizer,
+    wide_throughout,
+    wide_type,
+)
+from narrowcast.transforms.trips import limited
 
 Harm = Literal[
     "large constant", "small constant", "overflow", "underflow", "constants", "operands", "rounding"

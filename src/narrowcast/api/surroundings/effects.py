@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.api.array import Array
+from narrowcast.api.arrays.array import Array
 from narrowcast.api.surroundings.walk import Walk
 from narrowcast.api.surroundings.watched import Snapshot, unwatched
 from narrowcast.errors import TraceError

@@ -17,7 +17,7 @@ from weakref import ref
 
 import numpy as np
 
-from narrowcast.api.array import Array
+from narrowcast.api.arrays.array import Array
 from narrowcast.api.surroundings.watched import memory_of
 from narrowcast.errors import Error
 from narrowcast.trace.dlpack import is_foreign

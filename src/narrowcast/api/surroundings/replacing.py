@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from types import CellType
 from typing import Any
 
-from narrowcast import forking
 from narrowcast.api.surroundings import objects
 from narrowcast.api.surroundings.walk import Place
 from narrowcast.api.surroundings.watched import Watched, unwatched
+from narrowcast.support import forking
 
 PATIENCE = 5.0
 """Seconds to wait for another thread's trace, which may itself be waiting for this thread."""

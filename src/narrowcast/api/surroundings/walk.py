@@ -31,12 +31,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.api.array import Array
+from narrowcast.api.arrays.array import Array
+from narrowcast.api.compiling.wrapper import Wrapper
 from narrowcast.api.surroundings import objects
 from narrowcast.api.surroundings.mentions import Mention, mentions_in
 from narrowcast.api.surroundings.objects import ATOMS, CONTAINERS, Parts, classes_of, own_attributes
 from narrowcast.api.surroundings.watched import unwatched
-from narrowcast.api.wrapper import Wrapper
 from narrowcast.trace.tree import Record
 
 LIBRARY_DEPTH = 4

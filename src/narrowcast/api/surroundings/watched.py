@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.api.array import Array, DeviceArray
+from narrowcast.api.arrays.array import Array, DeviceArray
 from narrowcast.formats import Data, DType
 from narrowcast.ir import Node
 from narrowcast.trace import Tracer, active_trace, lift, stored

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.api.array import Array, DeviceArray
-from narrowcast.api.programs import Traced, constants_in, trace_function
+from narrowcast.api.arrays.array import Array, DeviceArray
+from narrowcast.api.compiling.programs import Traced, constants_in, trace_function
 from narrowcast.api.surroundings.effects import Before, refuse_traced_updates
 from narrowcast.api.surroundings.reads import Reads, Uses
 from narrowcast.api.surroundings.replacing import replaced, take_back, turn

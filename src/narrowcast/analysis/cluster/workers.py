@@ -1,0 +1,46 @@
+"""Where samples are run: in this process, or on a Dask cluster. The two differ only in `Map`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+from typing import Any, Protocol, TypeVar
+
+from narrowcast.errors import ClusterError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+Progress = Callable[[str], None]
+"""Is told a few words about each step."""
+
+
+def silent(_: str) -> None:
+    """The `Progress` that nobody watches."""
+
+
+class Map(Protocol):
+    def __call__(
+        self, function: Callable[[Item], Result], items: Iterable[Item]
+    ) -> Iterator[tuple[Item, Result]]:
+        """Each item with its result, in order. Only a few are read ahead.
+
+        Each process has one copy of `function`, which may keep what it has compiled between
+        items, and nothing that changes a result.
+        """
+
+
+def local_map(
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[tuple[Item, Result]]:
+    return ((item, function(item)) for item in items)
+
+
+def map_on(scheduler: Any, program: object, progress: Progress) -> AbstractContextManager[Map]:
+    """`program` goes to each worker once, however many of the mapped functions refer to it."""
+    if scheduler is None:
+        return nullcontext(local_map)
+    if not find_spec("distributed"):
+        raise ClusterError("a scheduler needs the extra 'dask': pip install '.[dask]' in a clone")
+    from narrowcast.analysis.cluster.scheduler import cluster_map
+
+    return cluster_map(scheduler, program, progress)

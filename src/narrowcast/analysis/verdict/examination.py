@@ -1,0 +1,187 @@
+"""A program's samples, measured; and then the causes and risks that explain its verdict."""
+
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from narrowcast.analysis.cluster.workers import Map, Progress, map_on
+from narrowcast.analysis.diagnose.causes import Cause, Inquiry, kept_by
+from narrowcast.analysis.diagnose.experiments import Experiments, Outcome, Witness
+from narrowcast.analysis.diagnose.hazards import Hazard
+from narrowcast.analysis.diagnose.observations import Observations
+from narrowcast.analysis.diagnose.ranges import masks
+from narrowcast.analysis.diagnose.risks import Risk, index_risks, risks
+from narrowcast.analysis.diagnose.survey import EVERY_TRIP_UNTIL
+from narrowcast.analysis.measure import MetricLike, metric_of
+from narrowcast.analysis.measure.metric import severity
+from narrowcast.analysis.report import wording
+from narrowcast.analysis.report.records import Finding, Report
+from narrowcast.analysis.run.judge import Judge, output_patterns
+from narrowcast.analysis.run.runner import Run, Runner
+from narrowcast.analysis.run.samples import SampleStore, stored_samples
+from narrowcast.analysis.run.steps import Stepper
+from narrowcast.analysis.run.subject import Subject
+from narrowcast.analysis.verdict.comparison import Comparison
+from narrowcast.analysis.verdict.tally import Tally
+from narrowcast.api.compiling.draws import same_draws
+from narrowcast.formats import FLOAT32, Format
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.transforms.precision.assign import Narrowing
+
+HARDEST = 4
+"""How many samples are experimented on. Each takes a run for every experiment."""
+
+
+def comparison_of(
+    program: Any,
+    narrowing: Narrowing | None,
+    metric: MetricLike,
+    outputs: str | Iterable[str] | None,
+    reference: Any,
+) -> Comparison:
+    judge = Judge(metric_of(metric), output_patterns(outputs))
+    if isinstance(program, Model):
+        judge.chosen(program.outputs)  # A pattern that matches nothing is an error now.
+    return Comparison(
+        Subject(program), narrowing, judge, None if reference is None else Subject(reference)
+    )
+
+
+@contextmanager
+def workbench(
+    comparison: Comparison, inputs: Any, scheduler: Any, progress: Progress
+) -> Iterator[tuple[SampleStore, Map]]:
+    """The samples, and where to run them. Meanwhile every run of a model has the same draws."""
+    subject = comparison.subject
+    with (
+        same_draws(0),
+        map_on(scheduler, subject.program, progress) as map_,
+        stored_samples(subject.samples(inputs)) as samples,
+    ):
+        yield samples, map_
+
+
+def tally_of(
+    comparison: Comparison, samples: SampleStore, map_: Map, progress: Progress, what: str
+) -> Tally:
+    def announced() -> Iterator[tuple[int, Any]]:
+        for number, sample in enumerate(samples, start=1):
+            progress(f"{what} sample {number} of {len(samples)}")
+            yield number, sample
+
+    tally = Tally(comparison)
+    for _, measurement in map_(comparison, announced()):
+        tally.add(measurement)
+    return tally
+
+
+def risks_of(
+    comparison: Comparison, stepper: Stepper, seen: Observations, fmt: Format
+) -> list[tuple[Risk, Finding]]:
+    outline = stepper.bound.outline
+    found = risks(outline, seen, lambda: stepper.narrow_operations(comparison.subject))
+    sources = outline.sources
+    return [(each, wording.risk(each, sources, seen, fmt)) for each in found]
+
+
+class Examination:
+    """Each experiment follows from the one before, so those run in this process."""
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        samples: SampleStore,
+        tolerance: float | None,
+        map_: Map,
+        progress: Progress,
+    ) -> None:
+        self.comparison, self.samples, self.map, self.progress = comparison, samples, map_, progress
+        self._tally = tally_of(comparison, samples, map_, progress, "measuring")
+        self.seen = self._tally.observations
+        self._report = self._tally.report(tolerance)
+        self.tolerance, errors = self._report.tolerance, self._tally.errors
+        self.hardest = sorted(range(len(errors)), key=lambda at: -errors[at])[:HARDEST]
+        """The samples with the largest errors, by number from 0."""
+        stepper, self._fmt = (
+            comparison.run(samples[self.hardest[0]]).stepper,
+            self._report.fmt or FLOAT32,
+        )
+        self._outline = stepper.bound.outline
+        self.risks = risks_of(comparison, stepper, self.seen, self._fmt)
+        self.causes: list[tuple[Cause, Finding]] = []
+        """Once it has been `explained`."""
+        self._latest: tuple[object, Experiments] | None = None
+
+    def risks_left(self, kept: Set[int]) -> list[Finding]:
+        """With these wide too. Only an index is then still decided by what was rounded."""
+        left, sources = (
+            index_risks(self._outline, self.seen, self.seen.narrow - kept),
+            self._outline.sources,
+        )
+        return [wording.risk(each, sources, self.seen, self._fmt) for each in left]
+
+    def note_weights(self, original: Model) -> None:
+        """The program was widened from `original`, whose weights may have been rounded already."""
+        contents = Run(Runner(Subject(original), None), self.samples[0]).contents
+        self._report = replace(self._report, unjudged_weights=contents.rounded_weights)
+
+    def experiments(self, numbers: Sequence[int], *, own: bool = False) -> Experiments:
+        """On these samples: against the reference, or if `own`, against the program's wide self."""
+        comparison, scores = self.comparison, self._tally.scores
+        if comparison.judge.metric.is_joint and scores[numbers[0]].waiting:
+            numbers = range(len(scores))
+        key = (tuple(numbers), own and comparison.reference is not None)
+        if self._latest is None or self._latest[0] != key:
+            self._latest = None  # It holds whole outputs.
+            runs = (comparison.run(self.samples[at]) for at in numbers)
+            witnesses = [Witness(run.stepper, comparison.standard(run, own=own)) for run in runs]
+            others = [x for at, x in enumerate(scores) if at not in numbers]
+            self._latest = key, Experiments(witnesses, others, self.seen, self.progress)
+        return self._latest[1]
+
+    def explained(self, care: float = 1) -> Report:
+        """`care` is how much of the usual time goes into telling causes apart."""
+        report, seen, narrowing = self._report, self.seen, self.comparison.narrowing
+        causes, differences, outcome = ([], [], []) if report.passed else self._diagnosis(care)
+        self.causes = [(cause, wording.finding(cause, seen, narrowing)) for cause in causes]
+        blamed = kept_by([cause for cause in causes if isinstance(cause.fault, Hazard)])
+        hazards = [each for each in seen.hazards.found.values() if each.source.id not in blamed]
+        trips = f"after {EVERY_TRIP_UNTIL} trips of a loop, operations were measured on only some"
+        notes = [
+            *report.notes,
+            *wording.harmless(hazards, narrowing),
+            *[trips] * seen.skipped_trips,
+        ]
+        masked = masks(self._outline, seen.operations)
+        return replace(
+            report,
+            findings=[*differences, *(finding for _, finding in self.causes)],
+            risks=[finding for _, finding in self.risks],
+            notes=[*notes, *outcome],
+            operations=[replace(x, holds_mask=x.id in masked) for x in report.operations],
+        )
+
+    def _diagnosis(self, care: float) -> tuple[list[Cause], list[Finding], list[str]]:
+        """The causes, what differs from the reference beside them, and how their remedy does."""
+        tolerance, errors = self.tolerance, self._tally.errors
+        failing = [at for at in self.hardest if errors[at] > tolerance]
+        apart = Outcome(0.0)
+        if self.comparison.reference:
+            apart = self.experiments(failing[:1]).alone(set())
+        left = tolerance - severity(apart.error)
+        target = left if left > tolerance / 10 else tolerance
+        causes, remaining = list[Cause](), []
+        for at in failing:
+            experiments = self.experiments([at], own=True)
+            inquiry = Inquiry(self.seen, experiments, target, self._outline.casts, care)
+            causes += inquiry.causes(kept_by(causes))
+            remaining.append(experiments.sparing(kept_by(causes)))
+        worst = max(remaining, key=lambda outcome: severity(outcome.error))
+        is_apart, is_quantized = left < tolerance / 2, self._tally.contents.is_quantized
+        differences = [wording.difference(apart, is_quantized)] if is_apart else []
+        return (
+            causes,
+            differences,
+            [wording.outcome(kept_by(causes), worst, len(failing))] if causes else [],
+        )

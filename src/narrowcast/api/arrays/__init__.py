@@ -1,0 +1,1 @@
+"""Concrete arrays in any format, and the functions that make and take them."""

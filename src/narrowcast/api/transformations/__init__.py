@@ -1,0 +1,1 @@
+"""Functions of functions: derivatives, `vmap`, `narrow` and control flow."""

@@ -1,0 +1,1 @@
+"""The CPU: its launches, its kernels, its native runner, and export to C."""

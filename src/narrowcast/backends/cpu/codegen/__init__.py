@@ -1,0 +1,1 @@
+"""The CPU's kernels and its runner, as explicit vector LLVM IR."""

@@ -1,0 +1,95 @@
+"""What every way of multiplying shares: its scratch, the rows of `a`, and the written order."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from narrowcast.backends.cpu.codegen.dot.sweep import STREAMS, Matrix
+from narrowcast.backends.llvm.builder import Pointer
+from narrowcast.backends.llvm.entry import Entry
+from narrowcast.backends.llvm.legalize import Element, legalize, register_type
+from narrowcast.backends.llvm.values import Value
+from narrowcast.ir import order
+from narrowcast.schedule.kernels import BLOCK_COLUMNS, BLOCK_ROWS, PADDING, DotKernel
+
+TOTALS_STRIDE = BLOCK_COLUMNS + PADDING
+
+
+class Block(NamedTuple):
+    """A task's part of one block of the written order."""
+
+    a: Pointer
+    b: Pointer
+    height: Value
+    breadth: Value
+    steps: Value
+    is_first: Value
+
+
+class Product(ABC):
+    def __init__(
+        self, entry: Entry, kernel: DotKernel, a: Matrix, b: Matrix, panel_stride: Value
+    ) -> None:
+        self.builder, self.kernel, self.width = entry.builder, kernel, kernel.width
+        self.a, self.b, self.panel_stride = a, b, panel_stride
+        self.sequential = order.is_sequential(kernel.accumulator)
+        self.work = register_type(kernel.work)
+        self.stride = order.PRODUCT_BLOCK + PADDING
+        self.zero = self.builder.constant(0, self.work, self.width)
+        rows, panel, _ = kernel.scratch_elements
+        self.rows = self.builder.at(entry.scratch, self.work)
+        self.panel = self.rows + rows
+        self.totals = self.panel + panel
+
+    @abstractmethod
+    def multiply(self, block: Block) -> None:
+        """Add the product of the packed rows and `b` to the totals."""
+
+    def pack_rows(self, block: Block) -> None:
+        builder = self.builder
+        group = STREAMS if self.a.layout == "lanes" else BLOCK_ROWS
+        with (
+            builder.loop(0, block.height, group) as top,
+            builder.loop(0, block.steps, self.width) as start,
+        ):
+            self.a.sweep(
+                block.a + top * self.a.step_stride + start * self.a.lane_stride,
+                block.steps - start,
+                (block.height - top).minimum(group),
+                lambda row, values: self.pack_row(top + row, start, values),
+            )
+
+    def pack_row(self, row: Value, start: Value, values: Value) -> None:
+        (self.rows + row * self.stride + start).store(values.convert(self.work))
+
+    def panel_of(self, block: Block, left: Value) -> Pointer:
+        return block.b + left // self.width * self.panel_stride
+
+    def fma(self, a: Value, b: Value, partial: Value) -> Value:
+        operands = [
+            Element(a.spread(self.width), self.a.dtype),
+            Element(b, self.b.dtype),
+            Element(partial, self.kernel.accumulator),
+        ]
+        return legalize("fma", operands, self.kernel.accumulator).convert(self.work)
+
+    def begin_sum(self, total: Pointer, block: Block) -> Value:
+        if self.sequential:
+            return block.is_first.select(self.zero, total.load(self.width))
+        return self.zero
+
+    def end_sums(self, totals: list[Pointer], sums: list[Value], block: Block) -> None:
+        scalar = register_type(self.kernel.accumulator)
+
+        def store() -> None:
+            for total, partial in zip(totals, sums, strict=True):
+                total.store(partial)
+
+        def add() -> None:
+            for total, partial in zip(totals, sums, strict=True):
+                added = total.load(self.width).convert(scalar) + partial.convert(scalar)
+                total.store(added.convert(self.work))
+
+        if self.sequential:
+            store()
+        else:
+            self.builder.either(block.is_first, store, add)

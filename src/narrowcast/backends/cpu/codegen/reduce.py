@@ -1,0 +1,157 @@
+"""Reductions and running totals. They follow the written order, whatever the width of a vector."""
+
+import math
+
+import numpy as np
+
+from narrowcast.backends.cpu.codegen.prefetch import prefetch_streams
+from narrowcast.backends.llvm.builder import first_lanes
+from narrowcast.backends.llvm.entry import Entry, Operand
+from narrowcast.backends.llvm.legalize import Element, legalize, register_type, to_memory
+from narrowcast.backends.llvm.rows import Row, totals_at, vector_lanes
+from narrowcast.backends.llvm.values import Value
+from narrowcast.formats import DType, Format
+from narrowcast.ir import order
+from narrowcast.schedule.kernels import PADDING, STRIP, Instruction, ReduceKernel, RunningKernel
+
+
+def emit_reduce(entry: Entry, kernel: ReduceKernel) -> None:
+    reduction = _Reduction(entry, kernel)
+    operands, destination = entry.operands(kernel.body), entry.operand(kernel.accumulator)
+    step = STRIP if kernel.across else 1
+    with entry.rows(entry.shape[:-1]) as (indices, run), entry.builder.loop(0, run, step) as done:
+        here = [*indices[:-1], indices[-1] + done]
+        if kernel.across:
+            reduction.across(operands, here, destination.at(here), (run - done).minimum(STRIP))
+        else:
+            total = reduction.along([operand.at(here) for operand in operands])
+            destination.at(here).pointer.store(to_memory(total, kernel.accumulator))
+
+
+class _Reduction:
+    def __init__(self, entry: Entry, kernel: ReduceKernel) -> None:
+        self.entry, self.builder, self.kernel = entry, entry.builder, kernel
+        self.length, self.lanes = entry.shape[-1], vector_lanes(entry)
+        self.identity = self.builder.constant(
+            identity_of(kernel.combine, kernel.accumulator),
+            register_type(kernel.accumulator),
+            self.lanes,
+        )
+
+    def combine(self, total: Value, element: Element | Value) -> Value:
+        accumulator = self.kernel.accumulator
+        if isinstance(element, Value):
+            element = Element(element, accumulator)
+        return legalize(self.kernel.combine, [Element(total, accumulator), element], accumulator)
+
+    def along(self, operands: list[Operand]) -> Value:
+        """One result, with its partial sums side by side in registers.
+
+        The registers take turns by rotating, so the body is emitted once. The pairwise join adds
+        partial sums half the circle apart, and so gives the same bits after any rotation.
+        """
+        builder, lanes = self.builder, self.lanes
+        done, at_once = builder.constant(0), self.identity.spread(order.PARTIALS)
+        if self.kernel.is_long:
+            done = self.length & -order.PARTIALS
+            at_once = self._along_at_once(operands, done)
+        row = Row(self.entry, self.kernel.body, operands)
+        partials = [
+            builder.variable(at_once.shuffle(range(first, first + lanes)))
+            for first in range(0, order.PARTIALS, lanes)
+        ]
+
+        def accumulate(start: Value, count: Value | None) -> None:
+            oldest, *others = (partial.get() for partial in partials)
+            updated = self.combine(oldest, row.evaluate(done + start, count))
+            if count is not None:
+                updated = first_lanes(count, lanes).select(updated, oldest)
+            for partial, value in zip(partials, [*others, updated], strict=True):
+                partial.set(value)
+
+        builder.vector_loop(self.length - done, lanes, accumulate)
+        vectors = [partial.get() for partial in partials]
+        while half := len(vectors) // 2:
+            vectors = list(map(self.combine, vectors[:half], vectors[half:]))
+        (total,) = vectors
+        while half := total.lanes // 2:
+            total = self.combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
+        return total
+
+    def _along_at_once(self, operands: list[Operand], length: Value) -> Value:
+        row = Row(self.entry, self.kernel.body, operands, lanes=order.PARTIALS)
+        partials = self.builder.variable(self.identity.spread(order.PARTIALS))
+        with self.builder.loop(0, length, order.PARTIALS) as start:
+            partials.set(self.combine(partials.get(), row.evaluate(start, None)))
+            prefetch_streams(row, start)
+        return partials.get()
+
+    def across(self, operands: list[Operand], here: list[Value], into: Operand, run: Value) -> None:
+        """A strip of results, one in each lane, with a row of scratch for each partial sum."""
+        builder, lanes, accumulator = self.builder, self.lanes, self.kernel.accumulator
+        count = 1 if order.is_sequential(accumulator) else order.PARTIALS
+        scratch = builder.at(self.entry.scratch, self.identity.dtype)
+
+        used = self.length.minimum(count)
+        with builder.loop(0, used) as partial, builder.loop(0, run, lanes) as start:
+            (scratch + partial * (STRIP + PADDING) + start).store(self.identity)
+        with builder.loop(0, self.length) as index:
+            moved = [operand.at([*here, index]) for operand in operands]
+            row = Row(self.entry, self.kernel.body, moved, axis=-2)
+            totals = scratch + (index & (count - 1)) * (STRIP + PADDING)
+
+            def accumulate(start: Value, valid: Value | None) -> None:
+                total = (totals + start).load(lanes)
+                (totals + start).store(self.combine(total, row.evaluate(start, valid)))
+
+            builder.vector_loop(run, lanes, accumulate)
+
+        # A partial sum that got no element would be the identity, so it is left out.
+        half = builder.variable(count // 2)
+        with builder.repeat_while(lambda: half.get() > 0):
+            pairs = half.get().minimum(used - half.get())
+            with builder.loop(0, pairs) as partial, builder.loop(0, run, lanes) as start:
+                low = scratch + partial * (STRIP + PADDING) + start
+                high = low + half.get() * (STRIP + PADDING)
+                low.store(self.combine(low.load(lanes), high.load(lanes)))
+            half.set(half.get() >> 1)
+
+        copy = (
+            Instruction("product", accumulator, (), (), None),
+            Instruction("store", accumulator, (0,), (), "next"),
+        )
+        Row(self.entry, copy, [into], total=totals_at(scratch, self.entry)).run(run)
+
+
+def emit_running(entry: Entry, kernel: RunningKernel) -> None:
+    builder, operands = entry.builder, entry.operands(kernel.body)
+    _, accumulator, _, [(_, combine)], _ = next(x for x in kernel.body if x.op == "running")
+    lanes = 1 if kernel.scalar else vector_lanes(entry)
+    # Starting from -0 keeps the sign of a first element that is zero.
+    first = -0.0 if combine == "add" else identity_of(combine, accumulator)
+    with entry.rows(entry.shape[:-1]) as (indices, run):
+
+        def strip(start: Value, count: Value | None) -> None:
+            total = builder.variable(builder.constant(first, register_type(accumulator), lanes))
+
+            def advance(_: Value, element: Element) -> Value:
+                total.set(
+                    legalize(combine, [Element(total.get(), accumulator), element], accumulator)
+                )
+                return total.get()
+
+            with builder.loop(0, entry.shape[-1]) as index:
+                moved = [operand.at([*indices, index]) for operand in operands]
+                row = Row(entry, kernel.body, moved, axis=-2, scalar=kernel.scalar, total=advance)
+                row.evaluate(start, count)
+
+        builder.vector_loop(run, lanes, strip)
+
+
+def identity_of(combine: str, accumulator: DType) -> float:
+    if combine in ("add", "multiply"):
+        return int(combine == "multiply")
+    lowest, highest = -math.inf, math.inf
+    if not isinstance(accumulator, Format):
+        lowest, highest = np.iinfo(accumulator).min, np.iinfo(accumulator).max
+    return highest if combine == "minimum" else lowest

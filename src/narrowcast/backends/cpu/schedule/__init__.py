@@ -1,0 +1,1 @@
+"""The CPU's schedule: stages as calls of kernels, grouped into launches."""

@@ -1,0 +1,168 @@
+"""Split a stage into a kernel, which is compiled, and the numbers that it is called with."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from narrowcast.backends.cpu.schedule.blocking import (
+    as_panels,
+    is_better_transposed,
+    layout_of,
+    task_size,
+)
+from narrowcast.formats import FLOAT32, DType, Format, promote, storage, wide
+from narrowcast.ir import Node, Shape, Source, order
+from narrowcast.schedule.access import Access
+from narrowcast.schedule.bodies import STEPS, body_of, count_gathers, simplify_axes, sources_of
+from narrowcast.schedule.kernels import (
+    DotKernel,
+    Kernel,
+    LoopKernel,
+    MapKernel,
+    ReduceKernel,
+    RunningKernel,
+    SortKernel,
+    Step,
+)
+from narrowcast.schedule.plans import PAIRS
+from narrowcast.schedule.stages import (
+    DotStage,
+    MapStage,
+    ReduceStage,
+    ScalarLoopStage,
+    SortStage,
+    Stage,
+)
+from narrowcast.targets import Target
+
+LONG_STREAM = 2**19
+"""From this many elements, interleaving vectors is worth the longer compilation."""
+_MAP_STEPS: Mapping[int, Step] = {**STEPS, 2: "second"}
+"""Pools and strided convolutions read every second element, which needs no gather."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    kernel: Kernel
+    items: int
+    numbers: tuple[int, ...]
+    """The size of each axis, then the kernel's own numbers."""
+    operands: list[Access]
+    operations: int
+    """Roughly how many operations on single elements it performs."""
+    sources: tuple[Source, ...]
+    checks: tuple[Node, ...] = ()
+    """The `check_index` nodes that it may report, in the order of its instructions."""
+
+
+def lower_stage(stage: Stage, target: Target, threads: int) -> Call:
+    match stage:
+        case MapStage():
+            return _lower_running(stage) if stage.order == "rows" else _lower_map(stage, target)
+        case ReduceStage():
+            return _lower_reduce(stage)
+        case DotStage():
+            return _lower_dot(stage, target, threads)
+        case SortStage():
+            return _lower_sort(stage)
+        case ScalarLoopStage():
+            return _lower_scalar_loop(stage, target)
+
+
+def _lower_map(stage: MapStage, target: Target) -> Call:
+    shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=0)
+    lanes_may_collide = stage.order == "serial" and operands[-1].strides[-1] == 0
+    body = body_of(stage.term, operands, -1, _MAP_STEPS)
+    is_long = _is_long_stream(shape, operands, len(body)) and not stage.check
+    vectors = target.interleave if is_long else 1
+    kernel = MapKernel(len(shape), body, lanes_may_collide, vectors)
+    operations, checks = stage.items * len(kernel.body), (stage.check,) if stage.check else ()
+    return Call(kernel, stage.items, shape, operands, operations, sources_of(stage.term), checks)
+
+
+def _is_long_stream(shape: Shape, operands: list[Access], code_size: int) -> bool:
+    streams = all(x.strides[-1] in (0, 1) and not x.lookup for x in operands)
+    return streams and math.prod(shape) >= LONG_STREAM and shape[-1] >= 256 and code_size <= 100
+
+
+def _lower_running(stage: MapStage) -> Call:
+    shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
+    scalar = count_gathers(operands[:-1], -2) >= count_gathers(operands[:-1], -1) or shape[-2] == 1
+    kernel = RunningKernel(len(shape), body_of(stage.term, operands, axis=-2), scalar)
+    operations = math.prod(shape) * len(kernel.body) * 8
+    return Call(kernel, stage.items, shape, operands, operations, sources_of(stage.term))
+
+
+def _lower_sort(stage: SortStage) -> Call:
+    shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
+    operations = math.prod(shape) * shape[-1].bit_length() * 64
+    sources = (stage.source,) if stage.source else ()
+    return Call(SortKernel(len(shape)), stage.items, shape, operands, operations, sources)
+
+
+def _lower_scalar_loop(stage: ScalarLoopStage, target: Target) -> Call:
+    calls = [_lower_map(inner, target) for inner in stage.body]
+    operands = [operand._replace(strides=()) for call in calls for operand in call.operands]
+    written = dict.fromkeys(inner.destination.buffer for inner in stage.body)
+    variables = {x: number for number, x in enumerate(written) if x and x.size == 1}
+    kernel = LoopKernel(
+        bodies=tuple(call.kernel.body for call in calls if isinstance(call.kernel, MapKernel)),
+        registers=tuple(variables.get(x.buffer) if x.buffer else None for x in operands),
+    )
+    sources = tuple(sorted({source for call in calls for source in call.sources}))
+    return Call(kernel, 1, (), operands, 0, sources, sum((call.checks for call in calls), ()))
+
+
+def _lower_reduce(stage: ReduceStage) -> Call:
+    shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
+    gathers_across, gathers_along = (count_gathers(operands[:-1], axis) for axis in (-2, -1))
+    better_across = shape[-2] > 1 and gathers_across < gathers_along
+    across = better_across or order.is_sequential(stage.accumulator)
+    body = body_of(stage.term, operands, axis=-2 if across else -1)
+    is_long = not across and _is_long_stream(shape, operands[:-1], len(body) * 4)
+    kernel = ReduceKernel(len(shape), body, stage.combine, stage.accumulator, across, is_long)
+    operations = math.prod(shape) * (len(body) + 1)
+    return Call(
+        kernel, stage.items, shape, operands, operations, sources_of(stage.term, stage.source)
+    )
+
+
+def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
+    shape, (a, b, *tail) = simplify_axes(stage.shape, stage.accesses(), kept_last=2)
+    *batch, rows, columns = shape
+    assert a.buffer is not None and b.buffer is not None
+    work: DType = stage.accumulator
+    if isinstance(work, Format):
+        work = promote(*(wide(dtype) for dtype in (a.buffer.dtype, b.buffer.dtype, work)))
+    width = 2 * target.vector_bytes // max(storage(work).itemsize, 4)
+    if is_better_transposed(rows, columns, stage.depth, (target.tile_rows, width), tail):
+        swap = [*range(len(batch)), -1, -2]
+        b, a, *tail = (access.transposed(swap) for access in (a, b, *tail))
+        rows, columns = columns, rows
+
+    assert a.buffer is not None and b.buffer is not None
+    panel_stride = width * b.strides[-1]
+    b_type = b.buffer.dtype
+    if b.buffer.kind == "weight" and rows > 1 and not any(b.strides[:-2]):
+        b, panel_stride = as_panels(b, stage.depth, columns, width), stage.depth * width
+
+    in_pairs = stage.plan.compute == PAIRS and work == FLOAT32
+    kernel = DotKernel(
+        rank=len(shape),
+        body=body_of(stage.term, tail, axis=-1),
+        a=(a.buffer.dtype, layout_of(a.strides[-1], a.strides[-2])),
+        b=(b_type, layout_of(b.strides[-1], b.strides[-2])),
+        accumulator=stage.accumulator,
+        work=work,
+        width=width,
+        method="single_row" if rows == 1 else "pairs" if in_pairs else "tiles",
+    )
+    parts = -(-threads // math.prod(batch))
+    block = task_size(kernel, rows, columns, target.tile_rows, parts)
+    tasks = math.prod(batch) * -(-rows // block[0]) * -(-columns // block[1])
+    numbers = (*batch, rows, columns, stage.depth, *block, panel_stride)
+    each_term = 16 if order.is_sequential(stage.accumulator) else 1  # It rounds after each.
+    operations = math.prod(shape) * (stage.depth * each_term + len(kernel.body))
+    return Call(
+        kernel, tasks, numbers, [a, b, *tail], operations, sources_of(stage.term, stage.source)
+    )

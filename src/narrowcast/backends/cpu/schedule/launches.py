@@ -1,0 +1,177 @@
+"""Group stages into launches, so that those over the same rows read them from cache.
+
+A launch divides each of its stages into the same number of units. A worker takes a chunk of units
+and runs every stage on it, so softmax and layer norm pass over memory once. That is right only if
+each unit reads nothing but its own part of what the launch has written.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from narrowcast.backends.cpu.schedule.calls import Call, lower_stage
+from narrowcast.ir import Shape, Source
+from narrowcast.schedule import kernels
+from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
+from narrowcast.schedule.placement import KERNEL_LIMIT
+from narrowcast.schedule.stages import (
+    Branch,
+    DotStage,
+    Loop,
+    MapStage,
+    ReduceStage,
+    ScalarLoopStage,
+    Stage,
+    StageStep,
+)
+from narrowcast.schedule.tails import fuse_tails
+from narrowcast.schedule.work import Work, work_of
+from narrowcast.targets import Target
+
+CHUNK_ELEMENTS = 16384
+"""A chunk's rows stay in the first two levels of cache from one stage to the next."""
+MOST_STAGES = 16
+SMALL_ELEMENTS = 1024
+"""Stages this small share a launch whatever they read."""
+ENOUGH_UNITS = 16
+"""A launch with fewer units than this is not divided further just to take in another stage."""
+OPERATIONS_PER_THREAD = 2**17
+"""Less work than this is done before another thread could have joined in."""
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    calls: list[Call]
+    units: int
+    chunk: int
+    threads: int
+    """The most threads that are worth using."""
+    local: dict[Buffer, int]
+    """The buffers that only this launch uses, with their offsets in a worker's scratch."""
+    scratch_bytes: int
+    work: Work
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for call in self.calls for source in call.sources]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """What it uses outside its workers' scratch."""
+        used = (operand.buffer for call in self.calls for operand in call.operands)
+        return [buffer for buffer in used if buffer and buffer not in self.local]
+
+
+Step = Launch | Loop[Launch] | Branch[Launch]
+
+
+class _Group:
+    """The stages of a launch, while it is being put together."""
+
+    def __init__(self, first: Stage) -> None:
+        self.stages = [first]
+        self.written = {first.destination.buffer}
+        self.units = 0 if isinstance(first, DotStage) else first.items
+        if isinstance(first, MapStage) and first.order == "serial":
+            self.units = 1
+        self.elements = math.prod(first.shape)  # In its largest stage.
+
+    def take(self, stage: Stage) -> bool:
+        """Add `stage` if it may join, and gains by it."""
+        if isinstance(stage, DotStage) or not self.units or len(self.stages) == MOST_STAGES:
+            return False
+        elements = max(self.elements, math.prod(stage.shape))
+        if elements <= SMALL_ELEMENTS:
+            units = 1  # One worker runs the stages in order, so they may read anything.
+        else:
+            reads = [access for access in stage.accesses() if access.buffer in self.written]
+            units = math.gcd(self.units, stage.items, *(_rows(stage.shape, x) for x in reads))
+            divisible = reads and _fills_buffer(stage) and _fills_buffer(self.stages[0])
+            if not divisible or units < max(2, min(self.units, ENOUGH_UNITS)):
+                return False
+        self.stages.append(stage)
+        self.written.add(stage.destination.buffer)
+        self.units, self.elements = units, elements
+        return True
+
+
+def _fills_buffer(stage: Stage) -> bool:
+    """Whether the stage writes all of a new buffer, in order."""
+    if not (
+        isinstance(stage, ReduceStage) or (isinstance(stage, MapStage) and not stage.overwrites)
+    ):
+        return False
+    shape = stage.shape if isinstance(stage, MapStage) else stage.shape[:-1]
+    buffer, _, strides, _ = stage.destination
+    in_order = strides[: len(shape)] == row_major(shape)
+    return in_order and buffer is not None and buffer.size == stage.items
+
+
+def _rows(shape: Shape, read: Access) -> int:
+    """Into how many equal parts the loop and the buffer divide, each part reading only its own."""
+    (rows, *sizes), [(row_stride, *strides)] = coalesce(shape, [read.strides])
+    reaches = [(size - 1) * stride for size, stride in zip(sizes, strides, strict=True)]
+    lowest = read.offset + sum(reach for reach in reaches if reach < 0)
+    highest = read.offset + sum(reach for reach in reaches if reach > 0)
+    covers = read.buffer is not None and rows * row_stride == read.buffer.size
+    return rows if covers and lowest >= 0 and highest < row_stride and not read.lookup else 1
+
+
+def scalar_stages(steps: Sequence[StageStep]) -> list[MapStage] | None:
+    """The steps, if they are few and each computes one element. A launch would cost far more."""
+    stages = [x for x in steps if isinstance(x, MapStage) and (x.items, x.order) == (1, "any")]
+    size = sum(len(stage.term.ordered()) for stage in stages)
+    return stages if len(stages) == len(steps) and size <= 4 * KERNEL_LIMIT else None
+
+
+@dataclass(frozen=True)
+class Launcher:
+    target: Target
+    threads: int
+    uses: Counter[Buffer | None]
+
+    def plan(self, steps: Sequence[StageStep]) -> list[Step]:
+        planned: list[_Group | Step] = []
+        for step in fuse_tails(steps, self.uses):
+            if isinstance(step, Loop) and (body := scalar_stages(step.body)):
+                planned.append(Loop(step.flag, [self._launch(_Group(ScalarLoopStage(body)))]))
+            elif isinstance(step, Loop):
+                planned.append(Loop(step.flag, self.plan(step.body)))
+            elif isinstance(step, Branch):
+                planned.append(Branch(step.flag, self.plan(step.if_true), self.plan(step.if_false)))
+            elif not (planned and isinstance(planned[-1], _Group) and planned[-1].take(step)):
+                planned.append(_Group(step))
+        return [self._launch(step) if isinstance(step, _Group) else step for step in planned]
+
+    def _launch(self, group: _Group) -> Launch:
+        calls = [lower_stage(stage, self.target, self.threads) for stage in group.stages]
+        units, chunk = calls[0].items, 1
+        if group.units:
+            units, chunk = group.units, max(1, CHUNK_ELEMENTS * group.units // group.elements)
+        if group.units and len(calls) == 1:  # No later stage needs its rows in cache.
+            chunk = max(chunk, min(8 * chunk, units // (ENOUGH_UNITS * self.threads)))
+        for call in calls:
+            if isinstance(call.kernel, kernels.ReduceKernel) and call.kernel.across:
+                chunk = max(chunk, kernels.STRIP * units // call.items)
+            elif isinstance(call.kernel, kernels.RunningKernel) and not call.kernel.scalar:
+                chunk = max(chunk, self.target.vector_bytes)
+        chunk = min(chunk, units)
+
+        scratch_bytes = aligned(max(call.kernel.scratch_bytes for call in calls))
+        inside = Counter(buffer for call in calls for buffer in {x.buffer for x in call.operands})
+        local = {}
+        for buffer in (stage.destination.buffer for stage in group.stages[:-1]):
+            private = inside[buffer] == self.uses[buffer] and buffer not in local
+            if buffer and buffer.kind == "temporary" and private:
+                local[buffer] = scratch_bytes
+                scratch_bytes += aligned(buffer.nbytes // units * chunk)
+        worthwhile = sum(call.operations for call in calls) // OPERATIONS_PER_THREAD
+        threads = max(1, min(worthwhile, -(-units // chunk)))
+        return Launch(
+            calls, units, chunk, threads, local, scratch_bytes, work_of(group.stages, local)
+        )
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // 64) * 64

@@ -1,0 +1,46 @@
+"""A program: a tree of launch, loop and branch steps over an arena."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from narrowcast.backends.cpu.schedule.launches import Launch, Launcher, Step
+from narrowcast.ir import Graph, TensorType
+from narrowcast.schedule.access import Buffer, Strides
+from narrowcast.schedule.arena import plan_arena
+from narrowcast.schedule.fuse import fuse
+from narrowcast.schedule.kernels import Kernel
+from narrowcast.schedule.stages import walk
+from narrowcast.schedule.tails import count_uses
+from narrowcast.targets import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    steps: list[Step]
+    input_count: int
+    outputs: list[TensorType]
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return [step for step in walk(self.steps) if isinstance(step, Launch)]
+
+    @property
+    def weights(self) -> list[Buffer]:
+        operands = (x for launch in self.launches for call in launch.calls for x in call.operands)
+        return list(dict.fromkeys(x.buffer for x in operands if x.buffer and x.buffer.weight))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(x.kernel for launch in self.launches for x in launch.calls))
+
+
+def schedule(
+    graph: Graph, strides: Sequence[Strides], target: Target, threads: int, keep_weights: bool
+) -> Program:
+    """Plan an inlined graph. `threads` only sizes the blocks of products; it changes no bit."""
+    stages = fuse(graph, strides, target, keep_weights)
+    steps = Launcher(target, threads, count_uses(stages)).plan(stages)
+    return Program(steps, len(graph.inputs), [x.type for x in graph.outputs], *plan_arena(steps))

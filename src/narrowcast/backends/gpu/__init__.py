@@ -1,0 +1,1 @@
+"""GPUs: one schedule, one kernel emitter and one executable, over CUDA and OpenCL."""

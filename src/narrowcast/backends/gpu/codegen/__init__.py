@@ -1,0 +1,52 @@
+"""GPU kernels as LLVM IR, in any dialect. Rows and the legalizer are those of the CPU."""
+
+from collections.abc import Sequence
+
+from narrowcast.backends.cpu.codegen.kernel import emit_loop
+from narrowcast.backends.cpu.codegen.reduce import emit_running
+from narrowcast.backends.gpu.codegen.builder import GpuBuilder
+from narrowcast.backends.gpu.codegen.dot import emit_dot
+from narrowcast.backends.gpu.codegen.elements import emit_map, emit_merge, emit_scatter
+from narrowcast.backends.gpu.codegen.reduce import emit_reduce
+from narrowcast.backends.gpu.codegen.thread import Thread
+from narrowcast.backends.gpu.schedule.kernels import (
+    DotKernel,
+    Kernel,
+    MapKernel,
+    MergeKernel,
+    ReduceKernel,
+    ScatterKernel,
+    block_size,
+)
+from narrowcast.backends.llvm.builder import module_text
+from narrowcast.schedule.kernels import LoopKernel, RunningKernel
+from narrowcast.targets import Target
+
+__all__ = ["kernel_module"]
+
+
+def kernel_module(kernels: Sequence[Kernel], target: Target) -> str:
+    """A module in which a lone kernel is named `kernel`, and several `kernel0` and so on."""
+    names = ["kernel"] if len(kernels) == 1 else [f"kernel{x}" for x in range(len(kernels))]
+    return module_text(*(_emit(x, target, name) for x, name in zip(kernels, names, strict=True)))
+
+
+def _emit(kernel: Kernel, target: Target, name: str) -> GpuBuilder:
+    may_overwrite = isinstance(kernel, MapKernel | ScatterKernel | LoopKernel)
+    thread = Thread(GpuBuilder(target, name, block_size(kernel)), kernel.rank, may_overwrite)
+    match kernel:
+        case MapKernel():
+            emit_map(thread, kernel)
+        case ScatterKernel():
+            emit_scatter(thread, kernel)
+        case MergeKernel():
+            emit_merge(thread)
+        case ReduceKernel():
+            emit_reduce(thread, kernel)
+        case DotKernel():
+            emit_dot(thread, kernel)
+        case RunningKernel():
+            emit_running(thread, kernel)
+        case LoopKernel():
+            emit_loop(thread, kernel)
+    return thread.builder

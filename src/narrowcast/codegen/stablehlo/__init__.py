@@ -1,5 +1,0 @@
-"""A graph as StableHLO text, with the interpreter's bits wherever StableHLO can say them."""
-
-from narrowcast.codegen.stablehlo.program import to_stablehlo
-
-__all__ = ["to_stablehlo"]

@@ -1,0 +1,1 @@
+"""Models of other frameworks. Each folder gives a `Program`, and knows no analysis."""

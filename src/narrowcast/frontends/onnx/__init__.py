@@ -1,0 +1,1 @@
+"""ONNX: `read` makes graphs with the `operators`, and `write` makes narrowed files."""

@@ -1,0 +1,85 @@
+"""How large a model is once its functions are written out, found without writing them out.
+
+A few bytes can describe more nodes than any machine could import, and subgraphs and functions are
+imported by recursion. Invariant: a model that passes is within these limits, and has no cycle of
+calls. Measuring takes time in proportion to the file.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from onnx import AttributeProto, ModelProto, NodeProto
+
+from narrowcast.errors import LimitError, ModelError
+from narrowcast.frontends.onnx.read.functions import Opsets, opsets_of
+from narrowcast.frontends.onnx.read.inlining import OwnFunctions
+
+MOST_NODES = 1_000_000
+DEEPEST = 24
+"""Subgraphs and functions inside one another."""
+DEEPEST_LOOPS = 8
+"""A loop's body is tried out before it is imported, so each level at least doubles the work."""
+MOST_UNROLLED = 10_000
+"""What one node may be written out as: a loop's trips, a sequence's pieces, a filter's taps."""
+
+
+class _Extent(NamedTuple):
+    nodes: int = 0
+    depth: int = 0
+    loops: int = 0
+
+    def beside(self, other: "_Extent") -> "_Extent":
+        deepest = max(self.depth, other.depth), max(self.loops, other.loops)
+        return _Extent(self.nodes + other.nodes, *deepest)
+
+
+def require_at_most(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise LimitError(f"expected at most {limit:,} {what}; got more")
+
+
+def check_extent(model: ModelProto) -> None:
+    functions = OwnFunctions(model)
+    measured: dict[object, _Extent | None] = {}
+
+    def of_nodes(nodes: Sequence[NodeProto], opsets: Opsets, level: int) -> _Extent:
+        _check(_Extent(len(nodes), level))
+        total = _Extent()
+        for node in nodes:
+            _check(total := total.beside(of_node(node, opsets, level)))
+        return total
+
+    def of_attributes(attributes: Iterable[AttributeProto], opsets: Opsets, level: int) -> _Extent:
+        total = _Extent()
+        for each in attributes:
+            if each.ref_attr_name:
+                total = total.beside(_Extent(nodes=1))
+            if each.HasField("g"):
+                nodes, depth, loops = of_nodes(each.g.node, opsets, level + 1)
+                total = total.beside(_Extent(nodes, depth + 1, loops))
+        return total
+
+    def of_node(node: NodeProto, opsets: Opsets, level: int) -> _Extent:
+        function = functions.called_by(node, opsets)
+        if function is None:
+            nodes, depth, loops = of_attributes(node.attribute, opsets, level)
+            return _Extent(nodes + 1, depth, loops + (node.op_type in ("Loop", "Scan")))
+        opsets = {**opsets, **opsets_of(function)}
+        key = (function.domain, function.name, function.overload, *opsets.items())
+        if key not in measured:
+            measured[key] = None
+            measured[key] = of_nodes(function.node, opsets, level + 1)
+        if (body := measured[key]) is None:
+            raise ModelError(f"function {function.name} calls itself")
+        # A graph that is passed to a function could be put in at each of its references.
+        passed = [x for x in (*node.attribute, *function.attribute_proto) if x.HasField("g")]
+        nodes, depth, loops = of_attributes(passed, opsets, level)
+        return _Extent(1 + body.nodes * (1 + nodes), 1 + body.depth + depth, body.loops + loops)
+
+    of_nodes(model.graph.node, opsets_of(model), 0)
+
+
+def _check(extent: _Extent) -> None:
+    require_at_most(MOST_NODES, extent.nodes, "nodes, with each function written out at each call")
+    require_at_most(DEEPEST, extent.depth, "levels of subgraphs and functions")
+    require_at_most(DEEPEST_LOOPS, extent.loops, "levels of loops")

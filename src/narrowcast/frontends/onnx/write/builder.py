@@ -1,0 +1,66 @@
+"""Add nodes and initialisers to a model, under names that nothing else in it has."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, NodeProto, helper
+
+from narrowcast.frontends.onnx.read.functions import every_node
+from narrowcast.frontends.onnx.write.storage import Conversion, Storage
+from narrowcast.frontends.onnx.write.weights import Values, tensor_of
+
+
+class Names:
+    def __init__(self, nodes: Sequence[NodeProto], others: Iterable[str] = ()) -> None:
+        self._taken = set(others)
+        for node in every_node(nodes):
+            self._taken.update((node.name, *node.input, *node.output))
+            for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
+                self._taken.update(x.name for x in (*graph.input, *graph.initializer))
+
+    def fresh(self, hint: str) -> str:
+        numbered = (f"{hint}_{number}" for number in itertools.count(2))
+        name = next(x for x in itertools.chain([hint], numbered) if x not in self._taken)
+        self._taken.add(name)
+        return name
+
+
+class Nodes:
+    """The nodes of one graph, in order."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.written: list[NodeProto] = []
+
+    def add(self, op: str, inputs: Sequence[str], output: str = "", **attributes: Any) -> str:
+        """Add a node with one output, and return the output's name."""
+        output = output or self.names.fresh(f"{inputs[0]}_{op.lower()}")
+        name = self.names.fresh(f"{output}/{op}")
+        self.written.append(helper.make_node(op, inputs, [output], name, **attributes))
+        return output
+
+    def constant(self, values: Values, hint: str) -> str:
+        return self.add("Constant", [], self.names.fresh(hint), value=tensor_of(values))
+
+
+class Initializers:
+    """The main graph's initialisers, which its subgraphs can read too. Equal ones are shared."""
+
+    def __init__(self, graph: GraphProto, storage: Storage) -> None:
+        self._graph, self._storage = graph, storage
+        self._by_contents: dict[object, str] = {}
+
+    def add(
+        self, values: Values, name: str, convert: Conversion = np.asarray, *, is_shared: bool = True
+    ) -> str:
+        """The name of an initialiser that has `convert(values)`, which is `name` if it is new."""
+        tensor, contents = self._storage.store(values, convert)
+        if is_shared and self._by_contents.setdefault(contents, name) != name:
+            return self._by_contents[contents]
+        self._graph.initializer.append(tensor)
+        self._graph.initializer[-1].name = name
+        return name

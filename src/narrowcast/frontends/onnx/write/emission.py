@@ -1,0 +1,147 @@
+"""Write a graph's nodes in the types of a plan. Each keeps its name and its metadata."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from onnx import GraphProto, NodeProto, helper
+
+from narrowcast.formats import Format
+from narrowcast.frontends.onnx.read.nodes import Name
+from narrowcast.frontends.onnx.write.builder import Names, Nodes
+from narrowcast.frontends.onnx.write.constants import filler_of
+from narrowcast.frontends.onnx.write.element_types import local_name, type_code
+from narrowcast.frontends.onnx.write.epsilons import must_not_be_zero
+from narrowcast.frontends.onnx.write.operations import Operation, Scope
+from narrowcast.frontends.onnx.write.plan import Form, Plan
+from narrowcast.frontends.onnx.write.protos import annotate, copy_fields
+from narrowcast.frontends.onnx.write.repairs import SCALE
+from narrowcast.frontends.onnx.write.upgrades import Upgrade, add_upgraded
+from narrowcast.frontends.onnx.write.values import ValueWriter
+from narrowcast.frontends.onnx.write.weights import tensor_of
+
+_OPTIONAL_SCALES = 13
+"""The opset from which Resize needs no `scales` if it has `sizes`."""
+
+
+class GraphWriter:
+    def __init__(
+        self, plan: Plan, names: Names, values: ValueWriter, ranks: Mapping[Name, int]
+    ) -> None:
+        """`ranks` has the rank of those values whose upgrade depends on it."""
+        self._plan, self._values, self._ranks = plan, values, ranks
+        self._nodes = Nodes(names)
+        self._shields: dict[str, str] = {}
+
+    def write(self, scope: Scope, graph: GraphProto) -> None:
+        plan, values, nodes = self._plan, self._values, self._nodes
+        rewritten = ("node", "initializer", "sparse_initializer", "input", "value_info")
+        copy_fields(scope.proto, graph, but=rewritten)
+        inputs = {*map(local_name, scope.body.inputs)}
+        inputs.update(map(local_name, plan.program.defaults & scope.body.constants.keys()))
+        graph.input.extend(each for each in scope.proto.input if each.name in inputs)
+        for name in scope.body.inputs:
+            values.reserve(name, Form.DECLARED)
+            values.derive(nodes, name)
+        for name in scope.body.constants:
+            values.literal(nodes, name, scope.constant_nodes.get(local_name(name)))
+        for value in graph.input:
+            if scope is plan.program.main and values.is_stored_narrow(value.name):
+                value.type.tensor_type.elem_type = type_code(plan.fmt)
+        for operation in scope.operations:
+            if operation in plan.takes:
+                self._operation(operation)
+            else:
+                for name in operation.results:
+                    values.literal(nodes, name)
+        if scope is not plan.program.main:
+            self._name_outputs(scope, graph)
+        graph.node.extend(nodes.written)
+        given = {name for node in nodes.written for name in node.output}
+        for name, annotation in plan.program.annotations(scope):
+            for written, dtype in values.types_of(name).items():
+                if written in given:
+                    annotate(graph, annotation, written, type_code(dtype))
+
+    def _name_outputs(self, scope: Scope, graph: GraphProto) -> None:
+        """Each output of a subgraph must be a value of its own, defined in it."""
+        free = {name for node in self._nodes.written for name in node.output}
+        for name, output in zip(scope.body.outputs, graph.output, strict=True):
+            written = self._values.read(name, Form.DECLARED)
+            output.name = written if written in free else self._nodes.add("Identity", [written])
+            free.discard(written)
+
+    def _operation(self, operation: Operation) -> None:
+        plan, values = self._plan, self._values
+        taken = list(zip(operation.node.inputs, plan.takes[operation], strict=False))
+        node = NodeProto(input=[values.read(name, form) for name, form in taken])
+        copy_fields(operation.proto, node, but=("input", "output", "attribute"))
+        node.output.extend(values.reserve(x, plan.gives[operation]) for x in operation.outputs)
+        self._attributes(operation, node)
+        for at, (name, _) in enumerate(taken if operation in plan.shielded else ()):
+            if name not in plan.constants.origins:
+                node.input[at] = self._shielded(node.input[at])
+        for at in self._left_out(operation):
+            node.input[at] = ""
+        if plan.gives[operation] == Form.SCALED:
+            part = self._nodes.constant(np.array(1 / SCALE, plan.fmt.dtype), f"{node.name}/scale")
+            node.input[0] = self._nodes.add("Mul", [node.input[0], part])
+        first = values.dtype(*taken[0]) if taken else plan.fmt
+        rank = self._ranks.get(operation.node.inputs[0]) if taken else None
+        Upgrade(self._nodes, node, first, rank).between(operation.node.opset, plan.opset)
+        for name in operation.results:
+            values.derive(self._nodes, name)
+
+    def _left_out(self, operation: Operation) -> list[int]:
+        """A Resize's empty scales or sizes, where shape inference could not see that they are."""
+        plan, is_inner = self._plan, not isinstance(operation.results[0], str)
+        if operation.proto.op_type != "Resize" or not is_inner or plan.opset < _OPTIONAL_SCALES:
+            return []
+        inputs = enumerate(operation.node.inputs)
+        return [
+            at for at, x in inputs if at > 1 and plan.is_fixed(x) and not plan.constants.size(x)
+        ]
+
+    def _shielded(self, value: str) -> str:
+        """The same value, behind two nodes that copy nothing if it comes from a cast."""
+        writer = next((x for x in reversed(self._nodes.written) if value in x.output), None)
+        if writer and writer.op_type == "Identity":  # An engine drops it before it fuses.
+            shielded = self._shielded(writer.input[0])
+            return value if shielded == writer.input[0] else shielded
+        if not writer or writer.op_type != "Cast":
+            return value
+        if value not in self._shields:
+            raised = add_upgraded(self._nodes, "Unsqueeze", value, self._plan.opset, axes=[0])
+            lowered = add_upgraded(self._nodes, "Squeeze", raised, self._plan.opset, axes=[0])
+            self._shields[value] = lowered
+        return self._shields[value]
+
+    def _attributes(self, operation: Operation, node: NodeProto) -> None:
+        plan, form = self._plan, self._plan.gives[operation]
+        changed: dict[str, object] = {}
+        if operation.role == "cast":
+            source = self._values.dtype(operation.node.inputs[0], plan.takes[operation][0])
+            result = self._values.dtype(operation.results[0], form)
+            if isinstance(source, Format) and source == result:
+                node.op_type = "Identity"
+                return
+            node.op_type = "Cast"
+            changed["to"] = type_code(result)
+        elif node.op_type == "ConstantOfShape":  # The original's filler may be in another file.
+            changed["value"] = tensor_of(self._values.conversion(form)(filler_of(operation)))
+        elif self._has_tiny_floor(operation):
+            changed["min"] = plan.fmt.smallest_positive
+        for each in operation.proto.attribute:
+            if inner := operation.subgraphs.get(each.name):
+                graph = node.attribute.add(name=each.name, type=each.type).g
+                GraphWriter(plan, self._nodes.names, self._values, self._ranks).write(inner, graph)
+            elif each.name not in changed:
+                node.attribute.append(each)
+        node.attribute.extend(helper.make_attribute(*item) for item in changed.items())
+
+    def _has_tiny_floor(self, operation: Operation) -> bool:
+        """Whether an old Clip, whose limits are attributes, has an epsilon that would be 0."""
+        plan = self._plan
+        if operation.proto.op_type != "Clip" or operation not in plan.narrowed:
+            return False
+        is_tiny = 0 < operation.node.attributes.get("min", 0) < plan.fmt.smallest_positive
+        return is_tiny and must_not_be_zero(plan.program, plan.constants, operation)

@@ -1,0 +1,1 @@
+"""Functions of single elements that need no approximation. Each rounds once."""

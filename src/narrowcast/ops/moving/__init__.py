@@ -1,0 +1,1 @@
+"""Operations that only place elements: views, joins, indexing and fills."""

@@ -1,0 +1,119 @@
+"""Convolution, as one matrix product that reads its right operand through sliding windows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from narrowcast.errors import ArgumentError, ShapeError
+from narrowcast.formats import BOOL, Format, FormatLike
+from narrowcast.ops.core import full, integer, integers, reshaped, widen
+from narrowcast.ops.moving.padding import Widths, padded, windows
+from narrowcast.ops.moving.rearranging import flip
+from narrowcast.ops.moving.shapes import as_arrays, moveaxis, ravel, sizes_of, with_rank
+from narrowcast.ops.reducing.products import matmul
+from narrowcast.ops.reducing.reductions import sum_
+from narrowcast.trace import Tracer, operation
+
+
+@operation()
+def conv(
+    x: Tracer,
+    w: Tracer,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    accumulate: FormatLike | None = None,
+    dtype: FormatLike | None = None,
+) -> Tracer:
+    """Slide the filters `w` over `x`, as a network's layer does: the filters are not flipped.
+
+    `x` is (batch, channels, *space) and `w` is (filters, channels / groups, *kernel). `stride` and
+    `dilation` are one integer or one for each spatial axis. So is `padding`, in which an axis may
+    also have a (before, after) pair. `accumulate` and `dtype` are as in `matmul`; the terms of each
+    sum run through the channels, and for each channel through the kernel in row-major order.
+    """
+    _check_shapes(x, w, integer(groups, "the number of groups"))
+    (batch, _, *space), (filters, _, *kernel) = x.shape, w.shape
+    rank = len(space)
+    steps = integers(_for_each_axis(stride, rank, "stride"), "a stride")
+    dilations = integers(_for_each_axis(dilation, rank, "dilation"), "a dilation")
+    x, w = as_arrays(x, w)
+    if isinstance(x.dtype, Format) and not x.dtype.zero:
+        x = widen(x)  # The padding needs a zero.
+
+    patches = windows(padded(x, _widths(padding, rank)), kernel, steps, dilations)
+    places, depth = patches.shape[2 : 2 + rank], math.prod(w.shape[1:])
+    patches = moveaxis(patches, range(-rank, 0), range(2, 2 + rank))
+    product = matmul(
+        reshaped(w, (groups, filters // groups, depth)),
+        reshaped(patches, (batch, groups, depth, math.prod(places))),
+        dtype=w.dtype if dtype is None else dtype,
+        accumulate=accumulate,
+    )
+    return reshaped(product, (batch, filters, *places))
+
+
+def _check_shapes(x: Tracer, w: Tracer, groups: int) -> None:
+    if x.ndim < 3 or w.ndim != x.ndim or 0 in w.shape[2:]:
+        raise ShapeError(
+            "expected shapes (batch, channels, *space) and (filters, channels / groups, *kernel); "
+            f"got {x.shape} and {w.shape}"
+        )
+    if groups < 1 or w.shape[0] % groups:
+        raise ShapeError(f"expected groups that divide the {w.shape[0]} filters; got {groups}")
+    if x.shape[1] != w.shape[1] * groups:
+        raise ShapeError(
+            f"expected {w.shape[1] * groups} channels for filters of shape {w.shape} with "
+            f"groups={groups}; got shape {x.shape}"
+        )
+
+
+def _for_each_axis(setting: Any, rank: int, name: str) -> tuple[Any, ...]:
+    if not isinstance(setting, tuple):
+        return (setting,) * rank
+    if len(setting) != rank:
+        raise ArgumentError(f"expected one {name}, or one for each of {rank} axes; got {setting}")
+    return setting
+
+
+def _widths(padding: Any, rank: int) -> Widths:
+    widths = [sizes_of(each) for each in _for_each_axis(padding, rank, "padding")]
+    if any(len(each) not in (1, 2) for each in widths):
+        raise ArgumentError(f"expected integers or (before, after) pairs as padding; got {padding}")
+    return [(each[0], each[-1]) for each in widths]
+
+
+@operation(np.correlate)
+def correlate(a: Tracer, v: Tracer, mode: str = "valid") -> Tracer:
+    a, v = _vectors(a, v)
+    return flip(_slide(v, a, mode)) if v.size > a.size else _slide(a, v, mode)
+
+
+@operation(np.convolve)
+def convolve(a: Tracer, v: Tracer, mode: str = "full") -> Tracer:
+    a, v = _vectors(a, v)
+    return _slide(v, flip(a), mode) if v.size > a.size else _slide(a, flip(v), mode)
+
+
+def _vectors(a: Tracer, v: Tracer) -> list[Tracer]:
+    if max(a.ndim, v.ndim) > 1 or not a.size or not v.size:
+        raise ShapeError(f"expected two vectors with elements; got {a.shape} and {v.shape}")
+    return [ravel(x) for x in as_arrays(a, v)]
+
+
+def _slide(signal: Tracer, kernel: Tracer, mode: str) -> Tracer:
+    """NumPy leaves out the terms past the ends, so an infinite kernel must not meet a padded 0."""
+    size = kernel.size
+    modes = {"valid": (0, 0), "same": (size // 2, (size - 1) // 2), "full": (size - 1, size - 1)}
+    if mode not in modes:
+        raise ArgumentError(f"mode must be 'valid', 'same' or 'full'; got {mode!r}")
+    if mode == "valid" or not isinstance(kernel.dtype, Format):
+        return ravel(conv(with_rank(signal, 3), with_rank(kernel, 3), padding=[modes[mode]]))
+    terms = windows(padded(widen(signal), [modes[mode]]), [size]) * widen(kernel)
+    inside = windows(padded(full(signal.shape, True, BOOL), [modes[mode]]), [size])
+    return sum_(terms, -1, kernel.dtype, where=inside)

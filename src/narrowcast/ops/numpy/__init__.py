@@ -1,0 +1,1 @@
+"""NumPy's and Python's conventions around a pure operation: `out=`, views and writes."""

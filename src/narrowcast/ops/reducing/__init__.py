@@ -1,0 +1,1 @@
+"""Operations that combine many elements. They work wide, and round once."""

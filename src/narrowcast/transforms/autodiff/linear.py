@@ -1,0 +1,100 @@
+"""The derivatives of the linear primitives: views, `take`, sums and products.
+
+Forward mode applies them to tangents, and reverse mode applies their transposes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from narrowcast.formats import promote, wide
+from narrowcast.ir import Node, Shape
+from narrowcast.ops.core import convert, full, positions, primitive, reshaped, stretch
+from narrowcast.ops.moving.shapes import flipped, moveaxis, ravel, sliced, swapaxes, transpose
+from narrowcast.ops.reducing.reductions import sum_
+from narrowcast.trace import Tracer
+from narrowcast.transforms.autodiff.changes import Changes, or_zeros, packed, total
+
+
+def apply_linear(node: Node, operands: Sequence[Tracer], tangents: Changes) -> Tracer:
+    if node.op == "dot":
+        (a, b), (da, db) = operands, tangents
+        pairs = [(da, b), (a, db)]
+        return total([_dot(x, y) for x, y in pairs if x is not None and y is not None])
+    work = promote(*(wide(g.dtype) for g in packed(tangents)))
+    arguments = [convert(g, work) for g in map(or_zeros, tangents, operands)]
+    if node.op in ("take", "scatter"):
+        arguments[1] = operands[1]
+    if "accumulator" in node.attributes:
+        return primitive(node.op, *arguments, combine="add", accumulator=work)
+    return primitive(node.op, *arguments, **node.attributes)
+
+
+def transpose_linear(node: Node, operands: Sequence[Tracer], position: int, g: Tracer) -> Tracer:
+    """The cotangent of one operand, given `g`, the result's."""
+    x = operands[position]
+    match node.op:
+        case "reshape":
+            return reshaped(g, x.shape)
+        case "transpose":
+            return transpose(g, np.argsort(node["axes"]).tolist())
+        case "broadcast":
+            return unbroadcast(g, x.shape)
+        case "slice":
+            for axis, picked in enumerate(node["ranges"]):
+                g = _unslice(g, axis, picked, x.shape[axis])
+            return g
+        case "window":
+            axis = node["axis"]
+            starts = reshaped(positions(g.shape[axis]) * node["step"], (g.shape[axis], 1))
+            indices = starts + positions(node["size"]) * node["dilation"]
+            return _untake(moveaxis(g, -1, axis + 1), indices, axis, x.shape)
+        case "concat":
+            start = sum(before.shape[node["axis"]] for before in operands[:position])
+            return sliced(g, node["axis"], range(start, start + x.shape[node["axis"]]))
+        case "take":
+            return _untake(g, operands[1], node["axis"], x.shape)
+        case "scatter":
+            return primitive("take", g, operands[1], axis=0) if position else g
+        case "reduce":
+            return stretch(reshaped(g, (*g.shape, 1)), x.shape)
+        case "cumulative":
+            totals = primitive("cumulative", flipped(g, -1), combine="add", accumulator=g.dtype)
+            return flipped(totals, -1)
+    assert node.op == "dot", node
+    other = swapaxes(operands[1 - position], -1, -2)
+    return _dot(other, g) if position else _dot(g, other)
+
+
+def unbroadcast(g: Tracer, shape: Shape) -> Tracer:
+    padded = (1,) * (g.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != g.shape[axis])
+    return reshaped(sum_(g, axes) if axes else g, shape)
+
+
+def _dot(a: Tracer, b: Tracer) -> Tracer:
+    return primitive("dot", a, b, accumulator=promote(wide(a.dtype), wide(b.dtype)))
+
+
+def _unslice(g: Tracer, axis: int, picked: range, size: int) -> Tracer:
+    def resized(length: int) -> Shape:
+        return (*g.shape[:axis], length, *g.shape[axis + 1 :])
+
+    if picked == range(size):
+        return g
+    if picked.step < 0:
+        g, picked = flipped(g, axis), picked[::-1]
+    if len(picked) > 1 and picked.step > 1:
+        return _untake(g, positions(len(picked)) * picked.step + picked.start, axis, resized(size))
+    before = picked[0] if picked else 0
+    zeros = [full(resized(length), 0, g.dtype) for length in (before, size - before - len(picked))]
+    return primitive("concat", zeros[0], g, zeros[1], axis=axis)
+
+
+def _untake(g: Tracer, indices: Tracer, axis: int, shape: Shape) -> Tracer:
+    rest = (*shape[:axis], *shape[axis + 1 :])
+    rows = moveaxis(reshaped(g, (*shape[:axis], indices.size, *shape[axis + 1 :])), axis, 0)
+    zeros = full((shape[axis], *rest), 0, g.dtype)
+    return moveaxis(primitive("scatter", zeros, ravel(indices), rows, combine="add"), 0, axis)

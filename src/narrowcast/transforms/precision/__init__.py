@@ -1,0 +1,1 @@
+"""What a program rounds, and the program that rounds it."""

@@ -1,0 +1,84 @@
+"""`narrow`'s options, applied inside the body of one narrowed operation."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from narrowcast.formats import Format
+from narrowcast.formats.blocks import BlockFormat
+from narrowcast.ir import (
+    ARITHMETIC,
+    Composite,
+    Graph,
+    Node,
+    make,
+    math_mode,
+    rewrite,
+    with_subgraphs,
+)
+from narrowcast.ir.traits import product_work
+from narrowcast.ops.blocks import round_to_blocks
+from narrowcast.ops.casts import cast
+from narrowcast.ops.core import convert, primitive, widen
+from narrowcast.ops.elementwise.logic import where
+from narrowcast.ops.elementwise.specials import isfinite
+from narrowcast.ops.gradients import stop_gradient
+from narrowcast.ops.reducing.reductions import max_
+from narrowcast.trace import Tracer
+from narrowcast.trace.operation import inside_body
+from narrowcast.transforms.precision.assign import Narrowing
+
+
+def with_options(composite: Composite, narrowing: Narrowing) -> Composite:
+    operands = narrowing.operands if product_work(composite) else None
+    if not (narrowing.accumulate or narrowing.saturate or operands):
+        return composite
+    return _rewritten(
+        composite, replace(narrowing, keep=(), kept_ids=frozenset(), operands=operands)
+    )
+
+
+@lru_cache(maxsize=2048)
+def _rewritten(composite: Composite, narrowing: Narrowing) -> Composite:
+    def apply(graph: Graph) -> Graph:
+        return rewrite(graph, rule)
+
+    def rule(node: Node, inputs: list[Node]) -> Node:
+        if node.op == "call":
+            return make("call", *inputs, composite=_rewritten(node["composite"], narrowing))
+        is_sum = node.op == "dot" or node.attributes.get("combine") == "add"
+        if is_sum and isinstance(node.dtype, Format):
+            with inside_body(), math_mode(node.mode):
+                return convert(_sum(node, list(map(Tracer, inputs)), narrowing), node.dtype).node
+        if narrowing.saturate and node.dtype == narrowing.fmt and node.op in (*ARITHMETIC, "cast"):
+            return make(node.op, *inputs, **{**node.attributes, "saturate": True})
+        return with_subgraphs(node, inputs, apply)
+
+    return replace(composite, body=apply(composite.body))
+
+
+def _sum(node: Node, operands: list[Tracer], narrowing: Narrowing) -> Tracer:
+    accumulator = narrowing.accumulate or node.dtype
+    if node.op == "scatter":  # It adds in the type of its operands.
+        x, indices, updates = operands
+        x, updates = convert(x, accumulator), convert(updates, accumulator)
+        return primitive("scatter", x, indices, updates, **node.attributes)
+    attributes = {**node.attributes, "accumulator": accumulator}
+    fmt = narrowing.operands
+    if node.op != "dot" or fmt is None or not all(x.size for x in operands):
+        return primitive(node.op, *operands, **attributes)
+    a, b = operands
+    if isinstance(fmt, BlockFormat):  # Blocks lie along the axis that is summed.
+        return primitive(
+            "dot", round_to_blocks(a, fmt, -1), round_to_blocks(b, fmt, -2), **attributes
+        )
+    (a, a_scale), (b, b_scale) = _scaled(a, fmt), _scaled(b, fmt)
+    return widen(primitive("dot", a, b, **attributes)) * (a_scale * b_scale)
+
+
+def _scaled(x: Tracer, fmt: Format) -> tuple[Tracer, Tracer]:
+    """`x` in `fmt`, under the one scale that makes its largest magnitude the format's."""
+    x = widen(x)
+    peak = max_(abs(stop_gradient(x)))
+    # An Inf makes the scale NaN, so that an overflow upstream is not clamped out of sight.
+    scale = where(isfinite(peak), where(peak / fmt.max > 0, peak / fmt.max, 1), float("nan"))
+    return cast(x / scale, fmt, saturate=True), scale
