@@ -163,7 +163,7 @@ def present_tensorrt_column() -> dict[str, str]:
 
 
 def main() -> None:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
     import cuda_provider
 
     if os.environ.get("LD_LIBRARY_PATH") != str(cuda_provider.FOLDER):

@@ -10,6 +10,7 @@ import onnx
 import pytest
 from ml_dtypes import bfloat16
 from onnx_models import MINILM, model_of, node
+from paths import ROOT
 
 from narrowcast.backends.cpu.runtime.executable import Executable
 from narrowcast.cli import machine, main
@@ -173,7 +174,7 @@ def test_run_writes_no_archive_under_another_kind_of_name(command, output):
 
 
 def test_the_main_job():
-    sentences = Path(__file__).parents[2] / "examples" / "sentences.json"
+    sentences = ROOT / "examples" / "sentences.json"
     arguments = ["verify", MINILM, "--format", "bf16", "--inputs", sentences]
     finished = subprocess.run(
         [sys.executable, "-m", "narrowcast", *arguments], capture_output=True, text=True

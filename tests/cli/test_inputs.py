@@ -13,6 +13,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx_models import model_of, node
+from paths import ROOT
 from safetensors.numpy import save_file
 
 import narrowcast as nc
@@ -257,7 +258,7 @@ def test_a_damaged_file_is_read_or_refused(name, rounds):
     if name == "stored":
         np.savez(name := "x.npz", x=X)
     elif name == "x.safetensors":
-        arrays = nc.load(Path(__file__).parents[1] / "exchange" / "version1.safetensors")
+        arrays = nc.load(ROOT / "tests" / "stored" / "version1.safetensors")
         nc.save(name, arrays | {"x": X})
     else:
         put(name, **{"x.npy": {"contents": X}, "x.json": {"contents": SAMPLE}}.get(name, {"x": X}))

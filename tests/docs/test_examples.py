@@ -20,15 +20,16 @@ import numpy as np
 import onnx
 import pytest
 import tools
-from manual import PAGES, ROOT, blocks
+from manual import PAGES, blocks
 from onnx_models import model_of, node
+from paths import ROOT
 
 import narrowcast as nc
 from narrowcast.backends.gpu.runtime import open_device
 from narrowcast.cli import main
 
 EXCUSED = {
-    "--scheduler tcp://scheduler:8786": "a remote cluster; tests/exchange runs one on loopback",
+    "--scheduler tcp://scheduler:8786": "a remote cluster; other tests run one on loopback",
 }
 LANGUAGES = {"python", "sh", "console", "text", "json", "c"}
 EXTRAS = {"dask", "jax", "torch"}

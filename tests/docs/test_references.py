@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 
 import pytest
 import typer
-from manual import PAGES, ROOT, anchors, blocks, spans
+from manual import PAGES, anchors, blocks, spans
+from paths import ROOT
 
 from narrowcast.cli.app import app
 

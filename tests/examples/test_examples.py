@@ -5,16 +5,16 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tools
-from support import assert_same_bits
+from bits import assert_same_bits
+from paths import ROOT
 
 import narrowcast as nc
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def run(name, plot):

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import oracle
 import pytest
-from support import assert_same_bits, run_on, runnable_targets
+from bits import assert_same_bits, run_on, runnable_targets
 
 import narrowcast as nc
 from narrowcast import Format

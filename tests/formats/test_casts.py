@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 import oracle
 import pytest
+from bits import assert_same_bits
 from formats.samples import (
     COMMON,
     DEVICES,
@@ -24,7 +25,6 @@ from formats.samples import (
     random_format,
     sample_values,
 )
-from support import assert_same_bits
 
 import narrowcast as nc
 from narrowcast.formats import as_format

@@ -5,9 +5,9 @@ import gmpy2
 import numpy as np
 import oracle
 import pytest
+from bits import all_codes, assert_same_bits, values_of
 from formats.samples import NARROW_DTYPES, P3109_NAMES, boundaries, check, mpfr_context
 from gfloat import formats as gfloat_formats
-from support import all_codes, assert_same_bits, values_of
 
 import narrowcast as nc
 from narrowcast.formats import as_format

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import oracle
 import pytest
+from bits import assert_same_bits, values_of
 from formats.samples import (
     COMMON,
     DEVICES,
@@ -16,7 +17,6 @@ from formats.samples import (
     each_format,
     sample_values,
 )
-from support import assert_same_bits, values_of
 
 import narrowcast as nc
 from narrowcast.ops.core import primitive

@@ -4,12 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tools
-
-ROOT = Path(__file__).parents[2]
+from paths import ROOT
 
 
 def output_of(*command, **options):

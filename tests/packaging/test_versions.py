@@ -1,35 +1,39 @@
 """The wheel passes a cross-section of the tests with every version that pyproject.toml names."""
 
 import tomllib
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
+from paths import ROOT
 
 pytestmark = pytest.mark.packaging
 
-SETTINGS = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 PROJECT, EXTRAS = SETTINGS["project"], SETTINGS["project"]["optional-dependencies"]
 PYTHONS = [x.split()[-1] for x in PROJECT["classifiers"] if ":: Python :: 3." in x]
 
 CORE = [
     "formats/test_format.py",
-    "frontend/test_jit.py",
-    "frontend/test_pickle.py",
-    "repair/test_convert_command.py",
+    "api/compiling/test_jit.py",
+    "api/interop/test_pickle.py",
+    "cli/test_convert_command.py",
 ]
 """Tracing, compiling, and the main job from its command line."""
 
 DEPENDENCIES = [
     "cli/test_commands.py",
-    "exchange/test_save.py",
-    "models/test_files.py",
-    "numpy_protocol/test_errors.py",
-    "text/test_formats_command.py",
+    "api/interop/test_save.py",
+    "frontends/onnx/read/test_files.py",
+    "ops/numpy/test_errors.py",
+    "cli/test_formats_command.py",
 ]
 
-EXTRA_TESTS = ["devices/test_drivers.py", "exchange/test_cluster.py", "plans/test_vendor.py"]
+EXTRA_TESTS = [
+    "backends/gpu/devices/test_drivers.py",
+    "analysis/cluster/test_cluster.py",
+    "backends/gpu/cuda/test_libraries.py",
+]
 
 
 def oldest(requirements):

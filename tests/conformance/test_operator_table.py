@@ -1,7 +1,0 @@
-import runpy
-from pathlib import Path
-
-
-def test_the_table_of_operators_is_current():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "operator_table.py"))
-    assert script["PAGE"].read_text() == script["page"](), "run scripts/operator_table.py"

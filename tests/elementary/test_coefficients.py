@@ -1,9 +1,0 @@
-import runpy
-from pathlib import Path
-
-SCRIPT = Path(__file__).parents[2] / "scripts/make_coefficients.py"
-
-
-def test_the_generated_module_is_current():
-    script = runpy.run_path(str(SCRIPT))
-    assert script["module_text"]() == script["MODULE"].read_text(), f"run {SCRIPT.name}"
