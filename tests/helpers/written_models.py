@@ -1,6 +1,7 @@
 """Write a narrowed model, and check what must hold for every file that is written."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,10 +9,13 @@ from onnx import helper, numpy_helper
 from onnx_models import onnxruntime_session
 
 import narrowcast as nc
-from narrowcast.api.transformations.narrow import narrowed_by
+from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import as_format
-from narrowcast.frontends.onnx.write import unwritable, write
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.frontends.onnx.write.legality import Legality
+from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph
+from narrowcast.frontends.onnx.write.units import find_units
+from narrowcast.frontends.onnx.write.writer import ModelWriter
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 GENERATOR = np.random.default_rng(0)
 
@@ -28,14 +32,36 @@ def subgraph(nodes, inputs, outputs, constants=()):
     return helper.make_graph(nodes, "inner", declared(inputs), declared(outputs), tensors)
 
 
-def narrowing_for(model, fmt, keep=(), kept_ids=frozenset(), operands=None, engine=None):
-    fmt = as_format(fmt)
-    kept = frozenset(unwritable(model, fmt, engine)) | kept_ids
-    return Narrowing(fmt, tuple(keep), kept_ids=kept, operands=operands and as_format(operands))
+def writer_for(model, fmt, engine=None):
+    return ModelWriter(model, Narrowing(as_format(fmt)), engine)
 
 
-def file_of(model, narrowing, **options):
-    return write(model, narrowing, **options).source.whole_proto()
+def unwritable(model, fmt, engine=None):
+    return Legality(graph := ProtoGraph(model.source), fmt, engine).unwritable(find_units(graph))
+
+
+def narrowing_for(model, fmt, keep=(), kept_ids=(), operands=None, engine=None, peaks=None):
+    """With what the writer asks for. `peaks` is one for all the operands, or a sample."""
+    narrowing = narrowing_of(fmt, keep, None, False, operands)
+    writer = ModelWriter(model, narrowing, engine)
+    if isinstance(peaks, dict):
+        peaks = {name: np.abs(np.asarray(x)).max() for name, x in writer.probe(peaks).items()}
+    elif peaks is not None:
+        peaks = dict.fromkeys(writer.probe.keywords["outputs"], peaks)
+    kept = dict.fromkeys([*writer.unwritable, *kept_ids])
+    return narrowing.overridden(writer.precisions(peaks or {}) | kept)
+
+
+def write(model, narrowing, engine=None):
+    return ModelWriter(model, narrowing, engine).write({}).original
+
+
+def file_of(model, narrowing, engine=None):
+    return write(model, narrowing, engine).source.whole_proto()
+
+
+def changed(narrowing, ids, **changes):
+    return narrowing.overridden(dict.fromkeys(ids, replace(narrowing.precision, **changes)))
 
 
 def assert_same_bits(actual, expected):
@@ -55,7 +81,7 @@ def checked(source, feeds, fmt="f16", *, device="reference", in_onnxruntime=True
     onnx.checker.check_model(written, full_check=True)
     loaded = nc.onnx.load(written, device=device)
     assert loaded.inputs == model.inputs
-    assert_same_bits(loaded(feeds), narrowed_by(model, narrowing)(feeds))
+    assert_same_bits(loaded(feeds), model.narrowed(narrowing)(feeds))
     casts = Counter(
         (x.input[0], x.attribute[0].i) for x in added_casts(written, model.source.whole_proto())
     )

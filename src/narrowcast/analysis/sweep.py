@@ -11,12 +11,13 @@ from narrowcast.analysis.verdict.comparison import Comparison, Measurement, Numb
 from narrowcast.analysis.verdict.examination import comparison_of, risks_of, workbench
 from narrowcast.analysis.verdict.tally import Tally, checked_tolerance
 from narrowcast.analysis.weight_size import weight_bytes
+from narrowcast.api.program import program_of
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, FormatLike
 from narrowcast.formats.blocks import find_block_format
 from narrowcast.support.float_mode import in_default_mode
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 Formats = FormatLike | Iterable[FormatLike]
 
@@ -59,7 +60,9 @@ def sweep(
     if not narrowings:
         raise ArgumentError("expected at least one format, such as ['bf16', 'f16']; got none")
     progress, tolerance = progress or silent, checked_tolerance(tolerance)
-    common = replace(comparison_of(f_or_model, None, metric, outputs, reference), surveys="ranges")
+    common = replace(
+        comparison_of(program_of(f_or_model), None, metric, outputs, reference), surveys="ranges"
+    )
     tallies = {each: Tally(replace(common, narrowing=each)) for each in narrowings.values()}
     labels = {narrowing: label(key) for key, narrowing in narrowings.items()}
     with workbench(common, inputs, scheduler, progress) as (samples, map_):
@@ -76,7 +79,7 @@ def sweep(
             tally, comparison = tallies[narrowing], replace(common, narrowing=narrowing)
             report, stepper = tally.report(tolerance), comparison.run(samples[0]).stepper
             risks = [x for _, x in risks_of(comparison, stepper, tally.observations, narrowing.fmt)]
-            narrow, wide = weight_bytes(stepper, narrowing)
+            narrow, wide = weight_bytes(stepper)
             fields = vars(replace(report, risks=risks, operations=[]))
             reports[key] = SweepReport(**fields, weight_bytes=narrow, wide_weight_bytes=wide)
     return reports

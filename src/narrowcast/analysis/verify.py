@@ -10,10 +10,10 @@ from narrowcast.analysis.report.advice import python_step
 from narrowcast.analysis.report.records import Report
 from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
 from narrowcast.analysis.verdict.tally import checked_tolerance
+from narrowcast.api.program import program_of
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FormatLike
-from narrowcast.frontends.onnx.model import Model
 from narrowcast.support.float_mode import in_default_mode
 
 
@@ -51,12 +51,12 @@ def verify(
     if fmt is None and (keep or operands or accumulate or saturate):
         raise ArgumentError("expected a format with keep, operands, accumulate or saturate")
     narrowing = None if fmt is None else narrowing_of(fmt, keep, accumulate, saturate, operands)
-    if narrowing is None and isinstance(f_or_model, Model) and f_or_model.narrowings:
-        *earlier, narrowing = f_or_model.narrowings
-        f_or_model = Model(f_or_model.source, f_or_model.device, tuple(earlier))
+    program = program_of(f_or_model)
+    if narrowing is None:
+        program, narrowing = program.unnarrowed()
     progress, tolerance = progress or silent, checked_tolerance(tolerance)
-    comparison = comparison_of(f_or_model, narrowing, metric, outputs, reference)
+    comparison = comparison_of(program, narrowing, metric, outputs, reference)
     with workbench(comparison, inputs, scheduler, progress) as (samples, map_):
         report = Examination(comparison, samples, tolerance, map_, progress).explained()
-    step = python_step(report, narrowing, isinstance(f_or_model, Model))
+    step = python_step(report, narrowing, program.has_writer)
     return replace(report, next_step=step)

@@ -34,9 +34,7 @@ def convert(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model in f16 or bf16, keeping wide only what the tolerance needs."""
-    from narrowcast.frontends.onnx.write import (
-        check_writable,  # It needs onnx, which is slow to import.
-    )
+    from narrowcast.frontends.onnx.write.legality import check_writable  # onnx is slow to import.
 
     check_writable(narrowing_of(fmt, **settings.narrowing), engine)  # Before any download.
     keywords = judging.keywords(settings)

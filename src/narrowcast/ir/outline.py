@@ -3,7 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from narrowcast.ir.graph import Source
+from narrowcast.formats import BOOL
+from narrowcast.ir.graph import Graph, Node, Source
+from narrowcast.ir.primitives import subgraphs
 
 Values = tuple[Hashable, ...]
 
@@ -74,3 +76,37 @@ class Outline(NamedTuple):
     def writers(self, values: set[Hashable]) -> set[int]:
         """The source operations that give any of these values."""
         return {x.source.id for x in self.steps if x.source and not values.isdisjoint(x.results)}
+
+
+def outline_of(graph: Graph) -> Outline:
+    """The outline of a traced function. A call's results are known by the call itself."""
+
+    def names(nodes: Iterable[Node]) -> tuple[Hashable, ...]:
+        return tuple(node.inputs[0] if node.op == "result" else node for node in nodes)
+
+    steps: list[Step] = []
+    blocks: list[Block] = []
+    inputs, outputs = list(names(graph.inputs)), list(names(graph.outputs))
+    for node in graph.nodes:
+        if node.op == "call":
+            # A mask chooses as the condition of `where` does, which is data.
+            at = {x for x in node["composite"].indices if node.inputs[x].dtype != BOOL}
+            data = names(x for index, x in enumerate(node.inputs) if index not in at)
+            indices, is_cast = names(node.inputs[x] for x in at), node["composite"].role == "cast"
+            steps.append(Step(node.source, (node,), data, indices, is_cast=is_cast))
+        elif node.op in ("cond", "loop"):
+            ends: list[Hashable] = []
+            for inner in map(outline_of, subgraphs(node)):
+                entering = zip(
+                    names(node.inputs[1:]), inner.inputs[node.op == "loop" :], strict=False
+                )
+                steps += [*(Step(None, (new,), (old,)) for old, new in entering), *inner.steps]
+                ids = frozenset(step.source.id for step in inner.steps if step.source)
+                blocks += [Block(node.source, node.op == "loop", ids), *inner.blocks]
+                inputs += [*inner.inputs, node]
+                ends += inner.outputs
+            outputs += [*ends, *names(node.inputs)]
+            steps.append(Step(None, (node,), tuple(ends)))
+        elif node.op not in ("input", "const", "result"):
+            steps.append(Step(None, (node,), names(node.inputs)))
+    return Outline(steps, inputs, outputs, blocks)

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from narrowcast.formats import kind
+from narrowcast.formats import Format, kind
 from narrowcast.ir import Composite, Graph, Node, subgraphs
 
 
@@ -50,3 +50,31 @@ def rounds_number(composite: Composite, at: int) -> bool:
     is_arithmetic = composite.name in ("add", "subtract", "multiply", "divide")
     is_whole = is_arithmetic and kind(body.inputs[at].dtype) in "iu"
     return not is_whole and any(kind(x.dtype) == "f" for x in body.outputs)
+
+
+def only_moves(composite: Composite) -> bool:
+    """A Python number among the data has to be rounded, so that is not only moving."""
+    numbers = (weak for at, weak in enumerate(composite.weak) if at not in composite.indices)
+    return composite.role == "move" and not any(numbers)
+
+
+def computes(node: Node) -> bool:
+    """Whether an operation has anything to do with floats but move them."""
+    if node.op != "call":
+        return node.op == "cast" and isinstance(node.dtype, Format)
+    body = node["composite"].body
+    has_floats = any(isinstance(x.dtype, Format) for x in (*body.inputs, *body.outputs))
+    return has_floats and not only_moves(node["composite"])
+
+
+def rounded_operands(node: Node) -> list[int]:
+    """The positions of the operands that a narrow operation would round."""
+    if node.op != "call":
+        return [0]
+    composite: Composite = node["composite"]
+    return [
+        at
+        for at, x in enumerate(node.inputs)
+        if at not in composite.indices
+        and (rounds_number(composite, at) if composite.weak[at] else isinstance(x.dtype, Format))
+    ]

@@ -9,15 +9,18 @@ from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import ranked
 from narrowcast.analysis.search.sensitivity import Rounding
 from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
+from narrowcast.api.program import program_of
 from narrowcast.formats import BFLOAT16, as_format
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 
 @pytest.mark.parametrize("operands", [None, as_format("e4m3fn")])
 @pytest.mark.parametrize("kept", [(), (0, 1, 2), (1, 2, 3, 4, 5), (0, 1, 2, 3, 4)])
 def test_the_estimate_is_near_the_measured_error(kept, operands):
     model, sample = nc.onnx.load(layers()), {"x0": normal(16, 32)}
-    comparison = comparison_of(model, Narrowing(BFLOAT16, operands=operands), "l2", None, None)
+    comparison = comparison_of(
+        program_of(model), Narrowing(BFLOAT16, operands=operands), "l2", None, None
+    )
     with workbench(comparison, sample, None, silent) as (samples, map_):
         found = Examination(comparison, samples, 1, map_, silent).experiments([0]).roundings
     estimate = sum(each.cost for each in found if not each.operations <= set(kept)) ** 0.5

@@ -9,8 +9,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from onnx_models import model_of, node, relative_error
 
 import narrowcast as nc
-from narrowcast.api.transformations.narrow import narrowed_by
-from narrowcast.transforms.precision.assign import WIDENING
+from narrowcast.api.program import program_of
+from narrowcast.transforms.precision.narrowing import WIDENING
 
 X, Y = np.random.default_rng(0).normal(size=(2, 20, 30)).astype(np.float32)
 
@@ -231,7 +231,7 @@ def test_widening_removes_every_rounding_but_the_last(device):
 
     x = nc.asarray(np.full((1000, 2), 1.0625), "bf16", device=device)
     assert nc.jit(total)(x).tolist() == [256, 256]
-    assert narrowed_by(total, WIDENING)(x).tolist() == [1064, 1064]
+    assert program_of(total).narrowed(WIDENING).original(x).tolist() == [1064, 1064]
 
 
 def test_only_the_narrowed_part_of_a_function_rounds():

@@ -13,7 +13,7 @@ from narrowcast.analysis.diagnose.hazards import Hazard
 from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.report.records import Operation
-from narrowcast.analysis.run.versions import NARROW, WIDE, Harms, Plan
+from narrowcast.analysis.run.versions import NARROW, WIDE, Harms, Trial
 from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import shares
 from narrowcast.support.text import grouped_by
@@ -96,9 +96,9 @@ class Inquiry:
         """Halve a harmful group for as long as a half is harmful, the earlier half first."""
 
         def outcome(group: Sequence[Hazard]) -> Outcome:
-            plan = {x: harms for x, harms in _suffering(group).items() if x not in kept}
+            trial = {x: harms for x, harms in _suffering(group).items() if x not in kept}
             is_noisy = any(hazard.place == "inside" for hazard in group)
-            return self._experiments.outcome(plan, None if is_noisy else group[0].fmt)
+            return self._experiments.outcome(trial, None if is_noisy else group[0].fmt)
 
         def cause(group: Sequence[Hazard], named: Hazard) -> Cause:
             keep = frozenset(x for each in group for x in (each.source.id, *each.followers))
@@ -197,13 +197,13 @@ class Inquiry:
         return None
 
 
-def _suffering(hazards: Sequence[Hazard]) -> Plan:
-    plan: dict[int, Harms] = {}
+def _suffering(hazards: Sequence[Hazard]) -> Trial:
+    trial: dict[int, Harms] = {}
     for hazard in hazards:
         id_ = hazard.source.id
         own = NARROW if hazard.place == "inside" else frozenset([hazard.harm])
-        plan[id_] = plan.get(id_, WIDE) | own
+        trial[id_] = trial.get(id_, WIDE) | own
         if hazard.is_large:  # Adding to a clamped constant can still overflow.
             for follower in (id_, *hazard.followers):
-                plan[follower] = plan.get(follower, WIDE) | {"overflow"}
-    return plan
+                trial[follower] = trial.get(follower, WIDE) | {"overflow"}
+    return trial

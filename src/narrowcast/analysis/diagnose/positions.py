@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator, Set
 import numpy as np
 
 from narrowcast.analysis.diagnose.observations import Observations
-from narrowcast.analysis.run.subject import Bound
+from narrowcast.api.program import Bound
 from narrowcast.formats import Data, kind
 from narrowcast.ir import Node, Outline, Step
 

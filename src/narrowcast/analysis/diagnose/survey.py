@@ -28,17 +28,15 @@ from narrowcast.analysis.run.steps import Stepper, step_through
 from narrowcast.analysis.run.versions import (
     NARROW,
     Body,
-    Plan,
+    Trial,
     Versions,
-    computes,
     constant_operands,
     held,
-    rounded_operands,
 )
 from narrowcast.errors import IndexRangeError
 from narrowcast.formats import Format, storage
 from narrowcast.ir import Graph, Node
-from narrowcast.ir.traits import product_work
+from narrowcast.ir.traits import computes, product_work, rounded_operands
 from narrowcast.trace import Stored, stored
 
 EVERY_TRIP_UNTIL = 256
@@ -77,7 +75,7 @@ def survey(stepper: Stepper, with_errors: bool) -> Observations:
 
 
 class _Survey:
-    def __init__(self, versions: Versions, everything: Plan, seen: Observations) -> None:
+    def __init__(self, versions: Versions, everything: Trial, seen: Observations) -> None:
         self.versions, self._everything, self._seen = versions, everything, seen
         self._formats: set[Format] = set()
 
@@ -169,8 +167,8 @@ class _Survey:
         self, node: Node, operands: list[Stored], constants: set[Node], values: list[Pair]
     ) -> bool:
         """If not, Inf or NaN is no overflow: an operand was rounded to a pole."""
-        plan: Plan = dict.fromkeys(self._everything, frozenset(["operands"]))
-        pairs = zip(self.versions.run(node, operands, constants, plan), values, strict=True)
+        trial: Trial = dict.fromkeys(self._everything, frozenset(["operands"]))
+        pairs = zip(self.versions.run(node, operands, constants, trial), values, strict=True)
         return all(relative_error(new, x.wide, x.extent.peak) is not None for new, x in pairs)
 
     def _narrow(

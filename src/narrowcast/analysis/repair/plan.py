@@ -1,6 +1,6 @@
 """From an examination to the operations that stay wide, and the reason for each."""
 
-from collections.abc import Hashable, Iterator, Set
+from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import replace
 
 from narrowcast.analysis.diagnose.causes import kept_by
@@ -15,13 +15,14 @@ from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import shares
 from narrowcast.analysis.search.sensitivity import Rounding
 from narrowcast.analysis.verdict.examination import Examination
-from narrowcast.frontends.onnx import write as writer
-from narrowcast.frontends.onnx.model import Model
-from narrowcast.frontends.onnx.read.source_graph import SourceGraph
-from narrowcast.transforms.precision.assign import Narrowing, assign
+from narrowcast.api.program import Writer
+from narrowcast.transforms.precision.recipe import Precision
 
 WEIGHT_PRICE = 100
 """Leaving a hundredth of the weights wide is as bad as keeping one more node."""
+
+SCALE = 4
+"""A product that comes near overflow works at this fraction of its size, if it fits then."""
 
 FITTED = 0.625
 """A search fits its samples, whose error then flatters. So it aims this much lower, as far as nodes
@@ -31,34 +32,38 @@ the error of the eight that were searched on."""
 
 class Planner:
     def __init__(
-        self, model: Model, narrowing: Narrowing, examination: Examination, engine: str | None
+        self, writer: Writer, examination: Examination, precisions: Mapping[int, Precision]
     ) -> None:
-        self._source, self._fmt = model.source, narrowing.fmt
-        outline, seen, fmt = model.source.outline, examination.seen, narrowing.fmt
+        """`precisions` are where the writer departs from its narrowing."""
+        self._writer, narrowing = writer, writer.narrowing
+        outline, seen, fmt = writer.outline, examination.seen, narrowing.fmt
+        self._fmt, self._plain = fmt, narrowing.precision
         self._sources, self._casts = outline.sources, outline.casts
         self._operations, self._narrow = seen.operations, seen.narrow
         self._products = seen.products
-        assignment = assign(outline, narrowing)
-        self._assigned = assignment.formats.keys()
-        asked = assign(outline, replace(narrowing, keep=())).formats.keys() & assignment.kept
-        computing = writer.computing_ids(model) | seen.operations.keys()
-        self.computing = computing - assignment.constants
+        recipe = narrowing.recipe(outline)
+        self._assigned = recipe.precisions.keys()
+        asked = replace(narrowing, keep=()).recipe(outline).precisions.keys() & recipe.kept
+        self.computing = {*writer.computing, *seen.operations} - recipe.constants
         self.sizes = self.computing - self._assigned - asked - self._casts
         """The nodes that are wide by rule."""
 
         near = near_the_limit(outline, seen.operations, fmt.max)
         large = {each.id: each for each in near if each.fmt}
-        self.scaled = {
+        scaled = {
             x
-            for x in writer.scalable(model, narrowing, large.keys())
+            for x in writer.scalable(large.keys())
             if large[x].peak <= fmt.max and large[x].operand_peak <= fmt.max / HEADROOM
         }
-        """The products that get their headroom from a scale, unless they are kept."""
-        unwritable = writer.unwritable(model, fmt, engine).items()
-        lacking = {x: reason for x, reason in unwritable if x in self._assigned}
+        self._precisions = dict(precisions) | dict.fromkeys(
+            scaled, replace(self._plain, headroom=SCALE)
+        )
+        """Of the operations that round in a way of their own, unless they are kept."""
+        self._scaled = scaled
+        lacking = {x: reason for x, reason in writer.unwritable.items() if x in self._assigned}
         self._units = Units(
             unit & self._narrow
-            for unit in writer.units(model)
+            for unit in writer.units
             if stays_whole(unit, self._sources, self._products.keys(), large.keys())
         )
 
@@ -67,9 +72,7 @@ class Planner:
         repairs = {x for risk, _ in examination.risks for x in risk.repair}
         rounded = (seen.readers[x] for x in self._narrow - self._casts)
         thresholds = seen.inexact.difference(*rounded)
-        self._required = (
-            (large.keys() - self.scaled) | lacking.keys() | faults | repairs | thresholds
-        )
+        self._required = (large.keys() - scaled) | lacking.keys() | faults | repairs | thresholds
         self._suspects = kept_by([cause for cause, _ in causes])
         # No other node can make up for a product that misses the tolerance all by itself.
         guilty = (x for x, _ in causes if severity(x.damage.error) > examination.tolerance)
@@ -90,9 +93,9 @@ class Planner:
 
     def keep_set(self, experiments: Experiments, target: float) -> set[int] | None:
         """What to keep wide, for the experiments' error to be at most `target`."""
-        units, weights = self._units, _weight_shares(self._source, self._operations.keys())
+        units, weights = self._units, _weight_shares(self._writer, self._operations.keys())
         search = Search(
-            lambda kept: severity(experiments.sparing(units.members(kept)).error),
+            lambda kept: severity(experiments.sparing(units.members(kept), self._precisions).error),
             target,
             experiments.budget(),
             lambda: [Rounding(units.leaders(ids), cost) for ids, cost in experiments.roundings],
@@ -125,16 +128,41 @@ class Planner:
     def notes(self, kept: Set[int]) -> Iterator[str]:
         if self._narrow <= kept:
             yield f"every computing node stays wide, so nothing is computed in {self._fmt}"
-        for product in (self._operations[x] for x in sorted(self.scaled - kept)):
+        for product in (self._operations[x] for x in sorted(self._scaled - kept)):
             yield (
                 f"{product.op} at {product.node} reaches {product.peak:.5g}, and {self._fmt} ends "
-                f"at {self._fmt.max:.5g}; it stays narrow and works at 1/{writer.SCALE} scale"
+                f"at {self._fmt.max:.5g}; it stays narrow and works at 1/{SCALE} scale"
             )
 
-    def exact_values(self, kept: Set[int]) -> set[Hashable]:
-        """What must not be rounded, since a wide node reads it for its digits."""
-        exact = self._asked | (kept - self._indifferent)
-        return writer.read_exactly(self._source, self._narrow, exact)
+    def overrides(
+        self, kept: Set[int], experiments: Experiments, target: float
+    ) -> dict[int, Precision | None]:
+        """All that the writer is told. Tables are stored narrow if the target is still met.
+
+        A node that is wide only for the size of its results has no need of the last bits of the
+        rows that it reads, and a table can be half of a model.
+        """
+        exact = self._read_exactly(self._asked | (kept - self._indifferent))
+        tables = (ids for name, ids in self._writer.tables.items() if name not in exact)
+        lookups = {x: replace(self._plain, weights=self._fmt) for ids in tables for x in ids}
+        smaller = self._precisions | lookups
+        is_met = lookups and severity(experiments.sparing(kept, smaller).error) <= target
+        return {**(smaller if is_met else self._precisions), **dict.fromkeys(kept)}
+
+    def unquantized(self, kept: Set[int]) -> list[str]:
+        """The types of the narrow products whose operands the writer cannot quantize."""
+        plain = {x for x, each in self._precisions.items() if each.operands != self._plain.operands}
+        return [x.op for x in self._operations.values() if x.work and x.id in plain - kept]
+
+    def _read_exactly(self, exact: Set[int]) -> set[Hashable]:
+        """The values that reach an output, a position or an `exact` operation with no rounding."""
+        values = set(self._writer.outline.outputs)
+        for step in reversed(self._writer.outline.steps):
+            id_ = step.source.id if step.source else -1
+            if id_ in exact or (id_ not in self._narrow and not values.isdisjoint(step.results)):
+                values.update(step.data)
+            values.update(step.positions)
+        return values
 
     def explained(self, kept: Set[int], experiments: Experiments) -> dict[str, Kept]:
         """The nodes that compute and stay wide, by name, in the order of the graph."""
@@ -152,11 +180,11 @@ class Planner:
         return named
 
 
-def _weight_shares(source: SourceGraph, computing: Set[int]) -> dict[int, float]:
+def _weight_shares(writer: Writer, computing: Set[int]) -> dict[int, float]:
     """The share of the weights that each operation reads, directly or through a lookup or view."""
-    sizes: dict[Hashable, int] = {name: x.size for name, x in source.body.constants.items()}
+    sizes = dict(writer.constant_sizes)
     total, shares = max(sum(sizes.values()), 1), {}
-    for step in source.outline.steps:
+    for step in writer.outline.steps:
         size = sum(sizes.get(name, 0) for name in set(step.data))
         if step.source and step.source.id in computing:
             shares[step.source.id] = size / total

@@ -4,14 +4,14 @@ from typing import Literal
 
 from narrowcast.analysis.report.records import Report
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 Advice = Literal["convert", "convert the reference", "keep", "compare"]
 
 
-def advice(report: Report, narrowing: Narrowing | None, is_model: bool) -> Advice | None:
+def advice(report: Report, narrowing: Narrowing | None, has_writer: bool) -> Advice | None:
     if any(finding.kind == "reference" for finding in report.findings):
-        return "convert the reference" if is_model else None
+        return "convert the reference" if has_writer else None
     if report.passed and report.unjudged_weights and not report.risks:
         return "compare"
     is_plain = narrowing is None or (
@@ -19,7 +19,7 @@ def advice(report: Report, narrowing: Narrowing | None, is_model: bool) -> Advic
         and narrowing.accumulate in (None, FLOAT32)
         and not narrowing.saturate
     )
-    can_convert = is_model and is_plain and report.fmt in (FLOAT16, BFLOAT16)
+    can_convert = has_writer and is_plain and report.fmt in (FLOAT16, BFLOAT16)
     if can_convert and (
         narrowing or not report.passed or any(x.kind != "index" for x in report.risks)
     ):
@@ -31,7 +31,7 @@ def short_name(report: Report) -> str:
     return {BFLOAT16: "bf16", FLOAT16: "f16", None: "f16"}.get(report.fmt, str(report.fmt))
 
 
-def python_step(report: Report, narrowing: Narrowing | None, is_model: bool) -> str:
+def python_step(report: Report, narrowing: Narrowing | None, has_writer: bool) -> str:
     fmt = "" if narrowing else f'"{report.fmt}", '
     earlier = "[*keep, *report.keep]" if narrowing and narrowing.keep else "report.keep"
     return {
@@ -40,4 +40,4 @@ def python_step(report: Report, narrowing: Narrowing | None, is_model: bool) -> 
         "keep": f"nc.verify(..., {fmt}keep={earlier})",
         "compare": "nc.verify(..., reference=original)",
         None: "",
-    }[advice(report, narrowing, is_model)]
+    }[advice(report, narrowing, has_writer)]

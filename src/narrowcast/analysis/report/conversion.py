@@ -6,7 +6,6 @@ from typing import Any, Literal
 from narrowcast.analysis.report.layers import block_of
 from narrowcast.analysis.report.records import Kind, Report
 from narrowcast.analysis.report.terminal import grouped, task_line, verdict
-from narrowcast.frontends.onnx.model import Model
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.support.text import counted, grouped_by, most_common, printable
 
@@ -30,8 +29,8 @@ class Kept:
 
 @dataclass(frozen=True)
 class Conversion:
-    model: Model
-    """The converted model. Its `save` writes the file."""
+    model: Any
+    """The converted program, of the kind that was given. A model's `save` writes the file."""
     kept: dict[str, Kept] = field(repr=False)
     """The computing nodes that stay wide, by name, each with its reason."""
     report: Report = field(repr=False)

@@ -16,7 +16,7 @@ from narrowcast.formats.rounding import round_to
 from narrowcast.ir import Source, current_mode
 from narrowcast.ir.mode import is_fast
 from narrowcast.support.text import counted, grouped_by, most_common
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 _NAMES_SHOWN = 3
 

@@ -7,8 +7,7 @@ from narrowcast.analysis.run.steps import Stepper
 from narrowcast.analysis.run.versions import CONTROL
 from narrowcast.formats import Format, kind
 from narrowcast.ir import Graph, Node, subgraphs
-from narrowcast.ir.traits import product_work
-from narrowcast.transforms.precision.narrow import only_moves
+from narrowcast.ir.traits import only_moves, product_work
 from narrowcast.transforms.precision.widen import narrow_formats
 
 _SETTING = 64

@@ -14,8 +14,7 @@ from narrowcast.analysis.measure.metric import Case, Metric, Outputs, Score
 from narrowcast.analysis.measure.parts import labelled
 from narrowcast.analysis.measure.statistics import as_numbers
 from narrowcast.analysis.run.runner import Run
-from narrowcast.analysis.run.steps import Mix, Stepper
-from narrowcast.analysis.run.subject import named
+from narrowcast.analysis.run.steps import Mix, Stepper, named
 from narrowcast.analysis.run.versions import held
 from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.formats import Data, Format
@@ -64,7 +63,7 @@ class Judge:
             Case(
                 narrow={},
                 wide={name: _values(outputs[other]) for name, other in judged.items()},
-                feeds=narrow.subject.feeds(narrow.sample),
+                feeds=narrow.program.feeds(narrow.sample),
                 parts=_parts(stepper, places) if self.metric.is_local else {},
                 raw=(None, result, narrow.sample),
             ),

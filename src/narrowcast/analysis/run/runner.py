@@ -6,10 +6,10 @@ from typing import Any
 
 from narrowcast.analysis.run.contents import contents_of
 from narrowcast.analysis.run.steps import Stepper
-from narrowcast.analysis.run.subject import Subject
 from narrowcast.analysis.run.versions import NARROW, PROGRAMS_KEPT
 from narrowcast.api.compiling.programs import Programs
-from narrowcast.transforms.precision.assign import WIDENING, Narrowing
+from narrowcast.api.program import Program
+from narrowcast.transforms.precision.narrowing import WIDENING, Narrowing
 
 LARGE = 2**30
 """Bytes of weights. A compiled program holds a packed copy of them, so a larger one is stepped."""
@@ -18,25 +18,25 @@ LARGE = 2**30
 class Runner:
     """It keeps what it has compiled."""
 
-    def __init__(self, subject: Subject, narrowing: Narrowing | None) -> None:
-        self.subject, self.narrowing = subject, narrowing
+    def __init__(self, program: Program, narrowing: Narrowing | None) -> None:
+        self.program, self.narrowing = program, narrowing
         self.programs = Programs(capacity=PROGRAMS_KEPT)
 
     @cached_property
-    def narrowed(self) -> Subject:
-        return self.subject.narrowed(self.narrowing) if self.narrowing else self.subject
+    def narrowed(self) -> Program:
+        return self.program.narrowed(self.narrowing) if self.narrowing else self.program
 
     @cached_property
-    def widened(self) -> Subject:
-        return self.subject.narrowed(WIDENING)
+    def widened(self) -> Program:
+        return self.program.narrowed(WIDENING)
 
 
 class Run:
     """A program with one sample."""
 
     def __init__(self, runner: Runner, sample: Any) -> None:
-        self._runner, self.sample, self.subject = runner, sample, runner.subject
-        self.stepper = Stepper(runner.subject.bound(sample), runner.narrowing, runner.programs)
+        self._runner, self.sample, self.program = runner, sample, runner.program
+        self.stepper = Stepper(runner.program.bound(sample), runner.narrowing, runner.programs)
         self.contents = contents_of(self.stepper)
         self._is_stepped = self.contents.weight_bytes > LARGE or self.stepper.bound.has_drawn
 
@@ -44,7 +44,7 @@ class Run:
         """A narrow program is widened step by step, so that no output or split rounds a value."""
         if self.contents.formats or self._is_stepped:
             return self.stepper.outputs({})
-        return self.subject(self.sample)
+        return self.program(self.sample)
 
     def narrow(self) -> Any:
         if (
@@ -58,5 +58,5 @@ class Run:
         """Wide and narrow, as fast as they go."""
         if self._is_stepped:
             return self.wide, self.narrow
-        wide = self._runner.widened if self.contents.formats else self.subject
+        wide = self._runner.widened if self.contents.formats else self.program
         return partial(wide, self.sample), partial(self._runner.narrowed, self.sample)

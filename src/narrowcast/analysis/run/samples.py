@@ -1,13 +1,24 @@
 """Keeping samples, though they came once and may not all fit in memory."""
 
+import itertools
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
 
-from narrowcast.errors import FileError, OperandTypeError
+from narrowcast.api.program import Program
+from narrowcast.errors import ArgumentError, FileError, OperandTypeError
 from narrowcast.trace.tree import Structure, flatten, unflatten
+
+
+def samples_of(program: Program, inputs: Any) -> Iterator[Any]:
+    """`inputs` is one sample, or an iterable of at least one."""
+    is_one = program.is_sample(inputs) or hasattr(inputs, "shape")
+    samples = iter([inputs] if is_one or not isinstance(inputs, Iterable) else inputs)
+    if not (first := list(itertools.islice(samples, 1))):
+        raise ArgumentError("expected at least one sample; got none")
+    return map(program.prepared, itertools.chain(first, samples))
 
 
 class SampleStore:

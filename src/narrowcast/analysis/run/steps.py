@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from narrowcast.analysis.run.subject import Bound, Subject
-from narrowcast.analysis.run.versions import CONTROL, Harms, Plan, Versions, held
+from narrowcast.analysis.run.versions import CONTROL, Harms, Trial, Versions, held
 from narrowcast.api.arrays.array import as_arrays
 from narrowcast.api.compiling.programs import Programs
+from narrowcast.api.program import Bound, Program
 from narrowcast.errors import AllocationError, IndexRangeError, LimitError, ModelError, ShapeError
-from narrowcast.frontends.onnx.model import Model
 from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.support.memory import release_pages
 from narrowcast.trace import Stored
-from narrowcast.trace.tree import unflatten
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.trace.tree import flatten, unflatten
+from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.trips import TRIP_LIMIT
 
 Value = TypeVar("Value")
@@ -40,6 +39,14 @@ def _is_stopped(error: Exception) -> bool:
     return isinstance(error, IndexRangeError) and error.source == TRIP_LIMIT
 
 
+def named(outputs: Any) -> dict[str, Any]:
+    """The arrays in a result, under their keys if it is a plain dict, or else by number."""
+    leaves, _ = flatten(outputs)
+    if isinstance(outputs, dict) and len(outputs) == len(leaves):
+        return dict(zip(map(str, outputs), leaves, strict=True))
+    return {f"output {position}": leaf for position, leaf in enumerate(leaves)}
+
+
 class Stepper:
     """A program with one sample, which can be run with any mix of its operations' versions."""
 
@@ -61,15 +68,15 @@ class Stepper:
                     raise
         return 1 << power
 
-    def everywhere(self, harms: Harms) -> Plan:
+    def everywhere(self, harms: Harms) -> Trial:
         return {step.source.id: harms for step in self.bound.outline.steps if step.source}
 
-    def arrays(self, plan: Plan) -> list[Stored]:
-        return self.bound.run(Mix(self.versions, plan))
+    def arrays(self, trial: Trial) -> list[Stored]:
+        return self.bound.run(Mix(self.versions, trial))
 
-    def outputs(self, plan: Plan) -> Any:
+    def outputs(self, trial: Trial) -> Any:
         """As the program nests them, but never narrower than float32."""
-        return unflatten(as_arrays(self.arrays(plan), "cpu"), self.bound.structure)
+        return unflatten(as_arrays(self.arrays(trial), "cpu"), self.bound.structure)
 
     @property
     def graphs(self) -> list[tuple[Graph, list[Later]]]:
@@ -78,17 +85,16 @@ class Stepper:
         self.bound.run(lazy)
         return lazy.graphs
 
-    def narrow_operations(self, subject: Subject) -> set[int]:
+    def narrow_operations(self, program: Program) -> set[int]:
         """Every source operation that rounds, whether or not this sample runs it."""
-        versions = self.versions
-        if not isinstance(subject.program, Model):
-            return {x for graph, _ in self.graphs for x in _narrow_in(graph, versions)}
-        assignment = versions.assignment
+        recipe, declared = self.versions.recipe, program.declared_formats()
+        if declared is None:
+            return {x for graph, _ in self.graphs for x in _narrow_in(graph, self.versions)}
         return {
             id_
-            for id_, formats in subject.declared_formats().items()
-            if id_ not in assignment.kept | assignment.constants
-            and (id_ in assignment.formats or any(fmt != fmt.wide for fmt in formats))
+            for id_, formats in declared.items()
+            if id_ not in recipe.kept | recipe.constants
+            and (id_ in recipe.precisions or any(fmt != fmt.wide for fmt in formats))
         }
 
 
@@ -102,10 +108,10 @@ def _narrow_in(graph: Graph, versions: Versions) -> Iterator[int]:
 
 
 class Mix:
-    """The evaluator in which each operation suffers what a plan says."""
+    """The evaluator in which each operation suffers what a trial says."""
 
-    def __init__(self, versions: Versions, plan: Plan) -> None:
-        self._versions, self._plan, self._graphs = versions, plan, itertools.count()
+    def __init__(self, versions: Versions, trial: Trial) -> None:
+        self._versions, self._plan, self._graphs = versions, trial, itertools.count()
 
     def given(self, array: Stored) -> Stored:
         return held(array)

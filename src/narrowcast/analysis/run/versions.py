@@ -15,12 +15,10 @@ from narrowcast.api.compiling.programs import Programs, Traced
 from narrowcast.formats import FLOAT64, DType, Format
 from narrowcast.ir import (
     BUNDLES,
-    Composite,
     Graph,
     Node,
     Outline,
     Rewritten,
-    Source,
     make,
     math_mode,
     placeholder,
@@ -29,13 +27,14 @@ from narrowcast.ir import (
     subgraphs,
     with_subgraphs,
 )
-from narrowcast.ir.traits import rounds_number
+from narrowcast.ir.traits import computes, rounded_operands
 from narrowcast.ops.casts import cast
 from narrowcast.support.memory import release_pages
 from narrowcast.trace import Stored, Tracer, tracing
 from narrowcast.trace.operation import inside_body
-from narrowcast.transforms.precision.assign import Assignment, Narrowing, assign
-from narrowcast.transforms.precision.narrow import constant_values, narrow, only_moves
+from narrowcast.transforms.precision.narrow import narrowed_call, retraced
+from narrowcast.transforms.precision.narrowing import Narrowing
+from narrowcast.transforms.precision.recipe import Precision, Recipe
 from narrowcast.transforms.precision.widen import (
     is_narrow,
     is_quantizer,
@@ -50,8 +49,9 @@ Harm = Literal[
 """`rounding` is the real narrow operation. The first four round only what is outside the range.
 `constants` and `operands` round those, and leave the operation itself wide."""
 Harms = frozenset[Harm]
-Plan = Mapping[int, Harms]
-"""What each source operation suffers, by its id. The rest are wide."""
+Trial = Mapping[int, Harms | Precision]
+"""What each source operation suffers, by its id: some harms of its own precision, or all of
+another. The rest are wide."""
 Body = Callable[[list[Stored]], list[Stored]]
 
 WIDE: Harms = frozenset()
@@ -62,7 +62,6 @@ CONTROL = ("cond", "loop")
 PROGRAMS_KEPT = 1024
 HUGE = 2**26
 """A weight of more elements is never copied but to round it for real."""
-_CONSTANT = Source(-1, "constant", "")
 
 
 class Versions:
@@ -72,20 +71,20 @@ class Versions:
         `programs` may be shared with any other `Versions` of the same narrowing.
         """
         self.narrowing, self.programs = narrowing, programs
-        assignment = assign(outline, narrowing or Narrowing(FLOAT64))
-        self.assignment = assignment if narrowing else assignment._replace(formats={})
+        recipe = (narrowing or Narrowing(FLOAT64)).recipe(outline)
+        self.recipe = recipe if narrowing else Recipe(constants=recipe.constants)
         self.most_trips: int | None = None
         """After which a loop that decides its own end is stopped."""
 
     def constants(self, graph: Graph) -> set[Node]:
-        return constant_values(graph, self.assignment)
+        return self.recipe.constant_values(graph)
 
     def format_of(self, node: Node) -> Format | None:
         """The format that an operation rounds to, if it rounds."""
-        if not (node.source and computes(node)) or node.source.id in self.assignment.kept:
+        if not (node.source and computes(node)) or node.source.id in self.recipe.kept:
             return None
-        if self._is_narrowed(node):
-            return self.assignment.formats[node.source.id]
+        if precision := self.recipe.precision_of(node):
+            return precision.fmt
         if self.narrowing and is_quantizer(node):
             return None
         formats = [x.dtype for x in _results(node) if isinstance(x.dtype, Format)]
@@ -93,59 +92,67 @@ class Versions:
             formats = [x.dtype for x in node.inputs if isinstance(x.dtype, Format)]
         return next((fmt for fmt in formats if fmt != fmt.wide), None)
 
-    def _is_narrowed(self, node: Node) -> bool:
-        """Whether the narrowing decides its format. Python's numbers among themselves have none."""
-        if node.op != "call" or (node.inputs and all(node["composite"].weak)):
-            return False
-        return node.source is not None and node.source.id in self.assignment.formats
-
     def run(
-        self, node: Node, operands: Sequence[Stored], constants: set[Node], plan: Plan
+        self, node: Node, operands: Sequence[Stored], constants: set[Node], trial: Trial
     ) -> list[Stored]:
-        harms = self._harms(node, plan)
+        harms = self._harms(node, trial)
         is_constant = constant_operands(node, constants)
 
         def traced() -> Traced:
             inputs = [placeholder(x.dtype, x.data.shape) for x in operands]
             with tracing(), math_mode(node.mode):
-                outputs = self._build(node, inputs, is_constant, plan)
+                outputs = self._build(node, inputs, is_constant, trial)
                 return self._limited(Graph(tuple(inputs), outputs))
 
-        how = (is_constant, self._is_narrowed(node)) if harms else None
+        how = (is_constant, self.recipe.precision_of(node)) if harms else None
         key = (identity(node), harms, how, node.mode, node.op in CONTROL and self.most_trips)
         return self.programs.get(key, operands, "cpu", traced)(operands)
 
-    def compiled(self, graph: Graph, plan: Plan) -> Body:
+    def compiled(self, graph: Graph, trial: Trial) -> Body:
         """A whole subgraph as one program, which is compiled when it is first called."""
-        key = (graph, tuple(self._harms(node, plan) for node in graph.nodes), self.most_trips)
+        key = (graph, tuple(self._harms(node, trial) for node in graph.nodes), self.most_trips)
 
         def traced() -> Traced:
             with tracing():
-                return self._limited(self._mixed(graph, plan))
+                return self._limited(self._mixed(graph, trial))
 
         return lambda arguments: self.programs.get(key, arguments, "cpu", traced)(arguments)
 
     def _limited(self, graph: Graph) -> Traced:
         return Traced(limited(graph, self.most_trips) if self.most_trips else graph, None)
 
-    def _harms(self, node: Node, plan: Plan) -> Hashable:
+    def _harms(self, node: Node, trial: Trial) -> Hashable:
         if node.op in CONTROL:
             inner = (x for graph in subgraphs(node) for x in graph.nodes)
-            return tuple(self._harms(x, plan) for x in inner)
-        harms = plan.get(node.source.id, WIDE) if node.source else WIDE
-        return harms if harms and self.format_of(node) else WIDE
+            return tuple(self._harms(x, trial) for x in inner)
+        return self._suffered(node, trial)
+
+    def _suffered(self, node: Node, trial: Trial) -> Harms | Precision:
+        if not (node.source and (harms := trial.get(node.source.id))):
+            return WIDE
+        if isinstance(harms, Precision):
+            return Recipe({node.source.id: harms}).precision_of(node) or WIDE
+        if "rounding" in harms and (precision := self.recipe.precision_of(node)):
+            return precision
+        return harms if self.format_of(node) else WIDE
 
     def _build(
-        self, node: Node, operands: list[Node], is_constant: Sequence[bool], plan: Plan
+        self, node: Node, operands: list[Node], is_constant: Sequence[bool], trial: Trial
     ) -> tuple[Node, ...]:
         if node.op in CONTROL:
-            return results(with_subgraphs(node, operands, lambda inner: self._mixed(inner, plan)))
-        fmt = self.format_of(node)
-        harms = plan.get(node.source.id, WIDE) if node.source and fmt else WIDE
-        if not (fmt and harms):
+            return results(with_subgraphs(node, operands, lambda inner: self._mixed(inner, trial)))
+        if not (harms := self._suffered(node, trial)):
             return self.wide(node, operands)
-        if "rounding" in harms:
-            return self._narrow(node, operands, is_constant, fmt)
+        if isinstance(harms, Precision):  # It reads the values of Python's numbers, to clamp them.
+            numbers = _numbers(node)
+            call = retraced(node, [numbers.get(at, x) for at, x in enumerate(operands)])
+            values = narrowed_call(call, call.inputs, harms, is_constant)
+            types = (wide_type(x.dtype) for x in call["composite"].body.outputs)
+            return tuple(map(_cast, values, types))
+        if "rounding" in harms:  # The program has it narrow.
+            pairs = zip(operands, node.inputs, strict=True)
+            values = _results(node.with_inputs([_cast(new, old.dtype) for new, old in pairs]))
+            return tuple(map(_widened, values))
         harmed = list(operands)
         for at in rounded_operands(node):
             harmed[at] = self._harmed(node, operands[at], harms, is_constant[at])
@@ -155,13 +162,13 @@ class Versions:
             for x in self.wide(node, harmed)
         )
 
-    def _mixed(self, graph: Graph, plan: Plan) -> Graph:
+    def _mixed(self, graph: Graph, trial: Trial) -> Graph:
         constants = self.constants(graph)
 
         def rule(node: Node, operands: list[Node]) -> Rewritten:
             if node.op == "const":
                 return _widened(node)
-            values = self._build(node, operands, constant_operands(node, constants), plan)
+            values = self._build(node, operands, constant_operands(node, constants), trial)
             return values if node.op in BUNDLES else values[0]
 
         inputs = tuple(placeholder(wide_type(x.dtype), x.shape) for x in graph.inputs)
@@ -171,26 +178,10 @@ class Versions:
         if not is_narrow(node):
             return _results(node.with_inputs(operands))
         if self.narrowing and is_quantizer(node):
-            return tuple(map(_widened, results(_retyped(node, operands))))
+            return tuple(map(_widened, results(retraced(node, operands))))
         inputs = tuple(placeholder(*x.type) for x in node.inputs)
         alone = Graph(inputs, _results(node.with_inputs(inputs)))
         return tuple(replay(wide_throughout(alone), operands))
-
-    def _narrow(
-        self, node: Node, operands: list[Node], is_constant: Sequence[bool], fmt: Format
-    ) -> tuple[Node, ...]:
-        if not self._is_narrowed(node):
-            pairs = zip(operands, node.inputs, strict=True)
-            values = _results(node.with_inputs([_cast(new, old.dtype) for new, old in pairs]))
-            return tuple(map(_widened, values))
-        assert node.source and self.narrowing
-        inputs = [placeholder(*x.type) for x in operands]
-        seen = [_as_constant(x) if flag else x for x, flag in zip(inputs, is_constant, strict=True)]
-        for at, number in _numbers(node).items():
-            seen[at] = number
-        alone = Graph(tuple(inputs), results(_retyped(node, seen)))
-        assignment = Assignment({node.source.id: fmt}, frozenset([_CONSTANT.id]))
-        return tuple(map(_widened, replay(narrow(alone, assignment, self.narrowing), operands)))
 
     def _harmed(self, reader: Node, value: Node, harms: Harms, is_constant: bool) -> Node:
         fmt = self.format_of(reader)
@@ -202,8 +193,9 @@ class Versions:
             is_constant and value.size > HUGE
         ):
             return value
-        saturates = bool(self.narrowing and self.narrowing.saturate)
-        clamps = self._is_narrowed(reader) and (is_constant or saturates)
+        precision = self.recipe.precision_of(reader)
+        edge = precision and precision.edge(0, is_constant=is_constant)
+        clamps = bool(edge and (edge.clamps or edge.saturates))
         with inside_body():
             x: Any = Tracer(value if isinstance(value.dtype, Format) else _cast(value, FLOAT64))
             x = x if x.dtype.holds(fmt) else Tracer(_cast(x.node, FLOAT64))
@@ -224,28 +216,6 @@ def held(array: Stored) -> Stored:
     return wide
 
 
-def computes(node: Node) -> bool:
-    """Whether an operation has anything to do with floats but move them."""
-    if node.op != "call":
-        return node.op == "cast" and isinstance(node.dtype, Format)
-    body = node["composite"].body
-    has_floats = any(isinstance(x.dtype, Format) for x in (*body.inputs, *body.outputs))
-    return has_floats and not only_moves(node["composite"])
-
-
-def rounded_operands(node: Node) -> list[int]:
-    """The positions of the operands that a narrow operation would round."""
-    if node.op != "call":
-        return [0]
-    composite: Composite = node["composite"]
-    return [
-        at
-        for at, x in enumerate(node.inputs)
-        if at not in composite.indices
-        and (rounds_number(composite, at) if composite.weak[at] else isinstance(x.dtype, Format))
-    ]
-
-
 def constant_operands(node: Node, constants: set[Node]) -> tuple[bool, ...]:
     numbers = _numbers(node) if node.op == "call" else {}
     return tuple(x in constants or at in numbers for at, x in enumerate(node.inputs))
@@ -263,22 +233,6 @@ def _numbers(call: Node) -> dict[int, Node]:
     """The Python numbers written in a call. `narrow` reads their values, to clamp them."""
     weak = call["composite"].weak
     return {at: x for at, x in enumerate(call.inputs) if weak[at] and x.op == "const"}
-
-
-def _as_constant(x: Node) -> Node:
-    """An argument that `narrow` takes for a constant. A real one would be a program of its own."""
-    inner = placeholder(*x.type)
-    same: Composite = Composite(
-        "constant", Graph((inner,), (inner,)), "compute", (False,), frozenset(), lambda _: same
-    )
-    return results(make("call", x, composite=same, source=_CONSTANT))[0]
-
-
-def _retyped(call: Node, operands: list[Node]) -> Node:
-    composite, dtypes = call["composite"], tuple(x.dtype for x in operands)
-    if dtypes != tuple(x.dtype for x in call.inputs):
-        composite = composite.retrace(dtypes)
-    return make("call", *operands, composite=composite, source=call.source)
 
 
 def _widened(x: Node) -> Node:

@@ -22,14 +22,13 @@ from narrowcast.analysis.measure.default import direction
 from narrowcast.analysis.measure.metric import is_float
 from narrowcast.analysis.measure.statistics import as_numbers
 from narrowcast.analysis.run.judge import Standard
-from narrowcast.analysis.run.steps import Stepper, step_through
-from narrowcast.analysis.run.subject import named
-from narrowcast.analysis.run.versions import CONTROL, HUGE, Versions, computes, held, identity
+from narrowcast.analysis.run.steps import Stepper, named, step_through
+from narrowcast.analysis.run.versions import CONTROL, HUGE, Versions, held, identity
 from narrowcast.api.compiling.programs import Traced
 from narrowcast.errors import FileError, UnsupportedError
 from narrowcast.formats import Data, Format
 from narrowcast.ir import Graph, Node, math_mode, placeholder
-from narrowcast.ir.traits import primitives_in, product_work
+from narrowcast.ir.traits import computes, primitives_in, product_work
 from narrowcast.ops.casts import cast
 from narrowcast.trace import Stored, Tracer, stored, tracing
 from narrowcast.trace.tree import unflatten

@@ -19,13 +19,13 @@ from narrowcast.analysis.run.contents import Contents
 from narrowcast.analysis.run.judge import Judge, Standard
 from narrowcast.analysis.run.runner import Run, Runner
 from narrowcast.analysis.run.steps import DERAILED, Stepper, derailment
-from narrowcast.analysis.run.subject import Subject
 from narrowcast.analysis.run.timing import best_seconds
 from narrowcast.analysis.run.versions import RANGE
+from narrowcast.api.program import Program
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, Format
 from narrowcast.support.text import counted
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 Numbered = tuple[int, Any]
 """A sample, and its position from 1."""
@@ -47,18 +47,18 @@ class Measurement(NamedTuple):
 class Comparison:
     """It pickles until it is first used. From then on it keeps what it has compiled."""
 
-    subject: Subject
+    program: Program
     narrowing: Narrowing | None
     """None if the program is judged as it is."""
     judge: Judge
-    reference: Subject | None = None
+    reference: Program | None = None
     """What it is compared with, in place of its widened self."""
     surveys: Literal["errors", "ranges"] | None = "errors"
     """What is measured of each operation, beside the outputs."""
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(self.subject, self.narrowing)
+        return Runner(self.program, self.narrowing)
 
     @cached_property
     def _reference(self) -> Runner | None:

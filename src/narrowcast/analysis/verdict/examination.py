@@ -19,32 +19,31 @@ from narrowcast.analysis.report import wording
 from narrowcast.analysis.report.records import Finding, Report
 from narrowcast.analysis.run.judge import Judge, output_patterns
 from narrowcast.analysis.run.runner import Run, Runner
-from narrowcast.analysis.run.samples import SampleStore, stored_samples
+from narrowcast.analysis.run.samples import SampleStore, samples_of, stored_samples
 from narrowcast.analysis.run.steps import Stepper
-from narrowcast.analysis.run.subject import Subject
 from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.tally import Tally
 from narrowcast.api.compiling.draws import same_draws
+from narrowcast.api.program import Program, program_of
 from narrowcast.formats import FLOAT32, Format
-from narrowcast.frontends.onnx.model import Model
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 HARDEST = 4
 """How many samples are experimented on. Each takes a run for every experiment."""
 
 
 def comparison_of(
-    program: Any,
+    program: Program,
     narrowing: Narrowing | None,
     metric: MetricLike,
     outputs: str | Iterable[str] | None,
     reference: Any,
 ) -> Comparison:
     judge = Judge(metric_of(metric), output_patterns(outputs))
-    if isinstance(program, Model):
-        judge.chosen(program.outputs)  # A pattern that matches nothing is an error now.
+    if program.output_names is not None:
+        judge.chosen(program.output_names)  # A pattern that matches nothing is an error now.
     return Comparison(
-        Subject(program), narrowing, judge, None if reference is None else Subject(reference)
+        program, narrowing, judge, None if reference is None else program_of(reference)
     )
 
 
@@ -53,11 +52,11 @@ def workbench(
     comparison: Comparison, inputs: Any, scheduler: Any, progress: Progress
 ) -> Iterator[tuple[SampleStore, Map]]:
     """The samples, and where to run them. Meanwhile every run of a model has the same draws."""
-    subject = comparison.subject
+    program = comparison.program
     with (
         same_draws(0),
-        map_on(scheduler, subject.program, progress) as map_,
-        stored_samples(subject.samples(inputs)) as samples,
+        map_on(scheduler, program.original, progress) as map_,
+        stored_samples(samples_of(program, inputs)) as samples,
     ):
         yield samples, map_
 
@@ -80,7 +79,7 @@ def risks_of(
     comparison: Comparison, stepper: Stepper, seen: Observations, fmt: Format
 ) -> list[tuple[Risk, Finding]]:
     outline = stepper.bound.outline
-    found = risks(outline, seen, lambda: stepper.narrow_operations(comparison.subject))
+    found = risks(outline, seen, lambda: stepper.narrow_operations(comparison.program))
     sources = outline.sources
     return [(each, wording.risk(each, sources, seen, fmt)) for each in found]
 
@@ -121,9 +120,9 @@ class Examination:
         )
         return [wording.risk(each, sources, self.seen, self._fmt) for each in left]
 
-    def note_weights(self, original: Model) -> None:
+    def note_weights(self, original: Program) -> None:
         """The program was widened from `original`, whose weights may have been rounded already."""
-        contents = Run(Runner(Subject(original), None), self.samples[0]).contents
+        contents = Run(Runner(original, None), self.samples[0]).contents
         self._report = replace(self._report, unjudged_weights=contents.rounded_weights)
 
     def experiments(self, numbers: Sequence[int], *, own: bool = False) -> Experiments:

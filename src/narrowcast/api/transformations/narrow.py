@@ -3,19 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from narrowcast.api.compiling.arguments import call_on_copies
-from narrowcast.api.compiling.jit import Jitted
-from narrowcast.api.compiling.wrapper import Function, Transformed
-from narrowcast.api.transformations.staging import Closure, trace_closure
+from narrowcast.api.program import program_of
 from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.formats import Format, FormatLike, as_format
 from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat, find_block_format
-from narrowcast.frontends.onnx.model import Model
-from narrowcast.ir import Graph
-from narrowcast.trace import Tracer
-from narrowcast.trace.tree import flatten, unflatten
-from narrowcast.transforms.precision import narrow as narrow_pass
-from narrowcast.transforms.precision.assign import Narrowing, assign, outline_of
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 
 def narrow(
@@ -39,15 +31,8 @@ def narrow(
     format in which sums and products add up. With `saturate`, a result that overflows becomes the
     largest finite value.
     """
-    return narrowed_by(f_or_model, narrowing_of(fmt, keep, accumulate, saturate, operands))
-
-
-def narrowed_by(f_or_model: Any, narrowing: Narrowing) -> Model | Jitted:
-    if isinstance(f_or_model, Model):
-        return f_or_model.narrowed(narrowing)
-    jitted = as_jitted(f_or_model)
-    narrowed = Transformed(f_or_model, _call_narrowed, narrowing)
-    return Jitted(narrowed, jitted.static_argnames, jitted.device)
+    narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands)
+    return program_of(f_or_model).narrowed(narrowing).original
 
 
 def narrowing_of(
@@ -78,37 +63,3 @@ def _operand_format(name: FormatLike | None) -> Format | BlockFormat | None:
             f"{', '.join(BLOCK_FORMATS)}, for the operands; got {fmt}"
         )
     return fmt
-
-
-def as_jitted(function: Any) -> Jitted:
-    if not callable(function):
-        raise OperandTypeError(
-            "expected a function, or a model from narrowcast.onnx.load; "
-            f"got {type(function).__name__}"
-        )
-    return function if isinstance(function, Jitted) else Jitted(function, (), None)
-
-
-def _call_narrowed(
-    function: Function, narrowing: Narrowing, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    leaves, structure = flatten((args, kwargs))
-    tracers = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
-
-    def flat(*stand_ins: Tracer) -> Any:
-        remaining = iter(stand_ins)
-        replaced = (next(remaining) if isinstance(x, Tracer) else x for x in leaves)
-        inner_args, inner_kwargs = unflatten(replaced, structure)
-        return call_on_copies(function, *inner_args, **inner_kwargs)
-
-    graph, captured, outputs, weak = trace_closure(flat, tracers)
-    if _is_only_numbers(graph):  # They keep their precision beside arrays, but here are the data.
-        tracers = [Tracer(x.node, x.weak and not isinstance(x.dtype, Format)) for x in tracers]
-        graph, captured, outputs, weak = trace_closure(flat, tracers)
-    graph = narrow_pass.narrow(graph, assign(outline_of(graph), narrowing), narrowing)
-    return unflatten(Closure(graph, captured, outputs, weak)(tracers), outputs)
-
-
-def _is_only_numbers(graph: Graph) -> bool:
-    calls = [node["composite"] for node in graph.nodes if node.op == "call"]
-    return bool(calls) and all(each.weak and all(each.weak) for each in calls)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -28,8 +28,9 @@ from narrowcast.support.float_mode import in_default_mode
 from narrowcast.targets import find_target
 from narrowcast.trace import Stored, Tracer, lift, splice, stored
 from narrowcast.trace.tree import flatten
-from narrowcast.transforms.precision.assign import Assignment, Narrowing, assign
 from narrowcast.transforms.precision.narrow import narrow
+from narrowcast.transforms.precision.narrowing import Narrowing
+from narrowcast.transforms.precision.recipe import Recipe
 
 if TYPE_CHECKING:  # Only a loaded model needs onnx, which is slow to import.
     from narrowcast.driver.lowered import Lowered
@@ -68,11 +69,11 @@ class Model:
         self._shortcuts = Shortcuts(self._programs, Array)
 
         @lru_cache(maxsize=8)
-        def assignments(fed: tuple[str, ...]) -> list[Assignment]:
-            return [assign(source.outline_given(fed), narrowing) for narrowing in narrowings]
+        def recipes(fed: tuple[str, ...]) -> list[Recipe]:
+            return [narrowing.recipe(source.outline_given(fed)) for narrowing in narrowings]
 
-        self._assignments = assignments
-        assignments(tuple(source.inputs))  # A pattern that matches nothing is an error now.
+        self._recipes = recipes
+        recipes(tuple(source.inputs))  # A pattern that matches nothing is an error now.
 
     @property
     def inputs(self) -> dict[str, ValueType]:
@@ -251,9 +252,7 @@ class Model:
         return self.device or device_of(given.values())
 
     def _narrowed(self, graph: Graph, fed: tuple[str, ...]) -> Graph:
-        for assignment, narrowing in zip(self._assignments(fed), self.narrowings, strict=True):
-            graph = narrow(graph, assignment, narrowing)
-        return graph
+        return reduce(narrow, self._recipes(fed), graph)
 
     def narrowed(self, narrowing: Narrowing) -> Model:
         return Model(

@@ -1,10 +1,11 @@
-"""Rewrite a program so that each assigned source operation works in its format.
+"""Rewrite a program so that each source operation rounds as a recipe says.
 
 An operation is traced again for narrow operands, so it is exactly what the user would get by
 calling it on narrow arrays. Values stay narrow until a wide operation or an output reads them.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,92 +23,100 @@ from narrowcast.ir import (
     results,
     with_subgraphs,
 )
-from narrowcast.ir.traits import rounds_number
+from narrowcast.ir.traits import only_moves
+from narrowcast.trace import Tracer
+from narrowcast.trace.operation import inside_body
 from narrowcast.trace.values import overflows
-from narrowcast.transforms.precision.assign import Assignment, Narrowing
-from narrowcast.transforms.precision.options import with_options
+from narrowcast.transforms.precision.options import quantized, with_options
+from narrowcast.transforms.precision.recipe import Edge, Precision, Recipe
 from narrowcast.transforms.precision.widen import is_narrow, is_quantizer, widen, widened_call
 
 
-def narrow(graph: Graph, assignment: Assignment, narrowing: Narrowing) -> Graph:
-    """`graph` with the assigned operations narrowed. Its inputs and outputs keep their types."""
-    if narrowing.widens:
+def narrow(graph: Graph, recipe: Recipe) -> Graph:
+    """Its inputs and outputs keep their types."""
+    if recipe.widens:
         return widen(graph)
-    constants = constant_values(graph, assignment)
+    constants = recipe.constant_values(graph)
 
     def rule(node: Node, inputs: list[Node]) -> Rewritten:
+        if precision := recipe.precision_of(node):
+            return narrowed_call(node, inputs, precision, [x in constants for x in node.inputs])
         if node.op == "call" and node.source:
-            fmt = assignment.formats.get(node.source.id)
             if only_moves(node["composite"]):
-                return _call(node, _retraced(node, inputs), inputs)
-            if fmt and not (inputs and all(node["composite"].weak)):
-                return narrowed_call(node, inputs, fmt)
-            if node.source.id in assignment.kept and is_narrow(node) and not is_quantizer(node):
+                return retraced(node, inputs)
+            if node.source.id in recipe.kept and is_narrow(node) and not is_quantizer(node):
                 return widened_call(node, inputs)
         restored = _in_types_of(node.inputs, inputs)
-        return with_subgraphs(node, restored, lambda inner: narrow(inner, assignment, narrowing))
-
-    def narrowed_call(call: Node, inputs: list[Node], fmt: Format) -> Rewritten:
-        original: Composite = call["composite"]
-
-        def rounded(x: Node, is_constant: bool = False) -> Node:
-            if is_constant and not widens(x.dtype, fmt):
-                return _clamped(x, fmt, call.source)
-            return _cast(x, fmt, call.source, narrowing.saturate)
-
-        outputs = original.body.outputs
-        if original.role == "cast" and outputs[0].dtype in (FLOAT32, FLOAT64):
-            return (rounded(inputs[0], call.inputs[0] in constants),)
-        operands = []
-        for at, (old, new) in enumerate(zip(call.inputs, inputs, strict=True)):
-            if at in original.indices:
-                new = _cast(new, old.dtype, call.source)
-            elif original.weak[at]:  # The operation rounds it, or uses its exact value.
-                new = _clamped_number(new, fmt) if rounds_number(original, at) else new
-            elif isinstance(new.dtype, Format):
-                new = rounded(new, old in constants)
-            operands.append(new)
-        composite = with_options(_retraced(call, operands), narrowing)
-        values = results(_call(call, composite, operands))
-        if original.role == "cast":
-            return values
-        return tuple(rounded(x) if isinstance(x.dtype, Format) else x for x in values)
+        return with_subgraphs(node, restored, lambda inner: narrow(inner, recipe))
 
     outputs = replay(graph, graph.inputs, rule)
     return Graph(graph.inputs, tuple(_in_types_of(graph.outputs, outputs)))
 
 
-def only_moves(composite: Composite) -> bool:
-    """A Python number among the data has to be rounded, so that is not only moving."""
-    numbers = (weak for at, weak in enumerate(composite.weak) if at not in composite.indices)
-    return composite.role == "move" and not any(numbers)
+def narrowed_call(
+    call: Node, inputs: Sequence[Node], precision: Precision, is_constant: Sequence[bool]
+) -> tuple[Node, ...]:
+    """The results of one source operation, given operands that may be narrow or wide."""
+    original: Composite = call["composite"]
+    source, edges = call.source, precision.edges(call, is_constant)
+    if precision.weights:  # Rounding the rows gives the same bits, and copies no table.
+        return tuple(
+            _clamped(x, precision.weights, source) for x in results(retraced(call, inputs))
+        )
+    if original.role == "cast" and original.body.outputs[0].dtype in (FLOAT32, FLOAT64):
+        return (_read(inputs[0], precision.edge(0, is_constant=is_constant[0]), source),)
+    operands = list(inputs)
+    for at in original.indices:
+        operands[at] = _cast(inputs[at], call.inputs[at].dtype, source)
+    for at, edge in edges.items():  # An operation rounds a Python number itself, or uses it whole.
+        x = inputs[at]
+        operands[at] = _clamped_number(x, edge.fmt) if original.weak[at] else _read(x, edge, source)
+    if precision.headroom > 1:
+        operands[0] = _times(operands[0], 1 / precision.headroom, source)
+    composite = with_options(retraced(call, operands)["composite"], precision)
+    values = results(make("call", *operands, composite=composite, source=source))
+    if original.role == "cast":
+        return values
+    values = tuple(
+        _cast(x, precision.fmt, source, precision.saturate) if isinstance(x.dtype, Format) else x
+        for x in values
+    )
+    if precision.headroom > 1:
+        wide = _in_types_of(original.body.outputs, list(values))
+        return tuple(_times(x, precision.headroom, source) for x in wide)
+    return values
 
 
-def constant_values(graph: Graph, assignment: Assignment) -> set[Node]:
-    """The nodes whose elements come from constants, though inputs may choose among them."""
-    constants: set[Node] = set()
-    for node in graph.nodes:
-        if node.op == "call" and node.source:
-            composite = node["composite"]
-            data = [x for at, x in enumerate(node.inputs) if at not in composite.indices]
-            moves_constants = composite.role == "move" and data and constants.issuperset(data)
-            if moves_constants or node.source.id in assignment.constants:
-                constants.add(node)
-        elif node.op == "const":
-            if isinstance(node.dtype, Format):  # An integer may have come from a shape.
-                constants.add(node)
-        elif node.op == "result" and node.inputs[0] in constants:
-            constants.add(node)
-    return constants
+def _read(x: Node, edge: Edge, source: Source | None) -> Node:
+    if edge.lifts:
+        x = make("maximum", x, _like(x, edge.fmt.smallest_positive), source=source)
+    if edge.clamps and not widens(x.dtype, edge.fmt):
+        x = _clamped(x, edge.fmt, source)
+    else:
+        x = _cast(x, edge.fmt, source, edge.saturates)
+    if edge.scale is None:
+        return x
+    assert isinstance(edge.codes, Format)
+    with inside_body():
+        codes = quantized(Tracer(x), edge.scale, edge.codes).node
+    return _cast(_times(_cast(codes, FLOAT32, source), edge.scale, source), edge.fmt, source)
 
 
-def _retraced(call: Node, operands: list[Node]) -> Composite:
-    composite: Composite = call["composite"]
-    dtypes = tuple(operand.dtype for operand in operands)
-    return composite if dtypes == tuple(x.dtype for x in call.inputs) else composite.retrace(dtypes)
+def _times(x: Node, factor: float, source: Source | None) -> Node:
+    return make("multiply", x, _like(x, factor), source=source)
 
 
-def _call(call: Node, composite: Composite, operands: list[Node]) -> Node:
+def _like(x: Node, value: float) -> Node:
+    return make(
+        "broadcast", constant(encode(np.array(float(value)), x.dtype), x.dtype), shape=x.shape
+    )
+
+
+def retraced(call: Node, operands: Sequence[Node]) -> Node:
+    """The same call, on operands that may have other types."""
+    composite, dtypes = call["composite"], tuple(operand.dtype for operand in operands)
+    if dtypes != tuple(x.dtype for x in call.inputs):
+        composite = composite.retrace(dtypes)
     return make("call", *operands, composite=composite, source=call.source)
 
 
@@ -126,8 +135,7 @@ def _clamped(x: Node, fmt: Format, source: Source | None) -> Node:
     saturated = _cast(x, fmt, source, saturate=True)
     if not (fmt.has_inf and isinstance(x.dtype, Format) and x.dtype.has_inf):
         return saturated
-    infinity = constant(encode(np.array(np.inf), x.dtype), x.dtype)
-    is_infinite = make("equal", make("absolute", x), make("broadcast", infinity, shape=x.shape))
+    is_infinite = make("equal", make("absolute", x), _like(x, math.inf))
     return make("select", is_infinite, _cast(x, fmt, source), saturated, source=source)
 
 

@@ -1,4 +1,4 @@
-"""`narrow`'s options, applied inside the body of one narrowed operation."""
+"""What a precision changes inside an operation's body: its sums, its factors and its overflow."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -15,7 +15,6 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
-from narrowcast.ir.traits import product_work
 from narrowcast.ops.blocks import round_to_blocks
 from narrowcast.ops.casts import cast
 from narrowcast.ops.core import convert, primitive, widen
@@ -25,45 +24,51 @@ from narrowcast.ops.gradients import stop_gradient
 from narrowcast.ops.reducing.reductions import max_
 from narrowcast.trace import Tracer
 from narrowcast.trace.operation import inside_body
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.recipe import Precision
 
 
-def with_options(composite: Composite, narrowing: Narrowing) -> Composite:
-    operands = narrowing.operands if product_work(composite) else None
-    if not (narrowing.accumulate or narrowing.saturate or operands):
+def with_options(composite: Composite, precision: Precision) -> Composite:
+    """Operands with fixed scales have been quantized already, as they were read."""
+    operands = None if precision.scales else precision.operands
+    if not (precision.accumulate or precision.saturate or operands):
         return composite
     return _rewritten(
-        composite, replace(narrowing, keep=(), kept_ids=frozenset(), operands=operands)
+        composite, Precision(precision.fmt, operands, precision.accumulate, precision.saturate)
     )
 
 
+def quantized(x: Tracer, scale: Tracer | float, fmt: Format) -> Tracer:
+    """The codes of a tensor, whose values are `scale` times them. Writers store weights by it."""
+    return cast(widen(x) / scale, fmt, saturate=True)
+
+
 @lru_cache(maxsize=2048)
-def _rewritten(composite: Composite, narrowing: Narrowing) -> Composite:
+def _rewritten(composite: Composite, precision: Precision) -> Composite:
     def apply(graph: Graph) -> Graph:
         return rewrite(graph, rule)
 
     def rule(node: Node, inputs: list[Node]) -> Node:
         if node.op == "call":
-            return make("call", *inputs, composite=_rewritten(node["composite"], narrowing))
+            return make("call", *inputs, composite=_rewritten(node["composite"], precision))
         is_sum = node.op == "dot" or node.attributes.get("combine") == "add"
         if is_sum and isinstance(node.dtype, Format):
             with inside_body(), math_mode(node.mode):
-                return convert(_sum(node, list(map(Tracer, inputs)), narrowing), node.dtype).node
-        if narrowing.saturate and node.dtype == narrowing.fmt and node.op in (*ARITHMETIC, "cast"):
+                return convert(_sum(node, list(map(Tracer, inputs)), precision), node.dtype).node
+        if precision.saturate and node.dtype == precision.fmt and node.op in (*ARITHMETIC, "cast"):
             return make(node.op, *inputs, **{**node.attributes, "saturate": True})
         return with_subgraphs(node, inputs, apply)
 
     return replace(composite, body=apply(composite.body))
 
 
-def _sum(node: Node, operands: list[Tracer], narrowing: Narrowing) -> Tracer:
-    accumulator = narrowing.accumulate or node.dtype
+def _sum(node: Node, operands: list[Tracer], precision: Precision) -> Tracer:
+    accumulator = precision.accumulate or node.dtype
     if node.op == "scatter":  # It adds in the type of its operands.
         x, indices, updates = operands
         x, updates = convert(x, accumulator), convert(updates, accumulator)
         return primitive("scatter", x, indices, updates, **node.attributes)
     attributes = {**node.attributes, "accumulator": accumulator}
-    fmt = narrowing.operands
+    fmt = precision.operands
     if node.op != "dot" or fmt is None or not all(x.size for x in operands):
         return primitive(node.op, *operands, **attributes)
     a, b = operands
@@ -81,4 +86,4 @@ def _scaled(x: Tracer, fmt: Format) -> tuple[Tracer, Tracer]:
     peak = max_(abs(stop_gradient(x)))
     # An Inf makes the scale NaN, so that an overflow upstream is not clamped out of sight.
     scale = where(isfinite(peak), where(peak / fmt.max > 0, peak / fmt.max, 1), float("nan"))
-    return cast(x / scale, fmt, saturate=True), scale
+    return quantized(x, scale, fmt), scale

@@ -3,11 +3,10 @@ import pytest
 from onnx_models import model_of, node, relative_error
 from real_samples import VOICE, speech
 from single_nodes import Call, assert_like_onnxruntime, each, floats
-from written_models import narrowing_for
+from written_models import narrowing_for, write
 
 import narrowcast as nc
 from narrowcast.api.compiling.draws import same_draws
-from narrowcast.frontends.onnx.write import write
 
 COUNT = 20_000
 ONES = np.ones(COUNT, np.float32)

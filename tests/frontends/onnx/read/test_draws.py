@@ -8,9 +8,9 @@ from bits import assert_same_bits
 from onnx_models import graph_of, model_of, node, program_count, relative_error
 
 import narrowcast as nc
-from narrowcast.analysis.run.subject import Subject
 from narrowcast.api.compiling import programs
 from narrowcast.api.compiling.draws import same_draws
+from narrowcast.api.program import program_of
 from narrowcast.frontends.onnx.feeds import conform_feeds
 
 X = {"x": ("float32", [64])}
@@ -121,7 +121,7 @@ def test_same_draws_covers_every_way_to_run_and_only_its_own_thread():
 
     def every_way():
         (stage,) = model.stages(conform_feeds(model.source, FEEDS), ("y",))
-        (stepped,) = Subject(model).bound(FEEDS).run(Interpreting())
+        (stepped,) = program_of(model).bound(FEEDS).run(Interpreting())
         (staged,) = stage.compiled()(stage.arguments)
         return noisy()(FEEDS)["y"], staged.data.view(np.float32), stepped.data.view(np.float32)
 

@@ -23,7 +23,7 @@ from other_tools import (
 from paths import ROOT
 
 import narrowcast as nc
-from narrowcast.transforms.precision.assign import WIDENING
+from narrowcast.transforms.precision.narrowing import WIDENING
 
 pytestmark = pytest.mark.slow
 

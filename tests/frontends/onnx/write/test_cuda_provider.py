@@ -16,13 +16,12 @@ from fused_layers import LAYERS, between_products, splits
 from huggingface_hub import hf_hub_download
 from node_cases import cases
 from paths import ROOT
-from written_models import narrowing_for
+from written_models import narrowing_for, write, writer_for
 
 import narrowcast as nc
 from narrowcast.formats import as_format
-from narrowcast.frontends.onnx.write import quantized_values, units, write
 from narrowcast.frontends.onnx.write.engines import TABLE, Engines, row_of
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 pytestmark = pytest.mark.slow
 both_formats = pytest.mark.parametrize("fmt", ["f16", "bf16"])
@@ -77,7 +76,9 @@ def test_the_table_is_what_the_script_makes():
 def test_a_real_model_loads_and_loses_no_fusion(name, expected, fmt):
     """With nothing kept, with a half of its units kept, and with a fifth of its nodes kept."""
     model, generator = nc.onnx.load(path := path_of(name)), random.Random(0)
-    whole = frozenset().union(*(unit for unit in units(model) if generator.random() < 0.5))
+    whole = frozenset().union(
+        *(unit for unit in writer_for(model, "f16").units if generator.random() < 0.5)
+    )
     scattered = {x.source.id for x in model.source.body.nodes if generator.random() < 0.2}
     narrowings = (narrowing_for(model, fmt, kept_ids=x) for x in (set(), whole, scattered))
     (original,) = cuda_provider.load([path])
@@ -106,9 +107,8 @@ def test_minilm_as_convert_repairs_it_loses_no_fusion(fmt):
 @pytest.mark.parametrize("name", ["minilm", "resnet-50.torchscript"])
 def test_operands_in_8_bits_load(name, fmt, operands):
     model = nc.onnx.load(path_of(name))
-    narrowing = narrowing_for(model, fmt, operands=operands)
-    scales = dict.fromkeys(quantized_values(model, narrowing), 0.1)
-    (result,) = loaded([write(model, narrowing, scales=scales)])
+    narrowing = narrowing_for(model, fmt, operands=operands, peaks=20.0)
+    (result,) = loaded([write(model, narrowing)])
     assert result.error is None
     assert result.on_card["QuantizeLinear"] == len(scales)
 
@@ -118,10 +118,12 @@ def test_operands_in_8_bits_load(name, fmt, operands):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_is_fused_when_whole_and_loads_however_it_is_split(layer, opset, fmt):
     proto = between_products(layer, opset)
-    model, (unit,) = nc.onnx.load(proto), units(nc.onnx.load(proto))
+    model, (unit,) = nc.onnx.load(proto), writer_for(nc.onnx.load(proto), "f16").units
     narrowings = [narrowing_for(model, fmt, kept_ids=x) for x in (set(), unit, *splits(proto))]
     if "reciprocal" not in layer:  # A user may narrow what is kept only for the sake of fusion.
-        narrowings += [Narrowing(as_format(fmt), kept_ids=x) for x in splits(proto)]
+        narrowings += [
+            Narrowing(as_format(fmt)).overridden(dict.fromkeys(x)) for x in splits(proto)
+        ]
     original, narrow, wide, *others = loaded([model, *(write(model, x) for x in narrowings)])
     assert fusions(narrow) == fusions(wide) == fusions(original)
     assert {result.error for result in others} == {None}

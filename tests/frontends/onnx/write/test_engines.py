@@ -4,12 +4,21 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx_models import model_of, node, onnxruntime_session
-from written_models import checked, file_of, narrowing_for, normal, operators, opset
+from written_models import (
+    checked,
+    file_of,
+    narrowing_for,
+    normal,
+    operators,
+    opset,
+    unwritable,
+    write,
+)
 
 import narrowcast as nc
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import BFLOAT16, FLOAT16
-from narrowcast.frontends.onnx.write import check_writable, unwritable, write
+from narrowcast.frontends.onnx.write.legality import check_writable
 
 CPU, CUDA, TENSORRT = "onnxruntime-cpu", "onnxruntime-cuda", "tensorrt"
 X = {"x": (np.float32, [1, 4, 4, 4])}

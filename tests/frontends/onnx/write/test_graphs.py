@@ -16,13 +16,14 @@ from written_models import (
     operators,
     opset,
     subgraph,
+    unwritable,
     weights,
+    write,
 )
 
 import narrowcast as nc
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import BFLOAT16, FLOAT16, as_format
-from narrowcast.frontends.onnx.write import unwritable, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:numpy")
 both_formats = pytest.mark.parametrize("fmt", ["f16", "bf16"])

@@ -11,21 +11,21 @@ import pytest
 import tools
 from onnx import TensorProto
 from onnx_models import model_of, node
-from written_models import narrowing_for, normal, weights
+from written_models import narrowing_for, normal, weights, write
 
 import narrowcast as nc
-from narrowcast.frontends.onnx.write import write
 from narrowcast.frontends.onnx.write.weights import PIECE
 
 COLUMNS = 1024
 WRITE = """
 import re, sys
 import narrowcast as nc
-from narrowcast.frontends.onnx.write import write
+from narrowcast.frontends.onnx.write.writer import ModelWriter
 from narrowcast.api.transformations.narrow import narrowing_of
 
 model = nc.onnx.load(sys.argv[1])
-write(model, narrowing_of("f16", sys.argv[3:], None, False)).save(sys.argv[2])
+writer = ModelWriter(model, narrowing_of("f16", sys.argv[3:], None, False))
+writer.write({}).original.save(sys.argv[2])
 print(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 """
 

@@ -6,6 +6,7 @@ import onnx
 import pytest
 from onnx_models import model_of, node, onnxruntime_session, relative_error
 from written_models import (
+    assert_same_bits,
     file_of,
     narrowing_for,
     normal,
@@ -14,11 +15,12 @@ from written_models import (
     subgraph,
     weight_types,
     weights,
+    write,
+    writer_for,
 )
 
 import narrowcast as nc
-from narrowcast.api.transformations.narrow import narrowed_by
-from narrowcast.frontends.onnx.write import computing_ids, quantized_ids, quantized_values, write
+from narrowcast.api.transformations.narrow import narrowing_of
 
 FEEDS = {"x": normal(1, 4, 6, 6)}
 NODES = [
@@ -33,12 +35,8 @@ CONSTANTS = {"kernel": normal(3, 4, 3, 3) / 6, "bias": normal(3), "w": normal(4,
 
 def calibrated(proto, feeds, fmt, operands, **options):
     model = nc.onnx.load(proto, device="reference")
-    narrowing = narrowing_for(model, fmt, operands=operands, **options)
-    samples = model(feeds, quantized_values(model, narrowing))
-    scales = {
-        name: np.abs(np.asarray(x)).max() / narrowing.operands.max for name, x in samples.items()
-    }
-    written = file_of(model, narrowing, scales=scales)
+    narrowing = narrowing_for(model, fmt, operands=operands, peaks=feeds, **options)
+    written = file_of(model, narrowing)
     onnx.checker.check_model(written, full_check=True)
     return model, narrowing, written
 
@@ -51,7 +49,9 @@ def network():
 @pytest.mark.parametrize("operands", ["e4m3fn", "e5m2"])
 def test_products_are_as_accurate_as_narrow_says(fmt, operands):
     model, narrowing, written = calibrated(network(), FEEDS, fmt, operands)
-    assert sorted(quantized_values(model, narrowing)) == ["active", "mixed", "x"]
+    assert_same_bits(
+        nc.onnx.load(written, device="reference")(FEEDS), model.narrowed(narrowing)(FEEDS)
+    )
     assert opset(written) == (22 if fmt == "bf16" else 19)
     assert operators(written).count("QuantizeLinear") == 3
     assert operators(written).count("DequantizeLinear") == 5
@@ -59,7 +59,7 @@ def test_products_are_as_accurate_as_narrow_says(fmt, operands):
     assert types["kernel_codes"] == types["turned_codes"] == f"float8_{operands}"
     assert types.keys().isdisjoint(["kernel", "w"])
     wide, y = model(FEEDS)["y"], nc.onnx.load(written, device="reference")(FEEDS)["y"]
-    simulated = relative_error(narrowed_by(model, narrowing)(FEEDS)["y"], wide)
+    simulated = relative_error(nc.narrow(model, fmt, operands=operands)(FEEDS)["y"], wide)
     assert simulated / 2 < relative_error(y, wide) < simulated * 2
     if fmt != "bf16":
         theirs = onnxruntime_session(written).run(None, FEEDS)[0]
@@ -69,9 +69,8 @@ def test_products_are_as_accurate_as_narrow_says(fmt, operands):
 @pytest.mark.parametrize(("engine", "dtype"), [(None, "float32"), ("tensorrt", "bfloat16")])
 def test_bf16_is_quantized_from_float32_unless_the_engine_has_no_need(engine, dtype):
     model = nc.onnx.load(network())
-    narrowing = narrowing_for(model, "bf16", operands="e4m3fn", engine=engine)
-    scales = dict.fromkeys(quantized_values(model, narrowing, engine), 0.1)
-    written = file_of(model, narrowing, engine=engine, scales=scales)
+    narrowing = narrowing_for(model, "bf16", operands="e4m3fn", engine=engine, peaks=20.0)
+    written = file_of(model, narrowing, engine=engine)
     assert weight_types(written)["kernel_scale"] == dtype
 
 
@@ -87,10 +86,11 @@ def test_which_products_are_quantized():
     ]
     inputs = {"x": (np.float32, [4, 4]), "flag": (bool, [])}
     model = nc.onnx.load(model_of(nodes, inputs, ("kept", "y"), CONSTANTS))
-    narrowing = narrowing_for(model, "f16", keep=["kept"], operands="e4m3fn")
-    assert quantized_ids(model, narrowing) == {0, 1}
-    assert quantized_ids(model, narrowing_for(model, "f16")) == set()
-    assert computing_ids(model) == {0, 1, 2, 3, 4, 6, 7, 8, 9}
+    written = file_of(model, narrowing_for(model, "f16", ["kept"], operands="e4m3fn", peaks=9.0))
+    quantized = {x.output[0] for x in written.graph.node if x.op_type == "DequantizeLinear"}
+    products = [x for x in written.graph.node if x.op_type in ("Gemm", "Einsum", "MatMul")]
+    assert [len(quantized.intersection(x.input)) for x in products] == [2, 2, 0, 0]
+    assert writer_for(model, "f16").computing == {0, 1, 2, 3, 4, 6, 7, 8, 9}
 
 
 def test_the_given_scale_is_used_and_saturates():
@@ -100,28 +100,29 @@ def test_the_given_scale_is_used_and_saturates():
         weights={"w": np.eye(4, dtype=np.float32) * 448},
     )
     model, x = nc.onnx.load(proto), np.float32([[0.3, -1.7, 1000, 0]])
-    written = file_of(model, narrowing_for(model, "f16", operands="e4m3fn"), scales={"x": 0.25})
+    written = file_of(model, narrowing_for(model, "f16", operands="e4m3fn", peaks=448 / 8))
     codes = np.clip(x * 4, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
     np.testing.assert_array_equal(nc.onnx.load(written)({"x": x})["y"], codes / 4 * 448)
 
 
 def test_a_kept_product_reads_the_original_weights():
-    model, narrowing, written = calibrated(network(), FEEDS, "f16", "e4m3fn", keep=("Conv",))
-    assert "x" not in quantized_values(model, narrowing)
+    *_, written = calibrated(network(), FEEDS, "f16", "e4m3fn", keep=("Conv",))
+    assert operators(written).count("QuantizeLinear") == 2
     np.testing.assert_array_equal(weights(written)["kernel"], CONSTANTS["kernel"])
 
 
-@pytest.mark.parametrize("scale", [0.0, 1e-12, 1e9])
-def test_a_scale_that_f16_cannot_hold_gives_no_nan(scale):
+@pytest.mark.parametrize("peak", [0.0, 1e-8, 1e14])
+def test_a_scale_that_f16_cannot_hold_gives_no_nan(peak):
     model = nc.onnx.load(
         model_of(NODES[:1], {"x": (np.float32, [1, 4, 6, 6])}, ("features",), CONSTANTS)
     )
-    written = file_of(model, narrowing_for(model, "f16", operands="e5m2"), scales={"x": scale})
+    written = file_of(model, narrowing_for(model, "f16", operands="e5m2", peaks=peak))
     assert np.isfinite(np.asarray(nc.onnx.load(written)(FEEDS)["features"])).all()
 
 
-@pytest.mark.parametrize("scales", [{}, dict.fromkeys(["x", "active", "mixed"], np.inf)])
-def test_scales_must_be_given_and_finite(scales):
+def test_scales_must_be_given_and_finite():
     model = nc.onnx.load(network())
-    with pytest.raises(nc.Error, match=r"expected a .*scale"):
-        write(model, narrowing_for(model, "f16", operands="e4m3fn"), scales=scales)
+    with pytest.raises(nc.Error, match="expected a finite peak"):
+        narrowing_for(model, "f16", operands="e4m3fn", peaks=np.inf)
+    with pytest.raises(nc.Error, match="expected a scale"):
+        write(model, narrowing_of("f16", (), None, False, "e4m3fn"))

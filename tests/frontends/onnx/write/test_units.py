@@ -5,11 +5,20 @@ import pytest
 from fused_layers import LAYERS, WIDTH, between_products, model_from, splits
 from onnx import TensorProto, helper
 from onnx_models import model_of, node, onnxruntime_session
-from written_models import checked, file_of, narrowing_for, normal, operators, weights
+from written_models import (
+    assert_same_bits,
+    checked,
+    file_of,
+    narrowing_for,
+    normal,
+    operators,
+    unwritable,
+    weights,
+    writer_for,
+)
 
 import narrowcast as nc
 from narrowcast.formats import BFLOAT16, FLOAT16
-from narrowcast.frontends.onnx.write import units, unwritable
 
 FEEDS = {"input": normal(2, WIDTH, WIDTH)}
 each_layer = pytest.mark.parametrize("layer", LAYERS)
@@ -22,7 +31,7 @@ def inner_ids(proto):
 @each_layer
 def test_a_layer_is_one_unit(layer):
     proto = between_products(layer)
-    assert units(nc.onnx.load(proto)) == [inner_ids(proto)]
+    assert writer_for(nc.onnx.load(proto), "f16").units == [inner_ids(proto)]
 
 
 @pytest.mark.parametrize(
@@ -36,13 +45,13 @@ def test_a_layer_is_one_unit(layer):
     ],
 )
 def test_what_only_looks_like_one(text):
-    assert units(nc.onnx.load(model_from(text))) == []
+    assert writer_for(nc.onnx.load(model_from(text)), "f16").units == []
 
 
 def test_neighbouring_units_share_no_node():
     text = LAYERS["layer norm"].replace("out =", "affine =")
     gelu = "z = Div affine root_of_two; e = Erf z; g = Add e one; h = Mul affine g; y = Mul h half"
-    found = units(nc.onnx.load(model_from(f"x = Neg input; {text}; {gelu}")))
+    found = writer_for(nc.onnx.load(model_from(f"x = Neg input; {text}; {gelu}")), "f16").units
     assert found == [frozenset(range(1, 10)), frozenset(range(10, 15))]
 
 
@@ -94,8 +103,10 @@ def test_a_norm_of_a_constant_row_is_not_nan(layer):
 
 def on_zeros(proto, **options):
     model = nc.onnx.load(proto)
-    written = nc.onnx.load(file_of(model, narrowing_for(model, "f16", **options)))
-    results = written({name: np.zeros((1, WIDTH, WIDTH), np.float32) for name in model.inputs})
+    narrowing = narrowing_for(model, "f16", **options)
+    zeros = {name: np.zeros((1, WIDTH, WIDTH), np.float32) for name in model.inputs}
+    results = nc.onnx.load(file_of(model, narrowing))(zeros)
+    assert_same_bits(results, model.narrowed(narrowing)(zeros))
     return [np.asarray(y).flat[0] for y in results.values()]
 
 

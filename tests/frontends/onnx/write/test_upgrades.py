@@ -4,10 +4,16 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import model_of, node, onnxruntime_session, relative_error
-from written_models import checked, narrowing_for, normal, operators, opset
+from written_models import (
+    checked,
+    narrowing_for,
+    normal,
+    operators,
+    opset,
+    write,
+)
 
 import narrowcast as nc
-from narrowcast.frontends.onnx.write import write
 
 SHAPE = [1, 4, 3, 6]
 X = {"x": (np.float32, SHAPE)}

@@ -12,11 +12,20 @@ from exports import exported
 from onnx_models import MINILM, onnxruntime_session, relative_error
 from other_tools import to_float16, with_packed_weights
 from paths import ROOT
-from written_models import assert_same_bits, file_of, narrowing_for, normal, operators, opset
+from written_models import (
+    assert_same_bits,
+    changed,
+    file_of,
+    narrowing_for,
+    normal,
+    operators,
+    opset,
+    writer_for,
+)
 
 import narrowcast as nc
-from narrowcast.api.transformations.narrow import narrowed_by
-from narrowcast.frontends.onnx.write import quantized_values, units, widened
+from narrowcast.formats import as_format
+from narrowcast.frontends.onnx.write.writer import widened
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +46,7 @@ def check(model, fmt, kept_share=0.0):
     original = model.source.whole_proto().graph
     assert (written.graph.input, written.graph.output) == (original.input, original.output)
     feeds = {name: INPUTS[name] for name in model.inputs}
-    assert_same_bits(nc.onnx.load(written)(feeds), narrowed_by(model, narrowing)(feeds))
+    assert_same_bits(nc.onnx.load(written)(feeds), model.narrowed(narrowing)(feeds))
     return written, feeds
 
 
@@ -48,7 +57,11 @@ def test_minilm(fmt, kept_share):
     written, feeds = check(model, fmt, kept_share)
     assert opset(written) == {"f16": 11, "bf16": 15}[fmt]  # Where Pow takes a bf16 exponent.
     assert "Flatten" not in operators(written)
-    assert Counter(map(len, units(model))) == {9: 13, 6: 6, 5: 6}  # Norms, GELUs and attention.
+    assert Counter(map(len, writer_for(model, "f16").units)) == {
+        9: 13,
+        6: 6,
+        5: 6,
+    }  # Norms, GELUs and attention.
     names = [{node.name for node in x.graph.node} for x in (written, model.source.whole_proto())]
     assert names[0] >= names[1]
     if not kept_share:
@@ -87,13 +100,10 @@ def test_a_half_minilm_is_widened_and_written_as_small_again(converters, tmp_pat
 def test_minilm_with_operands_in_8_bits():
     model = nc.onnx.load(MINILM)
     feeds, output = {name: INPUTS[name] for name in model.inputs}, model.outputs[0]
-    narrowing = narrowing_for(model, "f16", operands="e4m3fn")
-    samples = model(feeds, quantized_values(model, narrowing))
-    scales = {name: np.abs(np.asarray(x)).max() / 448 for name, x in samples.items()}
-    written = file_of(model, narrowing, scales=scales)
+    written = file_of(model, narrowing_for(model, "f16", operands="e4m3fn", peaks=feeds))
     onnx.checker.check_model(written, full_check=True)
     wide = model(feeds)[output]
-    simulated = relative_error(narrowed_by(model, narrowing)(feeds)[output], wide)
+    simulated = relative_error(nc.narrow(model, "f16", operands="e4m3fn")(feeds)[output], wide)
     ours = relative_error(nc.onnx.load(written)(feeds)[output], wide)
     theirs = relative_error(onnxruntime_session(written).run(None, feeds)[0], wide)
     share = written.ByteSize() / model.source.whole_proto().ByteSize()
@@ -109,7 +119,8 @@ def test_an_export_from_pytorch(name, exporter, fmt):
     path = exported(name, exporter)
     written, feeds = check(model := nc.onnx.load(path), fmt)
     # A norm that an engine lacks in bf16 is wide, and need not keep the embeddings so.
-    smallest = file_of(model, narrowing_for(model, fmt), exact=set())
+    lookups = set().union(*writer_for(model, fmt).tables.values())
+    smallest = file_of(model, changed(narrowing_for(model, fmt), lookups, weights=as_format(fmt)))
     share = smallest.ByteSize() / sum(x.stat().st_size for x in path.parent.glob(f"{path.name}*"))
     print(f"{path.stem}: {share:.1%} of its size")
     assert share < 0.55

@@ -14,10 +14,11 @@ from written_models import (
     operators,
     subgraph,
     weight_types,
+    write,
 )
 
 import narrowcast as nc
-from narrowcast.frontends.onnx.write import widened, write
+from narrowcast.frontends.onnx.write.writer import widened
 
 HALF = TensorProto.FLOAT16
 X = {"x": (np.float16, [2, 32])}

@@ -8,26 +8,26 @@ from narrowcast.formats import FLOAT32
 from narrowcast.frontends.onnx.read.binding import Binder, evaluated, tensor
 from narrowcast.frontends.onnx.read.nodes import Name, needed
 from narrowcast.frontends.onnx.read.streams import is_random
-from narrowcast.frontends.onnx.write.operations import SMALL, Operation, Program
+from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoNode
 from narrowcast.frontends.onnx.write.weights import Extremes, Values, combined, extremes, values_of
-from narrowcast.transforms.precision.assign import Narrowing, assign
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 
 class Constants:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self.origins: dict[Name, frozenset[Name]] = {x: frozenset([x]) for x in program.literals}
+    def __init__(self, original: ProtoGraph) -> None:
+        self._original = original
+        self.origins: dict[Name, frozenset[Name]] = {x: frozenset([x]) for x in original.literals}
         """For each constant, the literals that it follows from."""
         self.tables: dict[Name, frozenset[Name]] = dict(self.origins)
         """For each value whose elements are constants, the ones from which it picks them."""
-        self._values = {name: values_of(literal) for name, literal in program.literals.items()}
+        self._values = {name: values_of(literal) for name, literal in original.literals.items()}
         self._sizes: dict[Name, int] = {}
         self._extremes: dict[Name, Extremes] = {}
-        folded_ids = assign(program.source.outline, Narrowing(FLOAT32)).constants
-        for operation in program.operations:
+        folded_ids = Narrowing(FLOAT32).recipe(original.source.outline).constants
+        for operation in original.operations:
             self._add(operation, operation.id in folded_ids)
 
-    def _add(self, operation: Operation, is_folded: bool) -> None:
+    def _add(self, operation: ProtoNode, is_folded: bool) -> None:
         node, data, results = operation.node, operation.data, operation.results
         # A random operator may read no input, and must still draw anew in another runtime.
         is_folded = is_folded or operation.proto.op_type == "If"
@@ -35,7 +35,7 @@ class Constants:
         if is_steady and node.reads <= self.origins.keys():
             self.origins |= dict.fromkeys(results, _union(self.origins[x] for x in node.reads))
             self.tables |= {name: frozenset([name]) for name in results}
-            if operation.role == "cast" and self._program.is_exact(operation):
+            if operation.role == "cast" and self._original.is_exact(operation):
                 self.tables[results[0]] = self.tables[data[0]]
         if operation.proto.op_type == "ConstantOfShape":
             filler = (-1, f"filler {node.source.id}")
@@ -44,12 +44,17 @@ class Constants:
         elif operation.role == "move" and data and self.tables.keys() >= set(data):
             self.tables |= dict.fromkeys(results, _union(self.tables[name] for name in data))
 
+    def is_fixed(self, name: Name) -> bool:
+        """Whether a value is a constant that no caller can change."""
+        origins = self.origins.get(name)
+        return origins is not None and origins.isdisjoint(self._original.defaults)
+
     def value(self, name: Name) -> Values:
         """A constant, computed in the model's own types. A large one is not kept."""
         if name in self._values:
             return self._values[name]
-        nodes = needed([operation.node for operation in self._program.operations], [name])
-        binder = Binder(self._program.literals, nodes)
+        nodes = needed([operation.node for operation in self._original.operations], [name])
+        binder = Binder(self._original.literals, nodes)
         binder.run()
         value = values_of(evaluated(tensor(binder.values[name])))
         self._sizes[name] = value.size
@@ -71,7 +76,7 @@ class Constants:
         return combined(self._extremes[each] for each in self.tables[name])
 
 
-def filler_of(constant_of_shape: Operation) -> Values:
+def filler_of(constant_of_shape: ProtoNode) -> Values:
     value = constant_of_shape.node.attributes.get("value")
     return np.zeros(1, np.float32) if value is None else values_of(value.node)
 

@@ -1,4 +1,4 @@
-"""Write a graph's nodes in the types of a plan. Each keeps its name and its metadata."""
+"""Write a graph's nodes in the forms that were chosen. Each keeps its name and its metadata."""
 
 from collections.abc import Mapping
 
@@ -11,10 +11,9 @@ from narrowcast.frontends.onnx.write.builder import Names, Nodes
 from narrowcast.frontends.onnx.write.constants import filler_of
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.epsilons import must_not_be_zero
-from narrowcast.frontends.onnx.write.operations import Operation, Scope
-from narrowcast.frontends.onnx.write.plan import Form, Plan
+from narrowcast.frontends.onnx.write.forms import Form, Forms
+from narrowcast.frontends.onnx.write.proto_graph import ProtoNode, Scope
 from narrowcast.frontends.onnx.write.protos import annotate, copy_fields
-from narrowcast.frontends.onnx.write.repairs import SCALE
 from narrowcast.frontends.onnx.write.upgrades import Upgrade, add_upgraded
 from narrowcast.frontends.onnx.write.values import ValueWriter
 from narrowcast.frontends.onnx.write.weights import tensor_of
@@ -25,19 +24,19 @@ _OPTIONAL_SCALES = 13
 
 class GraphWriter:
     def __init__(
-        self, plan: Plan, names: Names, values: ValueWriter, ranks: Mapping[Name, int]
+        self, forms: Forms, names: Names, values: ValueWriter, ranks: Mapping[Name, int]
     ) -> None:
         """`ranks` has the rank of those values whose upgrade depends on it."""
-        self._plan, self._values, self._ranks = plan, values, ranks
+        self._forms, self._values, self._ranks = forms, values, ranks
         self._nodes = Nodes(names)
         self._shields: dict[str, str] = {}
 
     def write(self, scope: Scope, graph: GraphProto) -> None:
-        plan, values, nodes = self._plan, self._values, self._nodes
+        forms, values, nodes = self._forms, self._values, self._nodes
         rewritten = ("node", "initializer", "sparse_initializer", "input", "value_info")
         copy_fields(scope.proto, graph, but=rewritten)
         inputs = {*map(local_name, scope.body.inputs)}
-        inputs.update(map(local_name, plan.program.defaults & scope.body.constants.keys()))
+        inputs.update(map(local_name, forms.original.defaults & scope.body.constants.keys()))
         graph.input.extend(each for each in scope.proto.input if each.name in inputs)
         for name in scope.body.inputs:
             values.reserve(name, Form.DECLARED)
@@ -45,19 +44,19 @@ class GraphWriter:
         for name in scope.body.constants:
             values.literal(nodes, name, scope.constant_nodes.get(local_name(name)))
         for value in graph.input:
-            if scope is plan.program.main and values.is_stored_narrow(value.name):
-                value.type.tensor_type.elem_type = type_code(plan.fmt)
+            if scope is forms.original.main and values.is_stored_narrow(value.name):
+                value.type.tensor_type.elem_type = type_code(forms.fmt)
         for operation in scope.operations:
-            if operation in plan.takes:
+            if operation in forms.takes:
                 self._operation(operation)
             else:
                 for name in operation.results:
                     values.literal(nodes, name)
-        if scope is not plan.program.main:
+        if scope is not forms.original.main:
             self._name_outputs(scope, graph)
         graph.node.extend(nodes.written)
         given = {name for node in nodes.written for name in node.output}
-        for name, annotation in plan.program.annotations(scope):
+        for name, annotation in forms.original.annotations(scope):
             for written, dtype in values.types_of(name).items():
                 if written in given:
                     annotate(graph, annotation, written, type_code(dtype))
@@ -70,35 +69,38 @@ class GraphWriter:
             output.name = written if written in free else self._nodes.add("Identity", [written])
             free.discard(written)
 
-    def _operation(self, operation: Operation) -> None:
-        plan, values = self._plan, self._values
-        taken = list(zip(operation.node.inputs, plan.takes[operation], strict=False))
+    def _operation(self, operation: ProtoNode) -> None:
+        forms, values = self._forms, self._values
+        taken = list(zip(operation.node.inputs, forms.takes[operation], strict=False))
         node = NodeProto(input=[values.read(name, form) for name, form in taken])
         copy_fields(operation.proto, node, but=("input", "output", "attribute"))
-        node.output.extend(values.reserve(x, plan.gives[operation]) for x in operation.outputs)
+        node.output.extend(values.reserve(x, forms.gives[operation]) for x in operation.outputs)
         self._attributes(operation, node)
-        for at, (name, _) in enumerate(taken if operation in plan.shielded else ()):
-            if name not in plan.constants.origins:
+        for at, (name, _) in enumerate(taken if operation in forms.shielded else ()):
+            if name not in forms.constants.origins:
                 node.input[at] = self._shielded(node.input[at])
         for at in self._left_out(operation):
             node.input[at] = ""
-        if plan.gives[operation] == Form.SCALED:
-            part = self._nodes.constant(np.array(1 / SCALE, plan.fmt.dtype), f"{node.name}/scale")
+        if forms.gives[operation] == Form.SCALED:
+            fraction = np.array(1 / forms.narrowed[operation].headroom, forms.fmt.dtype)
+            part = self._nodes.constant(fraction, f"{node.name}/scale")
             node.input[0] = self._nodes.add("Mul", [node.input[0], part])
-        first = values.dtype(*taken[0]) if taken else plan.fmt
+        first = values.dtype(*taken[0]) if taken else forms.fmt
         rank = self._ranks.get(operation.node.inputs[0]) if taken else None
-        Upgrade(self._nodes, node, first, rank).between(operation.node.opset, plan.opset)
+        Upgrade(self._nodes, node, first, rank).between(operation.node.opset, forms.opset)
         for name in operation.results:
             values.derive(self._nodes, name)
 
-    def _left_out(self, operation: Operation) -> list[int]:
+    def _left_out(self, operation: ProtoNode) -> list[int]:
         """A Resize's empty scales or sizes, where shape inference could not see that they are."""
-        plan, is_inner = self._plan, not isinstance(operation.results[0], str)
-        if operation.proto.op_type != "Resize" or not is_inner or plan.opset < _OPTIONAL_SCALES:
+        forms, is_inner = self._forms, not isinstance(operation.results[0], str)
+        if operation.proto.op_type != "Resize" or not is_inner or forms.opset < _OPTIONAL_SCALES:
             return []
         inputs = enumerate(operation.node.inputs)
         return [
-            at for at, x in inputs if at > 1 and plan.is_fixed(x) and not plan.constants.size(x)
+            at
+            for at, x in inputs
+            if at > 1 and forms.constants.is_fixed(x) and not forms.constants.size(x)
         ]
 
     def _shielded(self, value: str) -> str:
@@ -110,16 +112,16 @@ class GraphWriter:
         if not writer or writer.op_type != "Cast":
             return value
         if value not in self._shields:
-            raised = add_upgraded(self._nodes, "Unsqueeze", value, self._plan.opset, axes=[0])
-            lowered = add_upgraded(self._nodes, "Squeeze", raised, self._plan.opset, axes=[0])
+            raised = add_upgraded(self._nodes, "Unsqueeze", value, self._forms.opset, axes=[0])
+            lowered = add_upgraded(self._nodes, "Squeeze", raised, self._forms.opset, axes=[0])
             self._shields[value] = lowered
         return self._shields[value]
 
-    def _attributes(self, operation: Operation, node: NodeProto) -> None:
-        plan, form = self._plan, self._plan.gives[operation]
+    def _attributes(self, operation: ProtoNode, node: NodeProto) -> None:
+        forms, form = self._forms, self._forms.gives[operation]
         changed: dict[str, object] = {}
         if operation.role == "cast":
-            source = self._values.dtype(operation.node.inputs[0], plan.takes[operation][0])
+            source = self._values.dtype(operation.node.inputs[0], forms.takes[operation][0])
             result = self._values.dtype(operation.results[0], form)
             if isinstance(source, Format) and source == result:
                 node.op_type = "Identity"
@@ -129,19 +131,19 @@ class GraphWriter:
         elif node.op_type == "ConstantOfShape":  # The original's filler may be in another file.
             changed["value"] = tensor_of(self._values.conversion(form)(filler_of(operation)))
         elif self._has_tiny_floor(operation):
-            changed["min"] = plan.fmt.smallest_positive
+            changed["min"] = forms.fmt.smallest_positive
         for each in operation.proto.attribute:
             if inner := operation.subgraphs.get(each.name):
                 graph = node.attribute.add(name=each.name, type=each.type).g
-                GraphWriter(plan, self._nodes.names, self._values, self._ranks).write(inner, graph)
+                GraphWriter(forms, self._nodes.names, self._values, self._ranks).write(inner, graph)
             elif each.name not in changed:
                 node.attribute.append(each)
         node.attribute.extend(helper.make_attribute(*item) for item in changed.items())
 
-    def _has_tiny_floor(self, operation: Operation) -> bool:
+    def _has_tiny_floor(self, operation: ProtoNode) -> bool:
         """Whether an old Clip, whose limits are attributes, has an epsilon that would be 0."""
-        plan = self._plan
-        if operation.proto.op_type != "Clip" or operation not in plan.narrowed:
+        forms = self._forms
+        if operation.proto.op_type != "Clip" or operation not in forms.narrowed:
             return False
-        is_tiny = 0 < operation.node.attributes.get("min", 0) < plan.fmt.smallest_positive
-        return is_tiny and must_not_be_zero(plan.program, plan.constants, operation)
+        is_tiny = 0 < operation.node.attributes.get("min", 0) < forms.fmt.smallest_positive
+        return is_tiny and must_not_be_zero(forms.original, forms.constants, operation)

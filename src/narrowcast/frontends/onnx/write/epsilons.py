@@ -7,31 +7,38 @@ on to be a divisor, or under a root or a logarithm. Any other tiny constant roun
 from narrowcast.formats import Format
 from narrowcast.frontends.onnx.read.nodes import Name
 from narrowcast.frontends.onnx.write.constants import Constants
-from narrowcast.frontends.onnx.write.operations import Operation, Program
+from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode
 
 _SUMS = ("Add", "Sum")
 
 
-def is_epsilon(
-    program: Program, constants: Constants, operation: Operation, at: int, fmt: Format
+def epsilons_of(
+    original: ProtoGraph, constants: Constants, operation: ProtoNode, fmt: Format
+) -> frozenset[int]:
+    """The inputs of a node that are epsilons, and are too small for `fmt`."""
+    places = range(len(operation.node.inputs))
+    return frozenset(at for at in places if _is_epsilon(original, constants, operation, at, fmt))
+
+
+def _is_epsilon(
+    original: ProtoGraph, constants: Constants, operation: ProtoNode, at: int, fmt: Format
 ) -> bool:
-    """Whether an input of a node is one, and is too small for `fmt`."""
     op, name = operation.proto.op_type, operation.node.inputs[at]
     if op not in (*_SUMS, "Max", "Where") and (op, at) != ("Clip", 1):
         return False
-    if name not in constants.tables or not program.floats([name]):
+    if name not in constants.tables or not original.floats([name]):
         return False
     found = constants.extremes(name)
     is_tiny = 0 < found.least <= found.largest < fmt.smallest_positive and not found.has_infinity
-    return is_tiny and must_not_be_zero(program, constants, operation)
+    return is_tiny and must_not_be_zero(original, constants, operation)
 
 
-def must_not_be_zero(program: Program, constants: Constants, operation: Operation) -> bool:
+def must_not_be_zero(original: ProtoGraph, constants: Constants, operation: ProtoNode) -> bool:
     """Whether a node's result reaches one that has a pole or a cusp at zero."""
     pending, seen = [operation], {operation}
     while pending:
         writer = pending.pop()
-        for reader in program.readers(writer):
+        for reader in original.readers(writer):
             if _guarded_input(constants, reader) in writer.results:
                 return True
             if reader not in seen and _hands_on(constants, reader):
@@ -40,7 +47,7 @@ def must_not_be_zero(program: Program, constants: Constants, operation: Operatio
     return False
 
 
-def _guarded_input(constants: Constants, operation: Operation) -> Name | None:
+def _guarded_input(constants: Constants, operation: ProtoNode) -> Name | None:
     match operation.proto.op_type, operation.node.inputs:
         case ("Sqrt" | "Reciprocal" | "Log", [x]) | ("Div", [_, x]):
             return x
@@ -49,7 +56,7 @@ def _guarded_input(constants: Constants, operation: Operation) -> Name | None:
     return None
 
 
-def _hands_on(constants: Constants, operation: Operation) -> bool:
+def _hands_on(constants: Constants, operation: ProtoNode) -> bool:
     op = operation.proto.op_type
     scales = op == "Mul" and not constants.origins.keys().isdisjoint(operation.data)
     return scales or op in _SUMS or operation.role in ("move", "cast")

@@ -16,10 +16,10 @@ from narrowcast.formats.dtypes import bit_width
 from narrowcast.frontends.onnx.read.functions import find_schema
 from narrowcast.frontends.onnx.write.element_types import FIXED_OUTPUTS, parameter_at, type_code
 from narrowcast.frontends.onnx.write.engines import Engines, check_name, having, is_listed, row_of
-from narrowcast.frontends.onnx.write.operations import Operation, Program
+from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode
 from narrowcast.frontends.onnx.write.units import Unit
 from narrowcast.frontends.onnx.write.upgrades import NEWEST_TARGET
-from narrowcast.transforms.precision.assign import Narrowing
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 OPERAND_FORMATS = (as_format("e4m3fn"), as_format("e5m2"))
 
@@ -60,15 +60,15 @@ def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
 
 
 class Legality:
-    def __init__(self, program: Program, fmt: Format, engine: str | None) -> None:
-        self._program, self._fmt, self.engines = program, fmt, Engines(fmt, engine)
+    def __init__(self, original: ProtoGraph, fmt: Format, engine: str | None) -> None:
+        self._original, self.fmt, self.engines = original, fmt, Engines(fmt, engine)
 
     def unwritable(self, units: Iterable[Unit]) -> dict[int, str]:
         """Why each node must stay wide: for itself, or so that its unit is still fused."""
-        program = self._program
-        casts = [x for x in program.operations if x.role == "cast" and is_quantized(program, x)]
+        original = self._original
+        casts = [x for x in original.operations if x.role == "cast" and is_quantized(original, x)]
         by_opset = [
-            self._obstacles(program.computing + casts, opset) for opset in reversed(self._opsets)
+            self._obstacles(original.computing + casts, opset) for opset in reversed(self._opsets)
         ]
         obstacles = min(by_opset, key=len)
         reasons = {operation.id: reason for operation, reason in obstacles.items()}
@@ -76,13 +76,13 @@ class Legality:
             if cause := next((x for x in operations if x in obstacles), None):
                 reason = f"it is in one {kind} with {cause.node.source}, and {obstacles[cause]}"
             elif engines := self._not_fusing(fusion):
-                reason = f"{engines[0]} would not fuse its {kind} in {self._fmt}"
+                reason = f"{engines[0]} would not fuse its {kind} in {self.fmt}"
             else:
                 continue
             reasons = dict.fromkeys((x.id for x in operations), reason) | reasons
         return reasons
 
-    def oldest_opset(self, narrowed: list[Operation], least: int) -> int:
+    def oldest_opset(self, narrowed: list[ProtoNode], least: int) -> int:
         """From `least` on, the first at which all these computing nodes can be narrow."""
         opsets = [opset for opset in self._opsets if opset >= least] or [least]
         for opset in opsets:
@@ -90,13 +90,13 @@ class Legality:
                 return opset
         operation, reason = next(iter(self._obstacles(narrowed, opsets[-1]).items()))
         raise UnsupportedError(
-            f"cannot write {operation.node.source} in {self._fmt}: {reason}. Keep it wide"
+            f"cannot write {operation.node.source} in {self.fmt}: {reason}. Keep it wide"
         )
 
-    def obstacle(self, operation: Operation, opset: int) -> str | None:
+    def obstacle(self, operation: ProtoNode, opset: int) -> str | None:
         """Why a node's float data and results cannot be narrow, while its positions stay wide."""
-        proto, fmt = operation.proto, self._fmt
-        if is_quantized(self._program, operation):
+        proto, fmt = operation.proto, self.fmt
+        if is_quantized(self._original, operation):
             return f"{proto.op_type} works on quantized codes, whose meaning depends on its types"
         if named := [x.name for x in proto.attribute if x.name in TYPE_ATTRIBUTES]:
             return f"{proto.op_type} is given a type of its own by its attribute {named[0]}"
@@ -106,13 +106,13 @@ class Legality:
             return f"{engines[0]} has no {row_of(proto)} in {fmt}"
         return None
 
-    def _obstacles(self, operations: list[Operation], opset: int) -> dict[Operation, str]:
+    def _obstacles(self, operations: list[ProtoNode], opset: int) -> dict[ProtoNode, str]:
         return {x: reason for x in operations if (reason := self.obstacle(x, opset))}
 
     @cached_property
     def _opsets(self) -> list[int]:
         """The model's own, and each later one at which no engine loses one of its operators."""
-        rows, own = {row_of(x.proto) for x in self._program.operations}, self._program.opset
+        rows, own = {row_of(x.proto) for x in self._original.operations}, self._original.opset
 
         def missing(opset: int) -> set[tuple[str, str]]:
             return {(x, name) for x in rows for name in self.engines.lacking(x, FLOAT32, opset)}
@@ -120,13 +120,13 @@ class Legality:
         return [x for x in range(own, max(own, NEWEST_TARGET) + 1) if missing(x) <= missing(own)]
 
     def _not_fusing(self, row: str) -> list[str]:
-        return self.engines.lacking(row, self._fmt, self._program.opset) if is_listed(row) else []
+        return self.engines.lacking(row, self.fmt, self._original.opset) if is_listed(row) else []
 
-    def _is_defined(self, operation: Operation, opset: int) -> bool:
-        program, proto, node = self._program, operation.proto, operation.node
-        data, results = program.floats(operation.data), program.floats(operation.results)
+    def _is_defined(self, operation: ProtoNode, opset: int) -> bool:
+        original, proto, node = self._original, operation.proto, operation.node
+        data, results = original.floats(operation.data), original.floats(operation.results)
         inputs = [at for at, x in enumerate(node.inputs) if x in data and at not in node.positions]
-        read = [x for x in results if x in program.read]
+        read = [x for x in results if x in original.read]
         outputs = [at for at, x in enumerate(operation.outputs) if x in read]
         schema = None if operation.domain else find_schema("", proto.op_type, opset)
         if schema is None:  # For onnxruntime's own operators, the table stands in for a schema.
@@ -141,7 +141,7 @@ class Legality:
             if name and at not in inputs
         }
         follows = all(parameter_at(schema.outputs, at).type_str in narrow for at in outputs)
-        return follows and narrow.isdisjoint(others) and narrow <= _variables_for(schema, self._fmt)
+        return follows and narrow.isdisjoint(others) and narrow <= _variables_for(schema, self.fmt)
 
 
 def _variables_for(schema: OpSchema, fmt: Format) -> set[str]:
@@ -151,15 +151,15 @@ def _variables_for(schema: OpSchema, fmt: Format) -> set[str]:
     }
 
 
-def is_quantized(program: Program, operation: Operation) -> bool:
+def is_quantized(original: ProtoGraph, operation: ProtoNode) -> bool:
     """Its scales were calibrated as they are, and its codes' types are part of its meaning."""
     op = operation.proto.op_type
     if operation.role == "cast":  # onnxruntime's CUDA provider has these for float32 and few else.
-        source, result = map(program.types.element, (operation.data[0], *operation.results))
+        source, result = map(original.types.element, (operation.data[0], *operation.results))
         return _float_bits(source) < 8 or _float_bits(result) <= 8
     if operation.role != "compute" or op in _PACKED_PRODUCTS:
         return False
-    types = map(program.types.element, (*operation.data, *operation.results))
+    types = map(original.types.element, (*operation.data, *operation.results))
     has_codes = any(x is not None and x != BOOL and bit_width(x) <= 8 for x in types)
     return has_codes or op in ("QuantizeLinear", "DequantizeLinear")
 

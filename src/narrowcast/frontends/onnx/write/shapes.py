@@ -12,7 +12,7 @@ from onnx import GraphProto, NodeProto, TypeProto, helper
 from narrowcast.frontends.onnx.read.nodes import Name
 from narrowcast.frontends.onnx.write.builder import Names, Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
-from narrowcast.frontends.onnx.write.operations import SMALL, Program, Scope
+from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, Scope
 from narrowcast.frontends.onnx.write.protos import copy_fields, set_versions
 from narrowcast.frontends.onnx.write.upgrades import Upgrade
 from narrowcast.frontends.onnx.write.weights import tensor_of, values_of
@@ -20,20 +20,22 @@ from narrowcast.frontends.onnx.write.weights import tensor_of, values_of
 _RESHAPE_HAS_RANK = 14
 
 
-def inferred_types(program: Program) -> dict[Name, TypeProto]:
+def inferred_types(original: ProtoGraph) -> dict[Name, TypeProto]:
     """The types of the values that have a known rank."""
-    opset, model = max(program.opset, _RESHAPE_HAS_RANK), onnx.ModelProto()
-    _outline(program, program.main, model.graph, program.names(), opset)
+    opset, model = max(original.opset, _RESHAPE_HAS_RANK), onnx.ModelProto()
+    _outline(original, original.main, model.graph, original.names(), opset)
     set_versions(model, opset)
     with suppress(onnx.shape_inference.InferenceError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    return _found(program.main, model.graph)
+    return _found(original.main, model.graph)
 
 
-def _outline(program: Program, scope: Scope, graph: GraphProto, names: Names, opset: int) -> None:
+def _outline(
+    original: ProtoGraph, scope: Scope, graph: GraphProto, names: Names, opset: int
+) -> None:
     nodes, inputs = Nodes(names), set(map(local_name, scope.body.inputs))
     graph.input.extend(x for x in scope.proto.input if x.name in inputs)
-    graph.output.extend(() if scope is program.main else scope.proto.output)
+    graph.output.extend(() if scope is original.main else scope.proto.output)
     for name, literal in scope.body.constants.items():
         if literal.size <= SMALL:
             graph.initializer.append(tensor_of(values_of(literal), local_name(name)))
@@ -46,7 +48,7 @@ def _outline(program: Program, scope: Scope, graph: GraphProto, names: Names, op
         for each in operation.proto.attribute:
             if inner := operation.subgraphs.get(each.name):
                 _outline(
-                    program,
+                    original,
                     inner,
                     node.attribute.add(name=each.name, type=each.type).g,
                     names,

@@ -3,46 +3,47 @@
 So there is one cast for each value and type, and every subgraph that reads the value sees it.
 """
 
-from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 from onnx import NodeProto, helper
 
-from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, DType
+from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, DType, Format
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name
 from narrowcast.frontends.onnx.write.builder import Initializers, Names, Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
-from narrowcast.frontends.onnx.write.operations import SMALL
-from narrowcast.frontends.onnx.write.plan import Form, Plan
-from narrowcast.frontends.onnx.write.quantization import codes_of, stored_scale, weight_scale
-from narrowcast.frontends.onnx.write.repairs import SCALE
+from narrowcast.frontends.onnx.write.forms import Form, Forms
+from narrowcast.frontends.onnx.write.proto_graph import SMALL
 from narrowcast.frontends.onnx.write.storage import Conversion
 from narrowcast.frontends.onnx.write.upgrades import add_upgraded
-from narrowcast.frontends.onnx.write.weights import Values, lifted, numpy_type, rounded, tensor_of
+from narrowcast.frontends.onnx.write.weights import (
+    Values,
+    codes_of,
+    lifted,
+    numpy_type,
+    rounded,
+    tensor_of,
+)
 
 _PLAIN = (Form.DECLARED, Form.ROUNDED, Form.CLAMPED, Form.LIFTED)
 """The forms in which a constant can be stored."""
 
 
 class ValueWriter:
-    def __init__(
-        self, plan: Plan, names: Names, initializers: Initializers, scales: Mapping[str, float]
-    ) -> None:
-        self._plan, self._names, self._initializers = plan, names, initializers
-        self._scales = scales
+    def __init__(self, forms: Forms, names: Names, initializers: Initializers) -> None:
+        self._forms, self._names, self._initializers = forms, names, initializers
         self._written: dict[Name, dict[Form, str]] = {ABSENT: dict.fromkeys(Form, "")}
-        self._interface = {*plan.program.main.body.outputs, *plan.program.defaults}
+        self._interface = {*forms.original.main.body.outputs, *forms.original.defaults}
 
     def read(self, name: Name, form: Form) -> str:
-        forms = self._written[name]
-        return next(iter(forms.values())) if form == Form.ANY else forms[form]
+        known = self._written[name]
+        return next(iter(known.values())) if form == Form.ANY else known[form]
 
     def dtype(self, name: Name, form: Form) -> DType:
         """The element type of a value in a form. For a sequence it has no meaning."""
-        declared = self._plan.program.types.element(name)
-        is_declared = self._plan.form_of(name, form) == Form.DECLARED
-        return declared if is_declared and declared is not None else self._plan.fmt
+        declared = self._forms.original.types.element(name)
+        is_declared = self._forms.form_of(name, form) == Form.DECLARED
+        return declared if is_declared and declared is not None else self._forms.fmt
 
     def types_of(self, name: Name) -> dict[str, DType]:
         """Each name under which a value is written, with its element type."""
@@ -56,11 +57,11 @@ class ValueWriter:
         """The name under which a node gives a value: its own, unless an output needs that."""
         if name == ABSENT:
             return ""
-        return self._name(name, self._plan.form_of(name, form))
+        return self._name(name, self._forms.form_of(name, form))
 
     def derive(self, nodes: Nodes, name: Name) -> None:
         """Add the forms that are wanted of a value, and that it was not given in."""
-        wanted, written = self._plan.wanted.get(name, set()), self._written[name]
+        wanted, written = self._forms.wanted.get(name, set()), self._written[name]
         if Form.SCALED in written:
             self._take_scale_back(nodes, name)
         for form in _PLAIN:
@@ -75,22 +76,22 @@ class ValueWriter:
 
     def literal(self, nodes: Nodes, name: Name, origin: NodeProto | None = None) -> None:
         """Store a constant. `origin` is its Constant node, if it had one."""
-        wanted, self._written[name] = self._plan.wanted.get(name, set()), {}
+        wanted, self._written[name] = self._forms.wanted.get(name, set()), {}
         if not (wanted or name in self._interface):
             return
-        program, size = self._plan.program, self._plan.constants.size(name)
-        forms = [form for form in _PLAIN if form in wanted]
+        original, size = self._forms.original, self._forms.constants.size(name)
+        known = [form for form in _PLAIN if form in wanted]
         # The other forms of a weight, or of an input, are made from it as the model runs.
-        is_stored_once = len(forms) > 1 and (size > SMALL or name in program.defaults)
-        has_no_form = not forms and wanted != {Form.QUANTIZED}
-        if name in program.settings or is_stored_once or has_no_form:
-            forms = [Form.DECLARED]
-        for form in forms:
+        is_stored_once = len(known) > 1 and (size > SMALL or name in original.defaults)
+        has_no_form = not known and wanted != {Form.QUANTIZED}
+        if name in original.settings or is_stored_once or has_no_form:
+            known = [Form.DECLARED]
+        for form in known:
             self._store(nodes, name, form, origin)
         self.derive(nodes, name)
 
     def _store(self, nodes: Nodes, name: Name, form: Form, origin: NodeProto | None) -> None:
-        values, convert = self._plan.constants.value(name), self.conversion(form)
+        values, convert = self._forms.constants.value(name), self.conversion(form)
         is_first, stored = not self._written[name], self._name(name, form)
         # A subgraph keeps its small constants: shape inference does not look for them outside.
         if values.size <= SMALL and is_first and (origin or not isinstance(name, str)):
@@ -108,12 +109,12 @@ class ValueWriter:
         if form == Form.DECLARED:
             return np.asarray
         if form == Form.LIFTED:
-            return partial(lifted, fmt=self._plan.fmt)
-        return partial(rounded, fmt=self._plan.fmt, clamp=form == Form.CLAMPED)
+            return partial(lifted, fmt=self._forms.fmt)
+        return partial(rounded, fmt=self._forms.fmt, clamp=form == Form.CLAMPED)
 
     def _name(self, name: Name, form: Form) -> str:
         written = self._written.setdefault(name, {})
-        is_output = name in self._plan.program.main.body.outputs
+        is_output = name in self._forms.original.main.body.outputs
         has_own_name = form == Form.DECLARED if is_output else not written
         if has_own_name:
             written[form] = local_name(name)
@@ -125,56 +126,56 @@ class ValueWriter:
         """The other forms all come from the wide one."""
         part, dtype = self._written[name][Form.SCALED], self.dtype(name, Form.DECLARED)
         wide = nodes.add("Cast", [part], to=type_code(dtype))
-        scale = nodes.constant(np.array(SCALE, numpy_type(dtype)), f"{part}_scale")
+        scale = nodes.constant(
+            np.array(self._forms.headroom[name], numpy_type(dtype)), f"{part}_scale"
+        )
         nodes.add("Mul", [wide, scale], self._name(name, Form.DECLARED))
         del self._written[name][Form.SCALED]
 
     def _limited(self, nodes: Nodes, name: Name, source: str, form: Form) -> str:
         """Clamp or lift at run time what is also read wide, or is not stored at all."""
-        plan, dtype = self._plan, self.dtype(name, Form.DECLARED)
+        forms, dtype = self._forms, self.dtype(name, Form.DECLARED)
         if dtype == BFLOAT16:  # It cannot hold the limits.
             source, dtype = nodes.add("Cast", [source], to=type_code(FLOAT32)), FLOAT32
 
         def clipped(x: str, limit: float, least: float | None = None) -> str:
-            return add_upgraded(nodes, "Clip", x, plan.opset, dtype, min=least or -limit, max=limit)
+            return add_upgraded(
+                nodes, "Clip", x, forms.opset, dtype, min=least or -limit, max=limit
+            )
 
         if form == Form.LIFTED:
-            return clipped(source, plan.fmt.max, plan.fmt.smallest_positive)
-        if not plan.constants.extremes(name).has_infinity:
-            return clipped(source, plan.fmt.max)
+            return clipped(source, forms.fmt.max, forms.fmt.smallest_positive)
+        if not forms.constants.extremes(name).has_infinity:
+            return clipped(source, forms.fmt.max)
         small = source
         if dtype == FLOAT64:  # An old Clip's limits are float32, so bring all but Inf within them.
             small = nodes.add("Mul", [source, nodes.constant(np.array(2.0**-900), "shrink")])
         # An Inf stays. This term is +0 for all else, and needs no operator that old opsets lack.
         excess = nodes.add("Sub", [clipped(small, FLOAT32.max), small])
-        return nodes.add("Sub", [clipped(source, plan.fmt.max), excess])
+        return nodes.add("Sub", [clipped(source, forms.fmt.max), excess])
 
     def _quantized(self, nodes: Nodes, name: Name) -> str:
-        plan, text = self._plan, local_name(name)
-        assert plan.operands
+        forms, text = self._forms, local_name(name)
+        edge = forms.codings[name]
+        assert isinstance(edge.codes, Format) and edge.scale is not None
 
         def stored(values: Values, suffix: str, convert: Conversion = np.asarray) -> str:
             return self._initializers.add(values, self._names.fresh(f"{text}_{suffix}"), convert)
 
         def cast(x: str, to: DType) -> str:
-            return x if plan.dequantized == plan.fmt else nodes.add("Cast", [x], to=type_code(to))
+            return x if forms.dequantized == forms.fmt else nodes.add("Cast", [x], to=type_code(to))
 
-        if plan.is_fixed(name):
-            weight = plan.constants.value(name)
-            scale = weight_scale(weight, plan.fmt, plan.operands, text)
-        else:
-            weight, scale = None, stored_scale(self._scales[text], plan.fmt, plan.operands, text)
-        dtype = numpy_type(plan.dequantized)
-        zero = np.zeros((), plan.operands.dtype)
-        grid = [stored(scale.astype(dtype), "scale"), stored(zero, "zero_point")]
-        if weight is None:
-            source = cast(self.read(name, plan.rounding_of(name)), plan.dequantized)
+        dtype = numpy_type(forms.dequantized)
+        zero = np.zeros((), edge.codes.dtype)
+        grid = [stored(np.array(edge.scale, dtype), "scale"), stored(zero, "zero_point")]
+        if not forms.constants.is_fixed(name):
+            source = cast(self.read(name, forms.rounding_of(name)), forms.dequantized)
             # This Min changes nothing. Where QuantizeLinear directly follows a layer, onnxruntime
             # takes the codes for integers: it drops a Relu, and rounds a bias to their steps.
             source = nodes.add("Min", [source, stored(np.array(np.inf, dtype), "limit")])
             coded = nodes.add("QuantizeLinear", [source, *grid], self._names.fresh(f"{text}_codes"))
         else:
-            coding = partial(codes_of, scale=scale, fmt=plan.fmt, operands=plan.operands)
-            coded = stored(weight, "codes", coding)
+            coding = partial(codes_of, scale=edge.scale, fmt=edge.fmt, codes=edge.codes)
+            coded = stored(forms.constants.value(name), "codes", coding)
         result = self._names.fresh(f"{text}_quantized")
-        return cast(nodes.add("DequantizeLinear", [coded, *grid], result), plan.fmt)
+        return cast(nodes.add("DequantizeLinear", [coded, *grid], result), forms.fmt)

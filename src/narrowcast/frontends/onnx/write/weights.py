@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
+from narrowcast.api.compiling.jit import jit
 from narrowcast.formats import FLOAT32, FLOAT64, DType, Format
 from narrowcast.formats.rounding import round_to
 from narrowcast.ir import Node
 from narrowcast.support.memory import release_pages
+from narrowcast.transforms.precision.options import quantized
 
 Values = NDArray[Any]
 
@@ -82,6 +84,13 @@ def rounded(values: Values, fmt: Format, *, clamp: bool = False) -> Values:
 def lifted(values: Values, fmt: Format) -> Values:
     """Positive values, rounded to nearest but never to zero."""
     return rounded(np.maximum(values.astype(np.float64), fmt.smallest_positive), fmt)
+
+
+def codes_of(values: Values, scale: float, fmt: Format, codes: Format) -> Values:
+    return np.asarray(_quantized(rounded(values, fmt, clamp=True), scale, codes))
+
+
+_quantized = jit(quantized, static_argnames="fmt", device="cpu")
 
 
 def tensor_of(values: Values, name: str = "") -> TensorProto:

@@ -17,7 +17,7 @@ from narrowcast.frontends.onnx.read.tensors import tensor_constant
 from narrowcast.frontends.onnx.write.builder import Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.legality import TYPE_ATTRIBUTES, is_quantized
-from narrowcast.frontends.onnx.write.operations import Operation, Program, Scope
+from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode, Scope
 from narrowcast.frontends.onnx.write.protos import annotate, copy_fields, set_versions
 from narrowcast.frontends.onnx.write.storage import Storage
 from narrowcast.frontends.onnx.write.upgrades import Upgrade
@@ -27,39 +27,39 @@ _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = (*TYPE_ATTRIBUTES, "to", "stash_type")
 
 
-def has_halves(program: Program) -> bool:
-    attributes = (x for node in every_node(program.main.proto.node) for x in node.attribute)
-    return bool(_halves(program)) or any(map(_names_half, attributes))
+def has_halves(original: ProtoGraph) -> bool:
+    attributes = (x for node in every_node(original.main.proto.node) for x in node.attribute)
+    return bool(_halves(original)) or any(map(_names_half, attributes))
 
 
 class Widener:
-    def __init__(self, program: Program, storage: Storage) -> None:
-        self._program, self._storage, self._names = program, storage, program.names()
-        self._pinned = {x for x in program.operations if _is_pinned(program, x)}
-        halves, main = _halves(program), program.main.body
+    def __init__(self, original: ProtoGraph, storage: Storage) -> None:
+        self._original, self._storage, self._names = original, storage, original.names()
+        self._pinned = {x for x in original.operations if _is_pinned(original, x)}
+        halves, main = _halves(original), original.main.body
         read = set(main.outputs).union(*(x.node.inputs for x in self._pinned))
-        given = program.defaults.union(main.inputs, *(x.results for x in self._pinned))
-        self._given_half = halves.keys() & (given | (read & program.literals.keys()))
+        given = original.defaults.union(main.inputs, *(x.results for x in self._pinned))
+        self._given_half = halves.keys() & (given | (read & original.literals.keys()))
         self._edges = {name: fmt for name, fmt in halves.items() if name in given or name in read}
         self._wide_names = {x: self._names.fresh(f"{local_name(x)}_float32") for x in self._edges}
-        others = (x for x in program.operations if x not in self._pinned)
+        others = (x for x in original.operations if x not in self._pinned)
         self._read_wide = {name for x in others for name in x.node.reads.union(*_ends(x))}
 
     def model(self) -> ModelProto:
         model = ModelProto()
-        copy_fields(self._program.source.bare, model, but=("graph", "training_info"))
-        self._graph(self._program.main, model.graph)
-        set_versions(model, self._program.opset)
+        copy_fields(self._original.source.bare, model, but=("graph", "training_info"))
+        self._graph(self._original.main, model.graph)
+        set_versions(model, self._original.opset)
         return model
 
     def _graph(self, scope: Scope, graph: GraphProto) -> None:
         rewritten = ("node", "initializer", "sparse_initializer", "value_info")
         copy_fields(scope.proto, graph, but=rewritten)
-        nodes, is_main = Nodes(self._names), scope is self._program.main
+        nodes, is_main = Nodes(self._names), scope is self._original.main
         defined = {local_name(name): name for name in (*scope.body.inputs, *scope.body.constants)}
         if is_main:
             del graph.input[:]
-            inputs = self._program.defaults.union(scope.body.inputs)
+            inputs = self._original.defaults.union(scope.body.inputs)
             graph.input.extend(x for x in scope.proto.input if x.name in inputs)
         for value in graph.input:
             if (name := defined[value.name]) not in self._given_half:
@@ -79,21 +79,21 @@ class Widener:
             self._cast(nodes, name)
         for operation in scope.operations:
             upgrade = Upgrade(nodes, self._node(operation))
-            upgrade.between(operation.node.opset, self._program.opset)
+            upgrade.between(operation.node.opset, self._original.opset)
             for name in operation.results:
                 self._cast(nodes, name)
         for name, value in () if is_main else zip(scope.body.outputs, graph.output, strict=True):
             value.name = self._wide(name)
             _widen_type(value.type)
         graph.node.extend(nodes.written)
-        for name, annotation in self._program.annotations(scope):
+        for name, annotation in self._original.annotations(scope):
             code = annotation.type.tensor_type.elem_type
             if name in self._given_half or code not in _HALVES:
                 annotate(graph, annotation, local_name(name), code)
             else:
                 annotate(graph, annotation, self._wide(name), TensorProto.FLOAT)
 
-    def _node(self, operation: Operation) -> NodeProto:
+    def _node(self, operation: ProtoNode) -> NodeProto:
         node = NodeProto()
         copy_fields(operation.proto, node, but=("attribute",))
         node.name = operation.node.source.name  # One that has none is known by its position.
@@ -116,7 +116,7 @@ class Widener:
         elif attribute.HasField("tp"):
             _widen_type(attribute.tp)
         elif attribute.HasField("t"):
-            values = values_of(tensor_constant(attribute.t, self._program.source.external))
+            values = values_of(tensor_constant(attribute.t, self._original.source.external))
             is_half = attribute.t.data_type in _HALVES
             attribute.t.CopyFrom(tensor_of(values.astype(np.float32) if is_half else values))
 
@@ -132,21 +132,21 @@ class Widener:
             nodes.add("Cast", [self._wide(name)], local_name(name), to=type_code(fmt))
 
 
-def _is_pinned(program: Program, operation: Operation) -> bool:
+def _is_pinned(original: ProtoGraph, operation: ProtoNode) -> bool:
     """The graphs that FlexAttention takes are read only with its function, so they are left too."""
     return operation.proto.op_type in ("BitCast", "FlexAttention") or is_quantized(
-        program, operation
+        original, operation
     )
 
 
-def _halves(program: Program) -> dict[Name, Format]:
-    inputs = (name for scope in program.main.nested() for name in scope.body.inputs)
-    results = (name for operation in program.operations for name in operation.results)
-    types = {name: program.types.element(name) for name in (*inputs, *program.literals, *results)}
+def _halves(original: ProtoGraph) -> dict[Name, Format]:
+    inputs = (name for scope in original.main.nested() for name in scope.body.inputs)
+    results = (name for operation in original.operations for name in operation.results)
+    types = {name: original.types.element(name) for name in (*inputs, *original.literals, *results)}
     return {name: x for name, x in types.items() if isinstance(x, Format) and x.bits == 16}
 
 
-def _ends(operation: Operation) -> list[tuple[Name, ...]]:
+def _ends(operation: ProtoNode) -> list[tuple[Name, ...]]:
     return [inner.body.outputs for inner in operation.subgraphs.values()]
 
 

@@ -28,7 +28,7 @@ Role = Literal["compute", "move", "cast", "structure"]
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class ProtoNode:
     node: SourceNode
     proto: NodeProto
     role: Role
@@ -65,7 +65,7 @@ class Scope:
 
     body: Body
     proto: GraphProto
-    operations: list[Operation]
+    operations: list[ProtoNode]
 
     @cached_property
     def constant_nodes(self) -> dict[str, NodeProto]:
@@ -79,7 +79,7 @@ class Scope:
             for inner in operation.subgraphs.values():
                 yield from inner.nested()
 
-    def flattened(self) -> Iterator[Operation]:
+    def flattened(self) -> Iterator[ProtoNode]:
         """Every operation, each after those that it contains."""
         for operation in self.operations:
             for inner in operation.subgraphs.values():
@@ -87,7 +87,7 @@ class Scope:
             yield operation
 
 
-class Program:
+class ProtoGraph:
     def __init__(self, source: SourceGraph) -> None:
         self.source = source
         self.main = self._scope(source.body, source.bare.graph)
@@ -102,7 +102,7 @@ class Program:
         self.types = Types(source.bare, source.body)
         self.computing = [x for x in self.operations if x.role == "compute" and self.has_floats(x)]
         self.writers = {name: x for x in self.operations for name in x.results}
-        self._readers: dict[Name, list[Operation]] = defaultdict(list)
+        self._readers: dict[Name, list[ProtoNode]] = defaultdict(list)
         for operation in self.operations:
             for name in operation.node.inputs:
                 self._readers[name].append(operation)
@@ -117,7 +117,7 @@ class Program:
         values = (*self.main.body.inputs, *self.literals)
         return Names(self.main.proto.node, map(local_name, values))
 
-    def readers(self, operation: Operation) -> list[Operation]:
+    def readers(self, operation: ProtoNode) -> list[ProtoNode]:
         """The nodes that read the elements of its results."""
         found = (x for name in operation.results for x in self._readers.get(name, ()))
         return [x for x in dict.fromkeys(found) if not x.reads_only_shape]
@@ -130,14 +130,14 @@ class Program:
             if dtype is not None and type_code(dtype) == value.type.tensor_type.elem_type:
                 yield name, value
 
-    def float_data(self, operation: Operation) -> list[Name]:
+    def float_data(self, operation: ProtoNode) -> list[Name]:
         """The second input of a CastLike only names a type."""
         return self.floats(operation.data[: 1 if operation.role == "cast" else None])
 
-    def has_floats(self, operation: Operation) -> bool:
+    def has_floats(self, operation: ProtoNode) -> bool:
         return bool(self.floats([*operation.data, *operation.results]))
 
-    def is_exact(self, cast: Operation) -> bool:
+    def is_exact(self, cast: ProtoNode) -> bool:
         """Whether a cast is from a float to one that holds all of its values."""
         source, result = map(self.types.element, (cast.data[0], *cast.results))
         return isinstance(source, Format) and isinstance(result, Format) and widens(source, result)
@@ -161,7 +161,7 @@ class Program:
             }
             results = {local_name(name): name for name in node.outputs}
             outputs = tuple(results.get(name, ABSENT) for name in proto.output)
-            operations.append(Operation(node, proto, _role(node, proto), outputs, subgraphs))
+            operations.append(ProtoNode(node, proto, _role(node, proto), outputs, subgraphs))
         return Scope(body, graph, operations)
 
 

@@ -1,0 +1,149 @@
+"""What a front end gives `narrow`, `verify`, `sweep` and `convert`: a `Program`, and its `Writer`.
+
+Nothing outside `frontends/` knows what kind of thing a user's program is.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from narrowcast.errors import OperandTypeError
+from narrowcast.formats import Format
+from narrowcast.ir import Graph, Outline
+from narrowcast.trace import Stored
+from narrowcast.trace.tree import Structure
+from narrowcast.transforms.precision.narrowing import Narrowing
+from narrowcast.transforms.precision.recipe import Precision
+
+FRONT_ENDS = {
+    "narrowcast.frontends.onnx.model.Model": "narrowcast.frontends.onnx.program:ModelProgram",
+    "builtins.object": "narrowcast.frontends.numpy.program:FunctionProgram",
+}
+"""For the class of a user's program, its `Program`. Both go by name, so neither is imported."""
+
+Value = TypeVar("Value")
+
+
+def program_of(original: Any) -> Program:
+    classes = (f"{each.__module__}.{each.__qualname__}" for each in type(original).__mro__)
+    name = next(FRONT_ENDS[each] for each in classes if each in FRONT_ENDS)
+    front_end: Callable[[Any], Program] = pkgutil.resolve_name(name)
+    return front_end(original)
+
+
+class Evaluator(Protocol[Value]):
+    """A way to run graphs, on values that may be more than arrays."""
+
+    def given(self, array: Stored) -> Value: ...
+
+    def array(self, value: Value) -> Stored:
+        """The array that decides shapes and branches."""
+
+    def run(self, graph: Graph, arguments: list[Value]) -> list[Value]: ...
+
+
+class Bound(NamedTuple):
+    """A program with one sample."""
+
+    outline: Outline
+    inputs: Mapping[Hashable, Stored]
+    """What the sample gives each of the outline's inputs."""
+    run: Callable[[Evaluator[Any]], list[Any]]
+    """Gives the outputs, flat."""
+    structure: Structure
+    """How they nest."""
+    has_drawn: bool = False
+    """Whether tracing took numbers from a generator, so that another trace would differ."""
+
+
+class Program(ABC):
+    """Samples go in, and outputs come out. It pickles if the user's own object does."""
+
+    original: Any
+    """What the user holds."""
+    output_names: Sequence[str] | None = None
+    """If they are known before it has run."""
+    has_writer = False
+
+    @abstractmethod
+    def __call__(self, sample: Any) -> Any: ...
+
+    @abstractmethod
+    def is_sample(self, inputs: Any) -> bool:
+        """Whether an iterable is one sample, rather than several."""
+
+    @abstractmethod
+    def feeds(self, sample: Any) -> Mapping[str, Any]:
+        """A sample's arrays by name."""
+
+    @abstractmethod
+    def bound(self, sample: Any) -> Bound: ...
+
+    @abstractmethod
+    def narrowed(self, narrowing: Narrowing) -> Program: ...
+
+    def unnarrowed(self) -> tuple[Program, Narrowing | None]:
+        """The program before the last `narrowed`, and what that was asked, if it remembers."""
+        return self, None
+
+    def prepared(self, sample: Any) -> Any:
+        """A user's sample, as the other methods take it."""
+        return sample
+
+    def declared_formats(self) -> Mapping[int, Sequence[Format]] | None:
+        """Of each operation that computes, if some may be missing from a sample's graphs."""
+        return None
+
+    def writer(self, narrowing: Narrowing, engine: str | None) -> Writer:
+        given = type(self.original).__name__
+        raise OperandTypeError(f"expected a model from narrowcast.onnx.load; got {given}")
+
+
+class Writer(Protocol):
+    """What a written program can hold, for one narrowing and engine. Operations go by source id."""
+
+    @property
+    def program(self) -> Program:
+        """What is converted: the user's, with float32 for what it had narrow."""
+
+    @property
+    def narrowing(self) -> Narrowing:
+        """The user's, as it applies to `program`."""
+
+    @property
+    def outline(self) -> Outline: ...
+
+    @property
+    def computing(self) -> Set[int]:
+        """The operations that compute with floats, and do not just move or cast them."""
+
+    @property
+    def unwritable(self) -> Mapping[int, str]:
+        """Those that must stay wide, each with the reason."""
+
+    @property
+    def units(self) -> Sequence[frozenset[int]]:
+        """Disjoint sets of them, each of which an engine fuses only if it has a single type."""
+
+    @property
+    def constant_sizes(self) -> Mapping[Hashable, int]: ...
+
+    @property
+    def tables(self) -> Mapping[Hashable, Set[int]]:
+        """The weights that could be stored narrow whatever reads their rows, and their lookups."""
+
+    @property
+    def probe(self) -> Callable[[Any], Mapping[str, Any]] | None:
+        """Gives the values for a sample whose sizes set the scales of quantized operands."""
+
+    def scalable(self, wide: Set[int]) -> set[int]:
+        """The products among the `wide` operations that could have `headroom` instead."""
+
+    def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
+        """Where it rounds otherwise than `narrowing` says. `peaks` are those of the `probe`."""
+
+    def write(self, overrides: Mapping[int, Precision | None]) -> Program:
+        """A program of the front end's own, with the bits of `narrowing` so overridden."""

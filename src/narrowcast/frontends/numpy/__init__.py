@@ -1,0 +1,1 @@
+"""A function that is written with NumPy. Tracing it is the work of `jit`."""

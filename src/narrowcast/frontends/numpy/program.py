@@ -1,0 +1,110 @@
+"""A function as a `Program`. A sample is a tuple of its arguments, or its one argument."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from narrowcast.api.compiling.arguments import call_on_copies
+from narrowcast.api.compiling.jit import Jitted
+from narrowcast.api.compiling.leaf_names import argument_names
+from narrowcast.api.compiling.wrapper import Function, Transformed
+from narrowcast.api.program import Bound, Program
+from narrowcast.api.surroundings.effects import Before
+from narrowcast.api.surroundings.walk import Walk
+from narrowcast.api.transformations.staging import Closure, trace_closure
+from narrowcast.errors import ArgumentError, OperandTypeError
+from narrowcast.formats import Format
+from narrowcast.ir import Graph
+from narrowcast.ir.outline import outline_of
+from narrowcast.trace import Tracer
+from narrowcast.trace.tree import flatten, unflatten
+from narrowcast.transforms.precision.narrow import narrow
+from narrowcast.transforms.precision.narrowing import Narrowing
+
+
+class FunctionProgram(Program):
+    def __init__(self, function: Any) -> None:
+        if not callable(function):
+            raise OperandTypeError(
+                "expected a function, or a model from narrowcast.onnx.load; "
+                f"got {type(function).__name__}"
+            )
+        self.original = function
+        self._jitted = function if isinstance(function, Jitted) else Jitted(function, (), None)
+
+    def __call__(self, sample: Any) -> Any:
+        return self._jitted(*_arguments(sample))
+
+    def is_sample(self, inputs: Any) -> bool:
+        return isinstance(inputs, Mapping | tuple)
+
+    def prepared(self, sample: Any) -> Any:
+        """Python's floats keep their precision beside arrays. With no array, they are the data."""
+        leaves, structure = flatten(sample)
+        if not all(isinstance(x, int | float) for x in leaves):
+            return sample
+        return unflatten((np.array(x) if isinstance(x, float) else x for x in leaves), structure)
+
+    def feeds(self, sample: Any) -> Mapping[str, Any]:
+        leaves, structure = flatten((_arguments(sample), {}))
+        names = argument_names(self._jitted.function, structure)
+        return {name.rpartition(".")[2]: x for name, x in zip(names, leaves, strict=True)}
+
+    def bound(self, sample: Any) -> Bound:
+        self._check_arguments(sample)
+        walk = Walk(self._jitted.function)
+        before = Before(walk, except_for=range(len(walk.arrays)))
+        traced, arrays = self._jitted.trace(*_arguments(sample))
+        return Bound(
+            outline_of(traced.graph),
+            dict(zip(traced.graph.inputs, arrays, strict=True)),
+            lambda evaluator: evaluator.run(traced.graph, list(map(evaluator.given, arrays))),
+            traced.structure,
+            before.has_drawn(),
+        )
+
+    def narrowed(self, narrowing: Narrowing) -> Program:
+        narrowed = Transformed(self.original, _call_narrowed, narrowing)
+        return FunctionProgram(Jitted(narrowed, self._jitted.static_argnames, self._jitted.device))
+
+    def _check_arguments(self, sample: Any) -> None:
+        try:
+            with suppress(ValueError):  # A built-in function has no signature.
+                inspect.signature(self._jitted.function).bind(*_arguments(sample))
+        except TypeError as error:
+            raise ArgumentError(
+                f"expected each sample to be a tuple of the function's arguments; got a "
+                f"{type(sample).__name__}, and so: {error}. A list holds several samples"
+            ) from None
+
+
+def _arguments(sample: Any) -> tuple[Any, ...]:
+    return sample if isinstance(sample, tuple) else (sample,)
+
+
+def _call_narrowed(
+    function: Function, narrowing: Narrowing, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    leaves, structure = flatten((args, kwargs))
+    tracers = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
+
+    def flat(*stand_ins: Tracer) -> Any:
+        remaining = iter(stand_ins)
+        replaced = (next(remaining) if isinstance(x, Tracer) else x for x in leaves)
+        inner_args, inner_kwargs = unflatten(replaced, structure)
+        return call_on_copies(function, *inner_args, **inner_kwargs)
+
+    graph, captured, outputs, weak = trace_closure(flat, tracers)
+    if _is_only_numbers(graph):  # They keep their precision beside arrays, but here are the data.
+        tracers = [Tracer(x.node, x.weak and not isinstance(x.dtype, Format)) for x in tracers]
+        graph, captured, outputs, weak = trace_closure(flat, tracers)
+    graph = narrow(graph, narrowing.recipe(outline_of(graph)))
+    return unflatten(Closure(graph, captured, outputs, weak)(tracers), outputs)
+
+
+def _is_only_numbers(graph: Graph) -> bool:
+    calls = [node["composite"] for node in graph.nodes if node.op == "call"]
+    return bool(calls) and all(each.weak and all(each.weak) for each in calls)

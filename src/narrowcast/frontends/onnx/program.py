@@ -1,0 +1,79 @@
+"""A loaded model as a `Program`. A sample is a dict of its inputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from narrowcast.api.arrays.array import as_arrays
+from narrowcast.api.program import Bound, Evaluator, Program, Value, Writer
+from narrowcast.errors import OperandTypeError
+from narrowcast.formats import Format
+from narrowcast.frontends.onnx.feeds import conform_feeds
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.frontends.onnx.read.nodes import Known
+from narrowcast.frontends.onnx.read.segments import Split
+from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph
+from narrowcast.frontends.onnx.write.writer import ModelWriter
+from narrowcast.ir import TensorType
+from narrowcast.trace import stored
+from narrowcast.trace.tree import flatten
+from narrowcast.transforms.precision.narrowing import Narrowing
+
+
+class ModelProgram(Program):
+    original: Model
+    has_writer = True
+
+    def __init__(self, model: Model) -> None:
+        self.original, self.output_names = model, model.outputs
+
+    def __call__(self, sample: Any) -> Any:
+        return self.original(sample)
+
+    def is_sample(self, inputs: Any) -> bool:
+        return isinstance(inputs, Mapping)
+
+    def feeds(self, sample: Any) -> Mapping[str, Any]:
+        return dict(sample)
+
+    def bound(self, sample: Any) -> Bound:
+        model = self.original
+        given = conform_feeds(model.source, sample)
+        return Bound(
+            model.source.outline_given(given),
+            {name: stored(x) for name, x in given.items()},
+            lambda evaluator: _run_segments(model, given, evaluator),
+            flatten(dict.fromkeys(model.outputs, 0))[1],
+        )
+
+    def narrowed(self, narrowing: Narrowing) -> Program:
+        return ModelProgram(self.original.narrowed(narrowing))
+
+    def unnarrowed(self) -> tuple[Program, Narrowing | None]:
+        if not (model := self.original).narrowings:
+            return self, None
+        earlier = Model(model.source, model.device, model.narrowings[:-1])
+        return ModelProgram(earlier), model.narrowings[-1]
+
+    def declared_formats(self) -> Mapping[int, Sequence[Format]]:
+        """A branch that a sample's shapes rule out is never imported."""
+        graph = ProtoGraph(self.original.source)
+        computing = (x for x in graph.operations if x.role == "compute")
+        types = {x.id: map(graph.types.element, (*x.data, *x.results)) for x in computing}
+        found = {id_: [x for x in each if isinstance(x, Format)] for id_, each in types.items()}
+        return {id_: formats for id_, formats in found.items() if formats}
+
+    def writer(self, narrowing: Narrowing, engine: str | None) -> Writer:
+        if self.original.narrowings:
+            raise OperandTypeError("expected a model from narrowcast.onnx.load; got a narrowed one")
+        return ModelWriter.widening(self.original, narrowing, engine)
+
+
+def _run_segments(model: Model, given: dict[str, Any], evaluator: Evaluator[Value]) -> list[Value]:
+    def answer(split: Split, asked: list[Value]) -> Iterator[Known]:
+        for node, value in zip(split.asked, asked, strict=True):
+            (array,) = as_arrays([evaluator.array(value)], "cpu")
+            yield Known.of(*stored(array.astype(node.dtype))[:2])
+
+    types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
+    arguments = [evaluator.given(stored(x)) for x in given.values()]
+    return model.evaluated(types, tuple(model.outputs), arguments, evaluator.run, answer)

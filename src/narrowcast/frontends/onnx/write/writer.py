@@ -1,0 +1,196 @@
+"""What an ONNX file can hold of one model, for one narrowing and engine; and that file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Set
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from narrowcast.api.program import Program, program_of
+from narrowcast.errors import ArgumentError
+from narrowcast.formats import Format
+from narrowcast.formats.rounding import round_to
+from narrowcast.frontends.onnx.model import Model
+from narrowcast.frontends.onnx.read.nodes import Name
+from narrowcast.frontends.onnx.write.builder import Initializers
+from narrowcast.frontends.onnx.write.constants import Constants
+from narrowcast.frontends.onnx.write.emission import GraphWriter
+from narrowcast.frontends.onnx.write.epsilons import epsilons_of
+from narrowcast.frontends.onnx.write.forms import Forms, can_be_scaled
+from narrowcast.frontends.onnx.write.legality import Legality, check_writable
+from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoNode
+from narrowcast.frontends.onnx.write.protos import copy_fields, set_versions
+from narrowcast.frontends.onnx.write.shapes import inferred_types
+from narrowcast.frontends.onnx.write.storage import Storage, temporary_storage
+from narrowcast.frontends.onnx.write.units import find_units
+from narrowcast.frontends.onnx.write.values import ValueWriter
+from narrowcast.frontends.onnx.write.weights import extremes, rounded
+from narrowcast.frontends.onnx.write.widening import Widener, has_halves
+from narrowcast.transforms.precision.narrowing import Narrowing
+from narrowcast.transforms.precision.recipe import Precision
+
+SPARE_RANGE = 2.0
+"""A float loses no precision to a larger scale, so there is room for inputs that were not seen."""
+
+_PRODUCTS = {
+    *("MatMul", "Gemm", "Einsum", "FusedMatMul", "GroupedMatMul"),
+    *("Conv", "ConvTranspose", "DeformConv", "CausalConvWithState"),
+}
+"""Their first two inputs are their factors. Attention and recurrent nodes have products inside
+them, where no node can be put."""
+
+
+class ModelWriter:
+    """It is an `api.program.Writer`, which says what each member means."""
+
+    def __init__(self, model: Model, narrowing: Narrowing, engine: str | None = None) -> None:
+        check_writable(narrowing, engine)
+        self._model, self.narrowing, self.program = model, narrowing, program_of(model)
+        self._graph = graph = ProtoGraph(model.source)
+        self._constants, self._legality = Constants(graph), Legality(graph, narrowing.fmt, engine)
+        self.outline = model.source.outline
+        self.computing = {node.id for node in graph.computing}
+        self.constant_sizes: dict[Hashable, int] = {
+            name: x.size for name, x in model.source.body.constants.items()
+        }
+        units = find_units(graph)
+        self.units = [frozenset(x.id for x in unit.operations) for unit in units]
+        self.unwritable = self._legality.unwritable(units)
+        ids = narrowing.recipe(self.outline).precisions.keys() - self.unwritable.keys()
+        self._narrowed = [node for node in graph.computing if node.id in ids]
+
+    @classmethod
+    def widening(cls, model: Model, narrowing: Narrowing, engine: str | None) -> ModelWriter:
+        """The writer of `widened(model)`, whose nodes no longer know the functions they were in."""
+        check_writable(narrowing, engine)
+        if (wide := widened(model)) is model:
+            return cls(model, narrowing, engine)
+        outline, patterns = model.source.outline, list[str]()
+        for pattern in narrowing.keep:
+            ids = Narrowing(narrowing.fmt, (pattern,)).recipe(outline).kept
+            matched = map(outline.sources.__getitem__, ids)
+            patterns += dict.fromkeys(each.name if each.callers else pattern for each in matched)
+        return cls(wide, replace(narrowing, keep=tuple(patterns)), engine)
+
+    @cached_property
+    def tables(self) -> dict[Hashable, set[int]]:
+        """Those that only `Gather` reads, and that the format can hold."""
+        graph, fmt = self._graph, self.narrowing.fmt
+        lookups = {x for x in graph.operations if x.proto.op_type == "Gather"}
+        tables = {x.node.inputs[0] for x in lookups} & graph.literals.keys()
+        tables.difference_update(
+            *(
+                x.node.inputs
+                for x in graph.operations
+                if x not in lookups and not x.reads_only_shape
+            ),
+            *(scope.body.outputs for scope in graph.main.nested()),
+            graph.settings,
+        )
+        return {
+            name: {x.id for x in lookups if x.node.inputs[0] == name}
+            for name in graph.floats(list(tables))
+            if graph.literals[name].size > SMALL
+            and fmt.smallest_normal <= self._constants.extremes(name).largest <= fmt.max
+        }
+
+    @property
+    def probe(self) -> Callable[[Any], Mapping[str, Any]] | None:
+        factors = (name for node in self._narrowed for name in self._factors(node))
+        names = [str(x) for x in dict.fromkeys(factors) if not self._constants.is_fixed(x)]
+        return partial(self._model, outputs=names) if names else None
+
+    def scalable(self, wide: Set[int]) -> set[int]:
+        """The MatMuls whose results only wide nodes read."""
+        graph = self._graph
+        if self.narrowing.operands:  # A runtime looks for its dequantized operands right beside it.
+            return set()
+        read_narrow = {name for scope in graph.main.nested() for name in scope.body.outputs}
+        for node in graph.operations:
+            # A cast that is kept only moves data, and another product may itself be scaled.
+            is_wide = node.id in wide and node.role == "compute" and node.proto.op_type != "MatMul"
+            if not (is_wide or node.reads_only_shape):
+                read_narrow.update(node.node.inputs)
+        products = (x for x in graph.operations if can_be_scaled(graph, x, self.narrowing.fmt))
+        return {x.id for x in products if x.id in wide and read_narrow.isdisjoint(x.results)}
+
+    def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
+        """No epsilon becomes zero. Operands have fixed scales, and only where a node can be put."""
+        plain, found = self.narrowing.precision, {}
+        for node in self._narrowed:
+            epsilons = epsilons_of(self._graph, self._constants, node, plain.fmt)
+            found[node.id] = replace(plain, operands=None, epsilons=epsilons)
+            if factors := self._factors(node):
+                first, second = (self._scale(name, peaks) for name in factors)
+                found[node.id] = replace(plain, scales=(first, second))
+        return {id_: precision for id_, precision in found.items() if precision != plain}
+
+    def write(self, overrides: Mapping[int, Precision | None]) -> Program:
+        recipe = self.narrowing.overridden(overrides).recipe(self.outline)
+        forms = Forms(self._graph, self._constants, self._legality, recipe)
+        with temporary_storage() as storage:
+            source = storage.source(_assembled(forms, storage))
+        return program_of(Model(source, self._model.device))
+
+    def _factors(self, node: ProtoNode) -> list[Name]:
+        """A product's, if each is a constant or a value that samples can be taken of."""
+        op, inputs = node.proto.op_type, node.node.inputs
+        if (
+            not self.narrowing.operands
+            or op not in _PRODUCTS
+            or (op == "Einsum" and len(inputs) != 2)
+        ):
+            return []
+        factors = list(inputs[:2])
+        is_seen = all(isinstance(x, str) or x in self._constants.origins for x in factors)
+        return factors if is_seen and self._graph.floats(factors) == factors else []
+
+    def _scale(self, name: Name, peaks: Mapping[str, float]) -> float:
+        """ONNX gives a scale the type of its tensor. It is rounded up, to clip no more."""
+        fmt, codes = self.narrowing.fmt, self.narrowing.operands
+        assert isinstance(codes, Format)
+        if self._constants.is_fixed(name):
+            largest = extremes(self._constants.value(name)).largest
+            peak = float(rounded(np.array(largest), fmt, clamp=True))
+        else:
+            peak = SPARE_RANGE * peaks.get(str(name), math.nan)
+        if not 0 <= peak < math.inf:
+            raise ArgumentError(f"expected a finite peak for the scale of {name!r}; got {peak}")
+        most = round_to(np.array(fmt.max / codes.max), fmt, "down")
+        return float(min(round_to(np.array(peak / codes.max or 1.0), fmt, "up"), most))
+
+
+def widened(model: Model) -> Model:
+    """`model` with float32 for f16 and bf16, or itself if it has neither.
+
+    Its nodes keep their names, but not their source ids. Its inputs and outputs keep their types,
+    and so do `BitCast` and the operators that quantize.
+    """
+    if not has_halves(graph := ProtoGraph(model.source)):
+        return model
+    with temporary_storage() as storage:
+        return Model(storage.source(Widener(graph, storage).model()), model.device)
+
+
+def _assembled(forms: Forms, storage: Storage) -> ModelProto:
+    """The written graph in a model, with the original's metadata and the versions that it needs."""
+    graph, model = forms.original, ModelProto()
+    bare, names = graph.source.bare, graph.names()
+    # Training information describes the original's weights.
+    copy_fields(bare, model, but=("graph", "training_info"))
+    is_raised = any(x.node.opset < forms.opset for x in graph.operations if not x.domain)
+    untyped = {x.name for x in bare.graph.output if not x.type.tensor_type.HasField("shape")}
+    inferred = inferred_types(graph) if is_raised or untyped else {}
+    ranks = {name: len(x.tensor_type.shape.dim) for name, x in inferred.items()}
+    values = ValueWriter(forms, names, Initializers(model.graph, storage))
+    GraphWriter(forms, names, values, ranks).write(graph.main, model.graph)
+    for output in model.graph.output:
+        if output.name in untyped & inferred.keys():
+            output.type.CopyFrom(inferred[output.name])
+    set_versions(model, forms.opset)
+    return model

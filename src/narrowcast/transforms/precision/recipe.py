@@ -1,0 +1,106 @@
+"""The recipe: how each source operation of a program rounds.
+
+The compiler, the experiments, the size report and every writer read a recipe, and decide nothing
+about rounding themselves. So what a trial measures is what a written file computes.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from narrowcast.formats import Format
+from narrowcast.formats.blocks import BlockFormat
+from narrowcast.ir import Graph, Node
+from narrowcast.ir.traits import only_moves, product_work, rounded_operands
+
+
+class Edge(NamedTuple):
+    """How an operation reads one operand."""
+
+    fmt: Format
+    clamps: bool
+    """Whether a finite value stays finite, as a constant does."""
+    saturates: bool
+    """Whether Inf becomes finite too."""
+    lifts: bool
+    """Whether a positive value stays positive."""
+    codes: Format | BlockFormat | None
+    """What a factor of a product is quantized to, once it is in `fmt`."""
+    scale: float | None
+    """The size of one unit of `codes`, if it is fixed and not found anew for each input."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How one source operation rounds."""
+
+    fmt: Format
+    """Of its operands and its results."""
+    operands: Format | BlockFormat | None = None
+    """What the factors of its products are quantized to."""
+    accumulate: Format | None = None
+    saturate: bool = False
+    scales: tuple[float, float] | None = None
+    """Fixed scales for its first two operands, which are then the only ones that are quantized."""
+    headroom: int = 1
+    """A power of two by which a product's first factor is divided, and its result multiplied once
+    it is wide. That changes only the values beside the subnormals."""
+    epsilons: frozenset[int] = frozenset()
+    """The operands that keep a value away from zero, and so must not round to it."""
+    weights: Format | None = None
+    """The format in which a lookup's table is stored. Otherwise moving data never rounds."""
+
+    def edge(self, at: int, *, is_constant: bool, is_factor: bool = False) -> Edge:
+        scale = self.scales[at] if self.scales and at < 2 else None
+        is_quantized = scale is not None if self.scales else is_factor
+        codes = self.operands if is_quantized else None
+        saturates = self.saturate and not is_constant
+        return Edge(self.fmt, is_constant, saturates, at in self.epsilons, codes, scale)
+
+    def edges(self, call: Node, is_constant: Sequence[bool]) -> dict[int, Edge]:
+        """For each operand that a call rounds, by its position."""
+        return {
+            at: self.edge(at, is_constant=is_constant[at], is_factor=len(call.inputs[at].shape) > 1)
+            for at in rounded_operands(call)
+        }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    precisions: Mapping[int, Precision] = field(default_factory=dict)
+    """By source id. Any other operation is as the program has it."""
+    constants: frozenset[int] = frozenset()
+    """The source operations that depend on no input, and are folded wide."""
+    kept: frozenset[int] = frozenset()
+    """Those that were asked to be wide, even if the program has them narrow."""
+    widens: bool = False
+    """Whether all that the program has narrow becomes wide instead."""
+
+    def precision_of(self, node: Node) -> Precision | None:
+        """None if a call only moves data, or only works on Python's numbers."""
+        if node.op != "call" or not node.source:
+            return None
+        precision, composite = self.precisions.get(node.source.id), node["composite"]
+        if precision is None or (node.inputs and all(composite.weak)):
+            return None
+        if only_moves(composite):
+            return precision if precision.weights else None
+        has_no_factors = precision.operands and not product_work(composite)
+        return replace(precision, operands=None, scales=None) if has_no_factors else precision
+
+    def constant_values(self, graph: Graph) -> set[Node]:
+        """The nodes whose elements come from constants, though inputs may choose among them."""
+        constants: set[Node] = set()
+        for node in graph.nodes:
+            if node.op == "call" and node.source:
+                composite = node["composite"]
+                data = [x for at, x in enumerate(node.inputs) if at not in composite.indices]
+                moves_constants = composite.role == "move" and data and constants.issuperset(data)
+                if moves_constants or node.source.id in self.constants:
+                    constants.add(node)
+            elif node.op == "const":
+                if isinstance(node.dtype, Format):  # An integer may have come from a shape.
+                    constants.add(node)
+            elif node.op == "result" and node.inputs[0] in constants:
+                constants.add(node)
+        return constants
