@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from narrowcast.cli import guard_start as _guard_start
 from narrowcast.support.float_mode import default_mode, in_default_mode
+from narrowcast.support.migrations import install as _install_migrations
 
 _guard_start()
+_install_migrations()
 
 with default_mode():  # Modules compute constants as they load.
     from narrowcast.api.arrays.array import Array

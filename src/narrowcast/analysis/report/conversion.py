@@ -44,6 +44,11 @@ class Conversion:
     size_nodes: int
     """How many of those are wide by rule, since they only work out sizes."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of version 1 has no counts of nodes."""
+        counts = {"computing_nodes": len(state["diagnosis"].operations), "size_nodes": 0}
+        vars(self).update(counts | state)
+
     def to_json(self) -> dict[str, Any]:
         before = {
             "passed": self.diagnosis.passed,

@@ -128,6 +128,10 @@ class Report:
     """How the weights are stored, if they were rounded already and there is no reference."""
     next_step: str = ""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of version 1 has an error by L2 or by the user's function, and no risks."""
+        vars(self).update({"metric": "l2", "risks": [], "figures": {}} | state)
+
     @property
     @in_default_mode
     def passed(self) -> bool:

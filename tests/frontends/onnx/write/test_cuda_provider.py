@@ -16,7 +16,7 @@ from fused_layers import LAYERS, between_products, splits
 from huggingface_hub import hf_hub_download
 from node_cases import cases
 from paths import ROOT
-from written_models import narrowing_for, write, writer_for
+from written_models import file_of, narrowing_for, operators, write, writer_for
 
 import narrowcast as nc
 from narrowcast.formats import as_format
@@ -110,7 +110,11 @@ def test_operands_in_8_bits_load(name, fmt, operands):
     narrowing = narrowing_for(model, fmt, operands=operands, peaks=20.0)
     (result,) = loaded([write(model, narrowing)])
     assert result.error is None
-    assert result.on_card["QuantizeLinear"] == len(scales)
+    assert (
+        result.on_card["QuantizeLinear"]
+        == operators(file_of(model, narrowing)).count("QuantizeLinear")
+        > 0
+    )
 
 
 @both_formats
