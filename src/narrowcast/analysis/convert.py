@@ -7,7 +7,7 @@ from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
 from narrowcast.analysis.repair.converter import CARE, Converter
 from narrowcast.analysis.report.conversion import Conversion
-from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.report.report import Report
 from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
 from narrowcast.analysis.verdict.tally import checked_tolerance
 from narrowcast.api.program import program_of

@@ -1,23 +1,27 @@
 """`sweep`: the verdict and the size of the weights, for each of several formats."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
-from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.report.report import Report
+from narrowcast.analysis.run.steps import Stepper
 from narrowcast.analysis.verdict.comparison import Comparison, Measurement, Numbered
 from narrowcast.analysis.verdict.examination import comparison_of, risks_of, workbench
 from narrowcast.analysis.verdict.tally import Tally, checked_tolerance
-from narrowcast.analysis.weight_size import weight_bytes
 from narrowcast.api.program import program_of
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
-from narrowcast.formats import FLOAT32, FormatLike
+from narrowcast.formats import FLOAT32, Format, FormatLike
 from narrowcast.formats.blocks import find_block_format
+from narrowcast.ir import Graph, Node, subgraphs
+from narrowcast.ir.traits import computes
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.transforms.precision.narrowing import Narrowing
+from narrowcast.transforms.precision.recipe import Recipe
 
 Formats = FormatLike | Iterable[FormatLike]
 
@@ -79,7 +83,7 @@ def sweep(
             tally, comparison = tallies[narrowing], replace(common, narrowing=narrowing)
             report, stepper = tally.report(tolerance), comparison.run(samples[0]).stepper
             risks = [x for _, x in risks_of(comparison, stepper, tally.observations, narrowing.fmt)]
-            narrow, wide = weight_bytes(stepper)
+            narrow, wide = _weight_bytes(stepper)
             fields = vars(replace(report, risks=risks, operations=[]))
             reports[key] = SweepReport(**fields, weight_bytes=narrow, wide_weight_bytes=wide)
     return reports
@@ -119,3 +123,42 @@ def _listed(values: Any) -> list[Any]:
         if isinstance(values, str | type) or not isinstance(values, Iterable)
         else list(values)
     )
+
+
+def _weight_bytes(stepper: Stepper) -> tuple[int, int]:
+    """The size of the float weights when narrowed, and as they are. Scalars do not count."""
+    needs: dict[Node, float] = {}
+    for graph, _ in stepper.graphs:
+        for node, bits in _needed_bits(graph, stepper.versions.recipe).items():
+            if node.op == "const" and node.size > 1 and isinstance(node.dtype, Format):
+                needs[node] = max(needs.get(node, 0), bits)
+    narrow = sum(node.size * min(bits, _own_bits(node)) for node, bits in needs.items())
+    return round(narrow / 8), round(sum(node.size * _own_bits(node) for node in needs) / 8)
+
+
+def _needed_bits(graph: Graph, recipe: Recipe) -> dict[Node, float]:
+    """For each value, the widest format that a reader wants. Moves pass their readers' wish on."""
+    needs: dict[Node, float] = defaultdict(float, {x: _own_bits(x) for x in graph.outputs})
+    for node in reversed(graph.nodes):
+        wanted = [needs[node]] * len(node.inputs)
+        if node.op in ("cond", "loop"):
+            inner_graphs = subgraphs(node)
+            for inner in inner_graphs:
+                for value, bits in _needed_bits(inner, recipe).items():
+                    needs[value] = max(needs[value], bits)
+            # The last inputs of a subgraph are the operands after the flag.
+            places = range(1 - len(node.inputs), 0)
+            wanted = [0, *(max(needs[inner.inputs[at]] for inner in inner_graphs) for at in places)]
+        elif precision := recipe.precision_of(node):
+            edges = precision.edges(node, [True] * len(node.inputs))
+            read = {at: (edge.codes or edge.fmt).bits for at, edge in edges.items()}
+            wanted = [read.get(at, _own_bits(x)) for at, x in enumerate(node.inputs)]
+        elif node.source and computes(node) and node.source.id not in recipe.constants:
+            wanted = [_own_bits(x) for x in node.inputs]
+        for operand, bits in zip(node.inputs, wanted, strict=True):
+            needs[operand] = max(needs[operand], bits)
+    return needs
+
+
+def _own_bits(node: Node) -> float:
+    return node.dtype.bits if isinstance(node.dtype, Format) else 0

@@ -7,7 +7,7 @@ from typing import Any
 from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
 from narrowcast.analysis.report.advice import python_step
-from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.report.report import Report
 from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
 from narrowcast.analysis.verdict.tally import checked_tolerance
 from narrowcast.api.program import program_of

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 import narrowcast as nc
 from narrowcast.analysis.report.conversion import diagnosis_text
-from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.report.report import Report
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination

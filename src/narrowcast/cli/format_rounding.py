@@ -5,7 +5,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 
 import narrowcast as nc
-from narrowcast.cli.format_tables import Row, code_cells, print_table, value_text
+from narrowcast.cli.format_tables import Cells, code_cells, print_table, value_text
 from narrowcast.formats import FLOAT64, Format, as_format
 from narrowcast.formats.blocks import BlockFormat
 from narrowcast.formats.text import parse_number
@@ -54,7 +54,7 @@ def _loss(number: Fraction | float, value: float, fmt: Format) -> str:
     return "underflow" if 0 < 2 * magnitude <= fmt.smallest_positive else ""
 
 
-def _errors(number: Fraction | float, value: float, loss: str = "") -> Row:
+def _errors(number: Fraction | float, value: float, loss: str = "") -> Cells:
     """The rounded value minus the number, and that relative to the number."""
     if number == value or (number != number and math.isnan(value)):
         return "exact", ""

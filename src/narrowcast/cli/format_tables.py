@@ -11,10 +11,10 @@ from narrowcast.formats import FLOAT64, Format
 from narrowcast.formats.text import number_text
 from narrowcast.support.text import printable
 
-Row = Sequence[str]
+Cells = Sequence[str]
 
 
-def print_table(headers: Row, rows: Iterable[Row]) -> None:
+def print_table(headers: Cells, rows: Iterable[Cells]) -> None:
     columns = [Column(Text(header), overflow="fold") for header in headers]
     table = Table(
         *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
@@ -30,7 +30,7 @@ def value_text(value: float) -> str:
     return number_text(value, FLOAT64).removesuffix(".0")
 
 
-def code_cells(code: int, fmt: Format) -> Row:
+def code_cells(code: int, fmt: Format) -> Cells:
     bits = f"{code:0{fmt.bits}b}"
     split = fmt.signed + fmt.exponent_bits
     fields = bits[: fmt.signed], bits[fmt.signed : split], bits[split:]

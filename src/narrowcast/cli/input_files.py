@@ -32,22 +32,22 @@ from narrowcast.support.files import reading
 MOST_EXPANDED = 2**30
 """How many bytes the compressed arrays of one file may expand to."""
 
-Reader = Callable[[DType], Any]
+InputReader = Callable[[DType], Any]
 """Is told the type of the input, which only text needs to know."""
 
 
 class Lone(NamedTuple):
     """The only array in a file, which may say nothing of the input that it is for."""
 
-    read: Reader
+    read: InputReader
     name: str = ""
 
 
-Contents = Lone | list[dict[str, Reader]]
+FileContents = Lone | list[dict[str, InputReader]]
 """One array, or whole samples."""
 
 
-def open_inputs(path: Path) -> AbstractContextManager[Contents]:
+def open_inputs(path: Path) -> AbstractContextManager[FileContents]:
     if path.suffix.lower() not in _OPENERS:
         raise ArgumentError(f"expected a folder, or one of {', '.join(_OPENERS)}; got {path}")
     return _OPENERS[path.suffix.lower()](path)
@@ -71,7 +71,7 @@ _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 
 
 @contextmanager
-def _open_npy(path: Path) -> Iterator[Contents]:
+def _open_npy(path: Path) -> Iterator[FileContents]:
     with reading(path, *_NPY_DAMAGE) as file:
         yield Lone(lambda _: _read_npy(file, os.fstat(file.fileno()).st_size, "the array"))
 
@@ -100,7 +100,7 @@ def _read_npy(file: IO[bytes], size: int, what: str) -> Any:
 
 
 @contextmanager
-def _open_npz(path: Path) -> Iterator[Contents]:
+def _open_npz(path: Path) -> Iterator[FileContents]:
     with reading(path, *_NPY_DAMAGE, *_ZIP_DAMAGE) as file, zipfile.ZipFile(file) as archive:
         room = {
             zipfile.ZIP_STORED: os.fstat(file.fileno()).st_size,
@@ -126,7 +126,7 @@ def _open_npz(path: Path) -> Iterator[Contents]:
 
 
 @contextmanager
-def _open_safetensors(path: Path) -> Iterator[Contents]:
+def _open_safetensors(path: Path) -> Iterator[FileContents]:
     from narrowcast.api.interop.checkpoints import (
         open_arrays,  # Only such a file needs the library.
     )
@@ -141,7 +141,7 @@ def _open_safetensors(path: Path) -> Iterator[Contents]:
 
 
 @contextmanager
-def _open_pb(path: Path) -> Iterator[Contents]:
+def _open_pb(path: Path) -> Iterator[FileContents]:
     import onnx  # Slow to import, and `narrowcast formats` has no need of it.
     from google.protobuf.message import DecodeError
 
@@ -162,7 +162,7 @@ def _open_pb(path: Path) -> Iterator[Contents]:
 
 
 @contextmanager
-def _open_json(path: Path) -> Iterator[Contents]:
+def _open_json(path: Path) -> Iterator[FileContents]:
     with reading(path) as file:
         try:
             content = _parsed(file.read())
@@ -179,7 +179,7 @@ def _open_json(path: Path) -> Iterator[Contents]:
 
 
 @contextmanager
-def _open_json_lines(path: Path) -> Iterator[Contents]:
+def _open_json_lines(path: Path) -> Iterator[FileContents]:
     with reading(path) as file, io.TextIOWrapper(file, "utf-8-sig") as lines:
         try:
             samples = [_json_line(*each) for each in enumerate(lines, start=1) if each[1].strip()]
@@ -190,7 +190,7 @@ def _open_json_lines(path: Path) -> Iterator[Contents]:
         yield samples
 
 
-def _json_line(number: int, line: str) -> dict[str, Reader]:
+def _json_line(number: int, line: str) -> dict[str, InputReader]:
     try:
         if not isinstance(sample := _parsed(line.rstrip("\n")), dict):
             raise ValueError(f"expected an object of inputs; got {reprlib.repr(sample)}")
@@ -208,7 +208,7 @@ def _parsed(text: str | bytes) -> Any:
     return json.loads(text, object_pairs_hook=_unique, parse_float=_finite)
 
 
-def _json_sample(sample: dict[str, Any], where: str = "") -> dict[str, Reader]:
+def _json_sample(sample: dict[str, Any], where: str = "") -> dict[str, InputReader]:
     return {name: partial(_json_array, f"{where}input {name!r}", x) for name, x in sample.items()}
 
 

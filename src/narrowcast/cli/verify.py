@@ -11,7 +11,7 @@ import typer
 import narrowcast as nc
 from narrowcast.analysis.report.advice import Advice, advice, short_name
 from narrowcast.analysis.report.page import write_page
-from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.report.report import Report
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination

@@ -14,7 +14,7 @@ from typing import Any
 
 HOMES = {
     "analysis.conversion": ["analysis.report.conversion"],
-    "analysis.report": ["analysis.report.records"],
+    "analysis.report": ["analysis.report.records", "analysis.report.report"],
     "api.array": ["api.arrays.array"],
     "api.backend": ["frontends.onnx.backend"],
     "api.blocks": ["api.arrays.blocks"],

@@ -7,7 +7,7 @@ import narrowcast as nc
 from narrowcast.analysis.cluster.workers import silent
 from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import ranked
-from narrowcast.analysis.search.sensitivity import Rounding
+from narrowcast.analysis.search.sensitivity import RoundingCost
 from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
 from narrowcast.api.program import program_of
 from narrowcast.formats import BFLOAT16, as_format
@@ -31,7 +31,7 @@ def test_the_estimate_is_near_the_measured_error(kept, operands):
 
 def test_a_neighbour_that_cannot_be_wide_makes_an_operation_worthless():
     found = [
-        Rounding(frozenset(ids), cost) for ids, cost in [((0, 9), 100), ((1, 2), 5), ((3,), 1)]
+        RoundingCost(frozenset(ids), cost) for ids, cost in [((0, 9), 100), ((1, 2), 5), ((3,), 1)]
     ]
     assert ranked(dict.fromkeys(range(4), 1), set(), found)[2:] == [3, 0]
     assert ranked(dict.fromkeys(range(4), 1), {9}, found)[0] == 0
@@ -61,7 +61,7 @@ def test_good_estimates_make_a_search_of_few_trials():
     def error(kept):
         return sum(cost for at, cost in enumerate(costs) if at not in kept) ** 0.5
 
-    estimates = [Rounding(frozenset([at]), 7 * cost) for at, cost in enumerate(costs)]
+    estimates = [RoundingCost(frozenset([at]), 7 * cost) for at, cost in enumerate(costs)]
     kept, trials = searched(error, 0.02, estimates, can_refine=False)
     assert error(kept) <= 0.02 < error(set(range(len(kept) - 4)))
     assert trials == 2

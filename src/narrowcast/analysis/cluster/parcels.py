@@ -23,19 +23,19 @@ from narrowcast.support.float_mode import in_default_mode
 
 PARCEL_BYTES = 2**27
 
-Names = tuple[str, ...]
+ParcelNames = tuple[str, ...]
 """Those of the parcels that hold one object."""
 
 _running = threading.Lock()
 """A worker runs one task at a time, on all of its threads, so a parcel needs no lock."""
 
 
-def packed(value: object, parcels: Mapping[Names, object]) -> bytes:
+def packed(value: object, parcels: Mapping[ParcelNames, object]) -> bytes:
     """A pickle in which what has been sent as parcels is only their names."""
     names = {id(contents): name for name, contents in parcels.items()}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, part: object) -> Names | None:
+        def persistent_id(self, part: object) -> ParcelNames | None:
             return names.get(id(part))
 
     try:
@@ -48,7 +48,7 @@ def packed(value: object, parcels: Mapping[Names, object]) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, names: Names) -> Any:
+    def persistent_load(self, names: ParcelNames) -> Any:
         plugins: Any = get_worker().plugins
         return plugins[names[0]].opened([plugins[name] for name in names[1:]])
 

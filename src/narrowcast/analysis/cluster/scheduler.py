@@ -15,8 +15,8 @@ from distributed import Client, Future, KilledWorker
 
 from narrowcast.analysis.cluster.parcels import (
     PARCEL_BYTES,
-    Names,
     Parcel,
+    ParcelNames,
     Sweeper,
     measure,
     packed,
@@ -60,7 +60,7 @@ class _Cluster:
     def __init__(self, client: Any, progress: Progress) -> None:
         self._client, self._progress = client, progress
         self._name = f"narrowcast-{uuid.uuid4().hex}"
-        self._parcels: dict[Names, object] = {}
+        self._parcels: dict[ParcelNames, object] = {}
         self._numbers = itertools.count()
         self._futures: set[Any] = set()
 
@@ -97,7 +97,7 @@ class _Cluster:
         with _blaming_the_cluster():
             return sum(self._client.nthreads().values())
 
-    def _send(self, contents: object) -> Names:
+    def _send(self, contents: object) -> ParcelNames:
         pickled = packed(contents, self._parcels)
         starts = range(0, len(pickled), PARCEL_BYTES)
         names = tuple(f"{self._name}-{next(self._numbers)}" for _ in starts)
@@ -114,7 +114,7 @@ class _Cluster:
                     self._client.register_plugin(parcel, name)
                     break
 
-    def _take_back(self, names: Names) -> None:
+    def _take_back(self, names: ParcelNames) -> None:
         del self._parcels[names]
         for name in names if self._client.status == "running" else ():
             with suppress(OSError, ValueError):  # A worker has died, or the parcel never arrived.

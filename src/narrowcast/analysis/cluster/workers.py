@@ -1,11 +1,7 @@
 """Where samples are run: in this process, or on a Dask cluster. The two differ only in `Map`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from importlib.util import find_spec
-from typing import Any, Protocol, TypeVar
-
-from narrowcast.errors import ClusterError
+from typing import Protocol, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -33,14 +29,3 @@ def local_map(
     function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[tuple[Item, Result]]:
     return ((item, function(item)) for item in items)
-
-
-def map_on(scheduler: Any, program: object, progress: Progress) -> AbstractContextManager[Map]:
-    """`program` goes to each worker once, however many of the mapped functions refer to it."""
-    if scheduler is None:
-        return nullcontext(local_map)
-    if not find_spec("distributed"):
-        raise ClusterError("a scheduler needs the extra 'dask': pip install '.[dask]' in a clone")
-    from narrowcast.analysis.cluster.scheduler import cluster_map
-
-    return cluster_map(scheduler, program, progress)

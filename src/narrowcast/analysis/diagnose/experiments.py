@@ -12,7 +12,7 @@ from narrowcast.analysis.measure.metric import Score, severity
 from narrowcast.analysis.run.judge import Standard
 from narrowcast.analysis.run.steps import DERAILED, Stepper, derailment
 from narrowcast.analysis.run.versions import NARROW, Trial
-from narrowcast.analysis.search.sensitivity import Rounding, roundings
+from narrowcast.analysis.search.sensitivity import RoundingCost, roundings
 from narrowcast.formats import Format
 from narrowcast.support.text import counted, described
 from narrowcast.transforms.precision.recipe import Precision
@@ -92,6 +92,6 @@ class Experiments:
         return score
 
     @cached_property
-    def roundings(self) -> list[Rounding]:
+    def roundings(self) -> list[RoundingCost]:
         self._progress("estimating what each rounding costs")
         return roundings(*self._witnesses[0], self._seen, probes=1 if self.allowance < 20 else 3)

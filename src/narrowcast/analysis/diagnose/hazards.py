@@ -15,7 +15,7 @@ from narrowcast.formats import Format
 from narrowcast.ir import Source
 from narrowcast.trace.values import overflows
 
-Place = Literal["constant", "operand", "result", "inside"]
+Site = Literal["constant", "operand", "result", "inside"]
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Hazard:
     source: Source
     fmt: Format
     harm: Harm
-    place: Place
+    place: Site
     value: float
     """The magnitude that is furthest out."""
     followers: set[int] = field(default_factory=set)
@@ -107,7 +107,7 @@ class Hazards:
         def outside(extents: Sequence[Extent]) -> list[float]:
             return [value for extent in extents if (value := side.outside(extent, fmt))]
 
-        def start(harm: Harm, place: Place, values: list[float]) -> Hazard:
+        def start(harm: Harm, place: Site, values: list[float]) -> Hazard:
             return self.note(Hazard(source, fmt, harm, place, side.furthest(values)))
 
         strays = [x for x in operands if not x.is_constant and side.outside(x.extent, fmt)]
@@ -121,7 +121,7 @@ class Hazards:
         # A clamped constant explains a large result. A tiny weight says nothing about a small one.
         values = [*given, *outside([x.extent for x in strays])]
         if values and not (origins or (constants and side.is_large)):
-            place: Place = "result" if side.furthest(values) in given else "operand"
+            place: Site = "result" if side.furthest(values) in given else "operand"
             origins.add(start(side.of_values, place, values))
         if constants:
             origins.add(start(side.of_constants, "constant", constants))

@@ -27,7 +27,7 @@ from narrowcast.analysis.report.records import Operation
 from narrowcast.analysis.run.steps import Stepper, step_through
 from narrowcast.analysis.run.versions import (
     NARROW,
-    Body,
+    CompiledBody,
     Trial,
     Versions,
     constant_operands,
@@ -44,7 +44,7 @@ EVERY_TRIP_UNTIL = 256
 
 
 @dataclass(eq=False)
-class Pair:
+class Twins:
     """One value, in the wide run and in the narrow one."""
 
     wide: Stored
@@ -79,17 +79,17 @@ class _Survey:
         self.versions, self._everything, self._seen = versions, everything, seen
         self._formats: set[Format] = set()
 
-    def given(self, array: Stored) -> Pair:
+    def given(self, array: Stored) -> Twins:
         wide = held(array)
-        return Pair(wide, wide)
+        return Twins(wide, wide)
 
-    def array(self, value: Pair) -> Stored:
+    def array(self, value: Twins) -> Stored:
         return value.wide
 
-    def run(self, graph: Graph, arguments: list[Pair]) -> list[Pair]:
+    def run(self, graph: Graph, arguments: list[Twins]) -> list[Twins]:
         constants = self.versions.constants(graph)
 
-        def step(node: Node, operands: list[Pair]) -> Sequence[Pair]:
+        def step(node: Node, operands: list[Twins]) -> Sequence[Twins]:
             if node.op == "cond":
                 taken = node["if_true" if operands[0].wide.data else "if_false"]
                 return self.run(taken, operands[1:])
@@ -99,7 +99,7 @@ class _Survey:
 
         return step_through(graph, arguments, self.given, step)
 
-    def _operation(self, node: Node, operands: list[Pair], constants: set[Node]) -> list[Pair]:
+    def _operation(self, node: Node, operands: list[Twins], constants: set[Node]) -> list[Twins]:
         fmt, given = self.versions.format_of(node), [x.wide for x in operands]
         wide = self.versions.run(node, given, constants, {})
         own = narrow = (
@@ -116,7 +116,7 @@ class _Survey:
             return _moved(operands, wide, narrow)
 
         source = node.source
-        values = [Pair(*both, frozenset([source.id])) for both in zip(wide, narrow, strict=True)]
+        values = [Twins(*both, frozenset([source.id])) for both in zip(wide, narrow, strict=True)]
         own_error = worst(
             x.error if mine is x.narrow else relative_error(mine, x.wide, x.extent.peak)
             for mine, x in zip(own, values, strict=True)
@@ -164,7 +164,7 @@ class _Survey:
         return values
 
     def _survives_its_operands(
-        self, node: Node, operands: list[Stored], constants: set[Node], values: list[Pair]
+        self, node: Node, operands: list[Stored], constants: set[Node], values: list[Twins]
     ) -> bool:
         """If not, Inf or NaN is no overflow: an operand was rounded to a pole."""
         trial: Trial = dict.fromkeys(self._everything, frozenset(["operands"]))
@@ -179,7 +179,7 @@ class _Survey:
         except IndexRangeError:  # The narrow run itself may never take this branch or trip.
             return otherwise
 
-    def _loop(self, loop: Node, operands: list[Pair]) -> list[Pair]:
+    def _loop(self, loop: Node, operands: list[Twins]) -> list[Twins]:
         body, count, trips = loop["body"], loop["carries"], loop["trips"]
         go, *rest = operands
         end = count + loop["scanned"]
@@ -204,8 +204,8 @@ class _Survey:
         return [*carried, *stacks]
 
     def _unwatched_trip(
-        self, bodies: tuple[Body, Body], arguments: list[Pair], count: int
-    ) -> list[Pair] | None:
+        self, bodies: tuple[CompiledBody, CompiledBody], arguments: list[Twins], count: int
+    ) -> list[Twins] | None:
         """None if the trip needs a look after all: it is the last, or it spoils a value."""
         wide = bodies[0]([x.wide for x in arguments])
         try:
@@ -221,31 +221,31 @@ class _Survey:
         self._seen.skipped_trips = True
         return outputs
 
-    def _gets_spoiled(self, old: Pair, new: Pair) -> bool:
+    def _gets_spoiled(self, old: Twins, new: Twins) -> bool:
         passes_a_limit = any(old.extent.peak <= fmt.max < new.extent.peak for fmt in self._formats)
         return passes_a_limit or (new.error is None and old.error is not None)
 
-    def _stack(self, row: Node, trips: int) -> Pair:
+    def _stack(self, row: Node, trips: int) -> Twins:
         wide, narrow = (
             held(Stored(np.zeros((trips, *row.shape), storage(row.dtype)), row.dtype))
             for _ in range(2)
         )
-        return Pair(wide, narrow)
+        return Twins(wide, narrow)
 
 
-def _moved(operands: list[Pair], wide: list[Stored], narrow: list[Stored]) -> list[Pair]:
+def _moved(operands: list[Twins], wide: list[Stored], narrow: list[Stored]) -> list[Twins]:
     makers = frozenset[int]().union(*(x.makers for x in operands))
     origins: Origins = frozenset().union(*(x.origins for x in operands))
-    return [Pair(*both, makers, origins) for both in zip(wide, narrow, strict=True)]
+    return [Twins(*both, makers, origins) for both in zip(wide, narrow, strict=True)]
 
 
-def _is_held(value: Pair, fmt: Format) -> bool:
+def _is_held(value: Twins, fmt: Format) -> bool:
     return relative_error(converted(value.wide, fmt), value.wide, value.extent.peak) == 0
 
 
-def _row(stack: Pair, trip: int) -> Pair:
+def _row(stack: Twins, trip: int) -> Twins:
     wide, narrow = (Stored(x.data[trip, ...], x.dtype) for x in (stack.wide, stack.narrow))
-    return Pair(wide, narrow, stack.makers, stack.origins)
+    return Twins(wide, narrow, stack.makers, stack.origins)
 
 
 def _is_watched(trip: int) -> bool:

@@ -37,7 +37,7 @@ _FEWEST_LEVELS, _SHORTEST_SERIES = 64, 16
 _HUGE = 1e12
 
 
-class Pair(NamedTuple):
+class Matrices(NamedTuple):
     """An output as a matrix, without the rows of padding."""
 
     narrow: Data
@@ -45,14 +45,14 @@ class Pair(NamedTuple):
     parts: Data | None
 
 
-def pair_of(case: Case, name: str) -> Pair:
+def pair_of(case: Case, name: str) -> Matrices:
     mask = case.unpadded(case.wide[name])
     arrays = case.narrow[name], case.wide[name], case.parts.get(name)
     narrow, wide, parts = (
         x if x is None else as_rows(x) if mask is None else x[mask] for x in arrays
     )
     assert narrow is not None and wide is not None
-    return Pair(narrow, wide, parts)
+    return Matrices(narrow, wide, parts)
 
 
 def _score(case: Case) -> Score:
@@ -90,16 +90,16 @@ def _of_integers(narrow: Data, wide: Data) -> float:
         return error
     narrow, wide = (as_rows(x).astype(np.float32) for x in (narrow, wide))
     beyond = narrow - (narrow - wide).clip(-1, 1)
-    return min(error, float(_row_errors(Pair(beyond, wide, None)).max()))
+    return min(error, float(_row_errors(Matrices(beyond, wide, None)).max()))
 
 
-def _of_distributions(pair: Pair) -> float | None:
+def _of_distributions(pair: Matrices) -> float | None:
     rows = np.maximum(*logits.divergence(pair.narrow, pair.wide))
     largest = max(rows.max(initial=0), logits.shifts(pair.narrow, pair.wide).max(initial=0))
     return LOGIT_WEIGHT * float(largest) if np.isfinite(rows).all() else None
 
 
-def _row_errors(pair: Pair) -> Data:
+def _row_errors(pair: Matrices) -> Data:
     """For each row, the root mean square of the relative errors in its worst run."""
     errors = np.zeros(len(pair.wide))
     for members in peers.kinds(pair.wide, pair.parts):
@@ -115,7 +115,7 @@ def _row_errors(pair: Pair) -> Data:
     return errors
 
 
-def _lost_variation(pair: Pair) -> float:
+def _lost_variation(pair: Matrices) -> float:
     """The worst row's error as a share of how much it varies, which counts as at least 1.
 
     So an offset hides nothing. Where rows are too short to vary, the columns stand in for them.
@@ -150,7 +150,7 @@ def _settle(scores: Sequence[Score], others: Sequence[Score]) -> list[Score]:
 
 def _pooled(scores: Sequence[Score]) -> Iterator[tuple[int, str, float]]:
     """Small outputs have too few values to give a size, so the samples become rows of one."""
-    groups: dict[tuple[str, int], dict[int, Pair]] = defaultdict(dict)
+    groups: dict[tuple[str, int], dict[int, Matrices]] = defaultdict(dict)
     for at, score in enumerate(scores):
         for name, pair in score.waiting.items():
             groups[name, pair.wide.shape[1]][at] = pair
@@ -159,7 +159,7 @@ def _pooled(scores: Sequence[Score]) -> Iterator[tuple[int, str, float]]:
             x._replace(parts=np.zeros(x.wide.shape)) if x.parts is None else x
             for x in pairs.values()
         )
-        errors = _row_errors(Pair(*map(np.concatenate, zip(*whole, strict=True))))
+        errors = _row_errors(Matrices(*map(np.concatenate, zip(*whole, strict=True))))
         ends = np.cumsum([len(pair.wide) for pair in pairs.values()])
         for at, rows in zip(pairs, np.split(errors, ends[:-1]), strict=True):
             yield at, name, float(rows.max())

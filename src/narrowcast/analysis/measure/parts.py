@@ -18,14 +18,14 @@ MOST_PARTS = 64
 _JOINING = {"concat", "scatter", "select"}
 _ONLY_CHOOSING = {"input", "const", "broadcast", "cast", "select"}
 
-Label = int | Node
+PartLabel = int | Node
 """One for all of a value's elements, or an array of them."""
 
 
 def labelled(graph: Graph, constants: set[Node]) -> list[Node | None]:
     """For each output of several parts, a value of its shape that holds their labels."""
     fresh = itertools.cycle(range(1, MOST_PARTS + 1))
-    labels: dict[Node, Sequence[Label]] = {}
+    labels: dict[Node, Sequence[PartLabel]] = {}
     given = {*graph.inputs, *constants}
     """What no operation has computed, and so shares nobody's rounding noise."""
     for node in graph.nodes:
@@ -43,8 +43,8 @@ def labelled(graph: Graph, constants: set[Node]) -> list[Node | None]:
 
 
 def _of_call(
-    call: Node, labels: dict[Node, Sequence[Label]], given: set[Node]
-) -> Sequence[Label] | None:
+    call: Node, labels: dict[Node, Sequence[PartLabel]], given: set[Node]
+) -> Sequence[PartLabel] | None:
     composite: Composite = call["composite"]
     outputs, primitives = composite.body.outputs, primitives_in(composite)
     data = {

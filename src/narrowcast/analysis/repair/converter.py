@@ -12,7 +12,7 @@ from narrowcast.analysis.measure.statistics import extent
 from narrowcast.analysis.repair.plan import Planner
 from narrowcast.analysis.report import wording
 from narrowcast.analysis.report.conversion import Conversion
-from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.report.report import Report
 from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.examination import HARDEST, Examination, tally_of
 from narrowcast.api.program import Program, Writer

@@ -13,7 +13,7 @@ from narrowcast.analysis.repair.units import Units, stays_whole
 from narrowcast.analysis.report.conversion import Kept
 from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import shares
-from narrowcast.analysis.search.sensitivity import Rounding
+from narrowcast.analysis.search.sensitivity import RoundingCost
 from narrowcast.analysis.verdict.examination import Examination
 from narrowcast.api.program import Writer
 from narrowcast.transforms.precision.recipe import Precision
@@ -98,7 +98,7 @@ class Planner:
             lambda kept: severity(experiments.sparing(units.members(kept), self._precisions).error),
             target,
             experiments.budget(),
-            lambda: [Rounding(units.leaders(ids), cost) for ids, cost in experiments.roundings],
+            lambda: [RoundingCost(units.leaders(ids), cost) for ids, cost in experiments.roundings],
         )
         others = self._narrow - self._products.keys()
         prices = units.summed({x: 1 + WEIGHT_PRICE * weights[x] for x in others})

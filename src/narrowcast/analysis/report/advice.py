@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.report.report import Report
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32
 from narrowcast.transforms.precision.narrowing import Narrowing
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from narrowcast.analysis.report.layers import Layer
-from narrowcast.analysis.report.markup import element
-from narrowcast.analysis.report.records import Operation, Report
-from narrowcast.support.text import described
+from narrowcast.analysis.report.records import Operation
+from narrowcast.analysis.report.report import Report
+from narrowcast.support.text import described, printable
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 960, 260, 780, 40, 17
 _LONGEST_NAME = 40
@@ -100,3 +100,17 @@ def _chart(
             )
             svg.append(element("text", text, x=_RIGHT + 12, y=y + 4, class_=colour))
     return svg
+
+
+def element(tag: str, /, *children: Element | str, **attributes: object) -> Element:
+    """Write `class_` for `class`, and `text_anchor` for `text-anchor`."""
+    named = {name.rstrip("_").replace("_", "-"): str(value) for name, value in attributes.items()}
+    parent = Element(tag, named)
+    for child in children:
+        if not isinstance(child, str):
+            parent.append(child)
+        elif len(parent):
+            parent[-1].tail = (parent[-1].tail or "") + printable(child)
+        else:
+            parent.text = (parent.text or "") + printable(child)
+    return parent

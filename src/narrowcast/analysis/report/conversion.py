@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from narrowcast.analysis.report.layers import block_of
-from narrowcast.analysis.report.records import Kind, Report
-from narrowcast.analysis.report.terminal import grouped, task_line, verdict
+from narrowcast.analysis.report.records import Kind
+from narrowcast.analysis.report.report import Report, grouped, task_line, verdict
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.support.text import counted, grouped_by, most_common, printable
 

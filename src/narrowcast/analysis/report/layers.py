@@ -1,15 +1,11 @@
 """Operations, taken together by the model's own layers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from narrowcast.analysis.report.records import Operation
 from narrowcast.support.text import grouped_by
-
-if TYPE_CHECKING:
-    from narrowcast.analysis.report.records import Operation
 
 _MOST_UNNAMED = 40
 _NUMBERED = re.compile(r"(.*?\.\d+(?:/[^/]*\.\d+(?=/[^/]*\.\d+))?)(?:/|$)")

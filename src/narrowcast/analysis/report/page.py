@@ -8,11 +8,10 @@ import os
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
-from narrowcast.analysis.report.charts import error_chart, range_chart
+from narrowcast.analysis.report.charts import element, error_chart, range_chart
 from narrowcast.analysis.report.layers import layers_of
-from narrowcast.analysis.report.markup import element
-from narrowcast.analysis.report.records import Finding, Operation, Report
-from narrowcast.analysis.report.terminal import grouped, likewise, task_line, verdict
+from narrowcast.analysis.report.records import Finding, Operation
+from narrowcast.analysis.report.report import Report, grouped, likewise, task_line, verdict
 from narrowcast.support.files import replacing
 from narrowcast.support.text import counted
 

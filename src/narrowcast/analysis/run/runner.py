@@ -15,7 +15,7 @@ LARGE = 2**30
 """Bytes of weights. A compiled program holds a packed copy of them, so a larger one is stepped."""
 
 
-class Runner:
+class Subject:
     """It keeps what it has compiled."""
 
     def __init__(self, program: Program, narrowing: Narrowing | None) -> None:
@@ -34,7 +34,7 @@ class Runner:
 class Run:
     """A program with one sample."""
 
-    def __init__(self, runner: Runner, sample: Any) -> None:
+    def __init__(self, runner: Subject, sample: Any) -> None:
         self._runner, self.sample, self.program = runner, sample, runner.program
         self.stepper = Stepper(runner.program.bound(sample), runner.narrowing, runner.programs)
         self.contents = contents_of(self.stepper)

@@ -52,7 +52,7 @@ Harms = frozenset[Harm]
 Trial = Mapping[int, Harms | Precision]
 """What each source operation suffers, by its id: some harms of its own precision, or all of
 another. The rest are wide."""
-Body = Callable[[list[Stored]], list[Stored]]
+CompiledBody = Callable[[list[Stored]], list[Stored]]
 
 WIDE: Harms = frozenset()
 NARROW: Harms = frozenset(["rounding"])
@@ -108,7 +108,7 @@ class Versions:
         key = (identity(node), harms, how, node.mode, node.op in CONTROL and self.most_trips)
         return self.programs.get(key, operands, "cpu", traced)(operands)
 
-    def compiled(self, graph: Graph, trial: Trial) -> Body:
+    def compiled(self, graph: Graph, trial: Trial) -> CompiledBody:
         """A whole subgraph as one program, which is compiled when it is first called."""
         key = (graph, tuple(self._harms(node, trial) for node in graph.nodes), self.most_trips)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.analysis.search.ranking import ranked
-from narrowcast.analysis.search.sensitivity import Rounding
+from narrowcast.analysis.search.sensitivity import RoundingCost
 
 FAILED_PRUNINGS = 12
 """After this many failed attempts to narrow a part of the set again, the rest stays."""
@@ -21,7 +21,7 @@ class Search:
     target: float
     can_refine: Callable[[], bool]
     """Whether there is time for a trial that could only make a good set smaller."""
-    roundings: Callable[[], list[Rounding]]
+    roundings: Callable[[], list[RoundingCost]]
 
     def passes(self, kept: Set[int]) -> bool:
         return self.error(kept) <= self.target
@@ -101,7 +101,7 @@ class Search:
         return kept
 
 
-def _left(start: Set[int], order: list[int], roundings: Iterable[Rounding]) -> "np.ndarray":
+def _left(start: Set[int], order: list[int], roundings: Iterable[RoundingCost]) -> "np.ndarray":
     """The estimated squared error with each start of `order` wide, from none of it to all."""
     needs = dict.fromkeys(start, 0) | {x: length for length, x in enumerate(order, start=1)}
     saved = np.zeros(len(order) + 2)

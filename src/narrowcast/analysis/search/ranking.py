@@ -9,12 +9,12 @@ import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Set
 
-from narrowcast.analysis.search.sensitivity import Rounding
+from narrowcast.analysis.search.sensitivity import RoundingCost
 
 
-def ranked(prices: Mapping[int, float], kept: Set[int], roundings: list[Rounding]) -> list[int]:
+def ranked(prices: Mapping[int, float], kept: Set[int], roundings: list[RoundingCost]) -> list[int]:
     """The operations that have a price, the best value first. Only they and `kept` can be wide."""
-    avoidable: dict[int, dict[int, Rounding]] = defaultdict(dict)
+    avoidable: dict[int, dict[int, RoundingCost]] = defaultdict(dict)
     for number, rounding in enumerate(roundings):
         if all(each in prices or each in kept for each in rounding.operations):
             for each in rounding.operations:
@@ -39,7 +39,7 @@ def ranked(prices: Mapping[int, float], kept: Set[int], roundings: list[Rounding
     return list(reversed(narrowed))
 
 
-def shares(roundings: list[Rounding], kept: Set[int]) -> dict[int, float]:
+def shares(roundings: list[RoundingCost], kept: Set[int]) -> dict[int, float]:
     """Each operation's part of the squared error of a model in which only `kept` are wide."""
     parts: dict[int, float] = defaultdict(float)
     for rounding in roundings:

@@ -39,7 +39,7 @@ _STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign"}
 """Their slope is zero, and yet an error in their operand can be a whole step in their result."""
 
 
-class Rounding(NamedTuple):
+class RoundingCost(NamedTuple):
     operations: frozenset[int]
     """It happens unless all of these stay wide: the value's reader, and whatever wrote it."""
     cost: float
@@ -48,7 +48,7 @@ class Rounding(NamedTuple):
 
 def roundings(
     stepper: Stepper, standard: Standard, seen: Observations, probes: int
-) -> list[Rounding]:
+) -> list[RoundingCost]:
     costs: dict[frozenset[int], float] = defaultdict(float)
     generator = np.random.default_rng(0)
     with tempfile.TemporaryFile() as file, np.errstate(all="ignore"):
@@ -64,10 +64,10 @@ def roundings(
             for operations, cost in back.roundings():
                 costs[operations] += cost / probes
     estimated = frozenset[int]().union(*costs)
-    return [*map(Rounding._make, costs.items()), *_guessed(seen, seen.narrow - estimated)]
+    return [*map(RoundingCost._make, costs.items()), *_guessed(seen, seen.narrow - estimated)]
 
 
-def _guessed(seen: Observations, ids: set[int]) -> Iterator[Rounding]:
+def _guessed(seen: Observations, ids: set[int]) -> Iterator[RoundingCost]:
     """Inside a branch or a loop, take an operation's own error to reach the outputs."""
     makers = defaultdict(set)
     for maker in seen.narrow:
@@ -75,7 +75,9 @@ def _guessed(seen: Observations, ids: set[int]) -> Iterator[Rounding]:
             makers[reader].add(maker)
     for id_ in sorted(ids):
         error = seen.operations[id_].own_error
-        yield Rounding(frozenset({id_, *makers[id_]}), 1 if error is None else min(error, 1) ** 2)
+        yield RoundingCost(
+            frozenset({id_, *makers[id_]}), 1 if error is None else min(error, 1) ** 2
+        )
 
 
 @dataclass(eq=False)
@@ -168,12 +170,12 @@ class _Backward:
         self._tape, self._seen, self._generator = tape, seen, generator
         self._versions = tape.versions
         self._gradients: dict[_Slot, Data] = {}
-        self._found: list[Rounding] = []
+        self._found: list[RoundingCost] = []
 
     def start(self, output: _Value, weights: Data) -> None:
         self._read(output.slot, output.array, weights, frozenset())
 
-    def roundings(self) -> list[Rounding]:
+    def roundings(self) -> list[RoundingCost]:
         for entry in reversed(self._tape.entries):
             self._step(*entry)
         return [each for each in self._found if each.operations and 0 <= each.cost < np.inf]
@@ -205,7 +207,7 @@ class _Backward:
                 self._read(slot, operand, pulled[number] if pulled else self._restart(operand), own)
         if own and is_call and product_work(node["composite"]):
             inner = sum(each.cost for each in self._found[before:])
-            self._found.append(Rounding(own, inner * self._coarseness))
+            self._found.append(RoundingCost(own, inner * self._coarseness))
 
     @property
     def _coarseness(self) -> float:
@@ -233,7 +235,7 @@ class _Backward:
         if (fmt := next(filter(None, formats), None)) and gradient.size:
             arrays = [x._replace(data=x.data.reshape(-1)) for x in (value, stored(gradient))]
             (cost,) = self._run(("cost", fmt), arrays, lambda x, g: [_cost(x, g, fmt)])
-            self._found.append(Rounding(reader | slot.writers, float(cost)))
+            self._found.append(RoundingCost(reader | slot.writers, float(cost)))
 
     def _pull(
         self,

@@ -17,7 +17,7 @@ from narrowcast.analysis.measure.agreement import Closeness
 from narrowcast.analysis.measure.metric import Case, Score, is_float, severity
 from narrowcast.analysis.run.contents import Contents
 from narrowcast.analysis.run.judge import Judge, Standard
-from narrowcast.analysis.run.runner import Run, Runner
+from narrowcast.analysis.run.runner import Run, Subject
 from narrowcast.analysis.run.steps import DERAILED, Stepper, derailment
 from narrowcast.analysis.run.timing import best_seconds
 from narrowcast.analysis.run.versions import RANGE
@@ -57,12 +57,12 @@ class Comparison:
     """What is measured of each operation, beside the outputs."""
 
     @cached_property
-    def _runner(self) -> Runner:
-        return Runner(self.program, self.narrowing)
+    def _runner(self) -> Subject:
+        return Subject(self.program, self.narrowing)
 
     @cached_property
-    def _reference(self) -> Runner | None:
-        return Runner(self.reference, None) if self.reference else None
+    def _reference(self) -> Subject | None:
+        return Subject(self.reference, None) if self.reference else None
 
     def run(self, sample: Any) -> Run:
         return Run(self._runner, sample)

@@ -1,11 +1,12 @@
 """A program's samples, measured; and then the causes and risks that explain its verdict."""
 
 from collections.abc import Iterable, Iterator, Sequence, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
-from narrowcast.analysis.cluster.workers import Map, Progress, map_on
+from narrowcast.analysis.cluster.workers import Map, Progress, local_map
 from narrowcast.analysis.diagnose.causes import Cause, Inquiry, kept_by
 from narrowcast.analysis.diagnose.experiments import Experiments, Outcome, Witness
 from narrowcast.analysis.diagnose.hazards import Hazard
@@ -16,15 +17,17 @@ from narrowcast.analysis.diagnose.survey import EVERY_TRIP_UNTIL
 from narrowcast.analysis.measure import MetricLike, metric_of
 from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.report import wording
-from narrowcast.analysis.report.records import Finding, Report
+from narrowcast.analysis.report.records import Finding
+from narrowcast.analysis.report.report import Report
 from narrowcast.analysis.run.judge import Judge, output_patterns
-from narrowcast.analysis.run.runner import Run, Runner
+from narrowcast.analysis.run.runner import Run, Subject
 from narrowcast.analysis.run.samples import SampleStore, samples_of, stored_samples
 from narrowcast.analysis.run.steps import Stepper
 from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.tally import Tally
 from narrowcast.api.compiling.draws import same_draws
 from narrowcast.api.program import Program, program_of
+from narrowcast.errors import ClusterError
 from narrowcast.formats import FLOAT32, Format
 from narrowcast.transforms.precision.narrowing import Narrowing
 
@@ -55,10 +58,21 @@ def workbench(
     program = comparison.program
     with (
         same_draws(0),
-        map_on(scheduler, program.original, progress) as map_,
+        _map_on(scheduler, program.original, progress) as map_,
         stored_samples(samples_of(program, inputs)) as samples,
     ):
         yield samples, map_
+
+
+def _map_on(scheduler: Any, program: object, progress: Progress) -> AbstractContextManager[Map]:
+    """`program` goes to each worker once, however many of the mapped functions refer to it."""
+    if scheduler is None:
+        return nullcontext(local_map)
+    if not find_spec("distributed"):
+        raise ClusterError("a scheduler needs the extra 'dask': pip install '.[dask]' in a clone")
+    from narrowcast.analysis.cluster.scheduler import cluster_map  # Dask is slow to import.
+
+    return cluster_map(scheduler, program, progress)
 
 
 def tally_of(
@@ -122,7 +136,7 @@ class Examination:
 
     def note_weights(self, original: Program) -> None:
         """The program was widened from `original`, whose weights may have been rounded already."""
-        contents = Run(Runner(original, None), self.samples[0]).contents
+        contents = Run(Subject(original, None), self.samples[0]).contents
         self._report = replace(self._report, unjudged_weights=contents.rounded_weights)
 
     def experiments(self, numbers: Sequence[int], *, own: bool = False) -> Experiments:

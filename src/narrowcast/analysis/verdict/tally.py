@@ -12,7 +12,7 @@ from narrowcast.analysis.measure import METRICS, default_tolerance
 from narrowcast.analysis.measure.agreement import Closeness
 from narrowcast.analysis.measure.metric import Score, joined, severity, worst
 from narrowcast.analysis.report import wording
-from narrowcast.analysis.report.records import Report
+from narrowcast.analysis.report.report import Report
 from narrowcast.analysis.run.contents import Contents
 from narrowcast.analysis.verdict.comparison import Comparison, Measurement
 from narrowcast.errors import ArgumentError

@@ -39,7 +39,7 @@ _FORMAT_FIELDS = {
 }
 
 Value = TypeVar("Value")
-Reader = Callable[[], Any]
+Unpacking = Callable[[], Any]
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
@@ -98,12 +98,12 @@ def _as_integers(array: Stored) -> Stored:
 
 
 @contextmanager
-def open_arrays(path: PathLike) -> Iterator[dict[str, Reader]]:
+def open_arrays(path: PathLike) -> Iterator[dict[str, Unpacking]]:
     """A function that reads each array, in the order in which they were saved."""
     with open_tensors(path) as (tensors, metadata):
         order, types, blocks = _read_note(metadata[_NOTE]) if _NOTE in metadata else ([], {}, {})
         _check_present(tensors, list(types))
-        readers: dict[str, Reader] = {
+        readers: dict[str, Unpacking] = {
             name: partial(_array, name, read, types.get(name)) for name, read in tensors.items()
         }
         assembled = {name: _block_reader(name, each, readers) for name, each in blocks.items()}
@@ -169,7 +169,7 @@ def _array(name: str, read: Callable[[], Stored], dtype: DType | None) -> Array:
     return Array(data if is_float else encode(data, dtype), dtype)
 
 
-def _block_reader(name: str, description: Any, readers: dict[str, Reader]) -> Reader:
+def _block_reader(name: str, description: Any, readers: dict[str, Unpacking]) -> Unpacking:
     """Takes the block array's parts out of `readers`."""
     fmt, axis = (
         as_block_format(_field(description, "format", str)),

@@ -12,13 +12,13 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-Step = tuple[Callable[[Any, Any], Any], Any]
+Hop = tuple[Callable[[Any, Any], Any], Any]
 """`getattr` and a name, or `operator.getitem` and a key."""
 
 
 class Mention(NamedTuple):
     name: str
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Hop, ...] = ()
     is_target: bool = False
     """Whether it is part of what a statement assigns to, as `count` is in `count += 1`."""
 
@@ -84,7 +84,7 @@ def _leads_to(read: dis.Instruction, store: dis.Instruction | None) -> bool:
     return is_part or (read.opname not in _ATTRIBUTES and read.argval == store.argval)
 
 
-def _steps(instructions: Sequence[dis.Instruction], at: int) -> Iterator[Step]:
+def _steps(instructions: Sequence[dis.Instruction], at: int) -> Iterator[Hop]:
     while at + 1 < len(instructions) and not instructions[at].is_jump_target:
         first, second = instructions[at : at + 2]
         is_subscript = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"

@@ -21,7 +21,7 @@ from narrowcast.transforms.autodiff.batching import Batch
 from narrowcast.transforms.autodiff.changes import Changes, gradient_type
 
 ArgumentNumbers = int | Sequence[int]
-Derivative = Callable[[str, Function, Any, bool], Any]
+Differentiation = Callable[[str, Function, Any, bool], Any]
 """Takes the call's name, a function of one argument, that argument, and `has_aux`."""
 
 
@@ -138,7 +138,7 @@ def _jacobian(call: str, f: Function, primal: Any, has_aux: bool) -> Any:
 
 
 def _by_arguments(
-    name: str, f: Function, argnums: ArgumentNumbers, has_aux: bool, derivative: Derivative
+    name: str, f: Function, argnums: ArgumentNumbers, has_aux: bool, derivative: Differentiation
 ) -> Function:
     """A function that takes `derivative` of `f`, as a function of the arguments at `argnums`."""
     given: Sequence[Any] = argnums if isinstance(argnums, Sequence) else [argnums]
@@ -153,7 +153,7 @@ def _call_derivative(
     name: str,
     argnums: ArgumentNumbers,
     has_aux: bool,
-    derivative: Derivative,
+    derivative: Differentiation,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:

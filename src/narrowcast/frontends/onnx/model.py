@@ -43,7 +43,7 @@ _CALL_OUTSIDE = (
 )
 
 
-class Stage(NamedTuple):
+class SegmentCall(NamedTuple):
     """One segment of a model, as one call of the model reaches it."""
 
     graph: Callable[[], Graph]
@@ -166,14 +166,14 @@ class Model:
 
     def stages(
         self, given: Mapping[str, Any], names: tuple[str, ...], seed: Callable[[], Any] = next_seed
-    ) -> Iterator[Stage]:
+    ) -> Iterator[SegmentCall]:
         """The segments that conformed feeds go through. Each is run to reach the one after it.
 
         `seed` is called at most once, when a segment draws random numbers.
         """
         fed, device, seed = tuple(given), self._device(given), cache(seed)
 
-        def stage_of(segment: Segment, arguments: list[Stored]) -> Stage:
+        def stage_of(segment: Segment, arguments: list[Stored]) -> SegmentCall:
             if segment.draws:
                 arguments = [*arguments, *stored_on(device, [seed()])]
 
@@ -184,7 +184,7 @@ class Model:
             def compiled() -> Compiled:
                 return self._programs.get(segment, arguments, device, lambda: Traced(graph(), None))
 
-            return Stage(graph, compiled, arguments, segment.draws)
+            return SegmentCall(graph, compiled, arguments, segment.draws)
 
         types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
         with collector_paused():

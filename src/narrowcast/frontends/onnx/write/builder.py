@@ -10,11 +10,11 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from narrowcast.frontends.onnx.read.functions import every_node
-from narrowcast.frontends.onnx.write.storage import Conversion, Storage
-from narrowcast.frontends.onnx.write.weights import Values, tensor_of
+from narrowcast.frontends.onnx.write.storage import Recoding, Storage
+from narrowcast.frontends.onnx.write.weights import Elements, tensor_of
 
 
-class Names:
+class FreshNames:
     def __init__(self, nodes: Sequence[NodeProto], others: Iterable[str] = ()) -> None:
         self._taken = set(others)
         for node in every_node(nodes):
@@ -32,7 +32,7 @@ class Names:
 class Nodes:
     """The nodes of one graph, in order."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: FreshNames) -> None:
         self.names = names
         self.written: list[NodeProto] = []
 
@@ -43,7 +43,7 @@ class Nodes:
         self.written.append(helper.make_node(op, inputs, [output], name, **attributes))
         return output
 
-    def constant(self, values: Values, hint: str) -> str:
+    def constant(self, values: Elements, hint: str) -> str:
         return self.add("Constant", [], self.names.fresh(hint), value=tensor_of(values))
 
 
@@ -55,7 +55,7 @@ class Initializers:
         self._by_contents: dict[object, str] = {}
 
     def add(
-        self, values: Values, name: str, convert: Conversion = np.asarray, *, is_shared: bool = True
+        self, values: Elements, name: str, convert: Recoding = np.asarray, *, is_shared: bool = True
     ) -> str:
         """The name of an initialiser that has `convert(values)`, which is `name` if it is new."""
         tensor, contents = self._storage.store(values, convert)

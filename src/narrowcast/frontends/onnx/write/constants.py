@@ -9,7 +9,13 @@ from narrowcast.frontends.onnx.read.binding import Binder, evaluated, tensor
 from narrowcast.frontends.onnx.read.nodes import Name, needed
 from narrowcast.frontends.onnx.read.streams import is_random
 from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoNode
-from narrowcast.frontends.onnx.write.weights import Extremes, Values, combined, extremes, values_of
+from narrowcast.frontends.onnx.write.weights import (
+    Elements,
+    Extremes,
+    combined,
+    extremes,
+    values_of,
+)
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 
@@ -49,7 +55,7 @@ class Constants:
         origins = self.origins.get(name)
         return origins is not None and origins.isdisjoint(self._original.defaults)
 
-    def value(self, name: Name) -> Values:
+    def value(self, name: Name) -> Elements:
         """A constant, computed in the model's own types. A large one is not kept."""
         if name in self._values:
             return self._values[name]
@@ -76,7 +82,7 @@ class Constants:
         return combined(self._extremes[each] for each in self.tables[name])
 
 
-def filler_of(constant_of_shape: ProtoNode) -> Values:
+def filler_of(constant_of_shape: ProtoNode) -> Elements:
     value = constant_of_shape.node.attributes.get("value")
     return np.zeros(1, np.float32) if value is None else values_of(value.node)
 

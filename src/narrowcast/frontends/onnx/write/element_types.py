@@ -17,7 +17,7 @@ from narrowcast.frontends.onnx.read.nodes import Body, Name, SourceNode
 from narrowcast.frontends.onnx.read.tensors import element_type
 from narrowcast.frontends.onnx.write.weights import numpy_type
 
-Known = MutableMapping[str, TypeProto]
+KnownTypes = MutableMapping[str, TypeProto]
 
 FIXED_OUTPUTS = {
     "EmbedLayerNormalization": {1: TensorProto.INT32},
@@ -40,7 +40,7 @@ class Types:
         return element_type(code) if code else None
 
     def _graph(
-        self, graph: GraphProto, body: Body, inputs: Sequence[TypeProto], outer: Known
+        self, graph: GraphProto, body: Body, inputs: Sequence[TypeProto], outer: KnownTypes
     ) -> list[TypeProto]:
         """The types of its outputs."""
         given = {x.name: each for x, each in zip(graph.input, inputs, strict=False)}
@@ -54,7 +54,7 @@ class Types:
         self._types.update({name: known[local_name(name)] for name in names if name})
         return [known[x.name] for x in graph.output]
 
-    def _outputs(self, node: SourceNode, proto: NodeProto, known: Known) -> list[TypeProto]:
+    def _outputs(self, node: SourceNode, proto: NodeProto, known: KnownTypes) -> list[TypeProto]:
         inputs = [known.get(name, TypeProto()) for name in proto.input]
         if node.bodies:
             for graph in (x for x in proto.attribute if x.type == AttributeProto.GRAPH):

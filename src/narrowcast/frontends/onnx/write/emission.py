@@ -7,12 +7,12 @@ from onnx import GraphProto, NodeProto, helper
 
 from narrowcast.formats import Format
 from narrowcast.frontends.onnx.read.nodes import Name
-from narrowcast.frontends.onnx.write.builder import Names, Nodes
+from narrowcast.frontends.onnx.write.builder import FreshNames, Nodes
 from narrowcast.frontends.onnx.write.constants import filler_of
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.epsilons import must_not_be_zero
 from narrowcast.frontends.onnx.write.forms import Form, Forms
-from narrowcast.frontends.onnx.write.proto_graph import ProtoNode, Scope
+from narrowcast.frontends.onnx.write.proto_graph import ProtoNode, ProtoScope
 from narrowcast.frontends.onnx.write.protos import annotate, copy_fields
 from narrowcast.frontends.onnx.write.upgrades import Upgrade, add_upgraded
 from narrowcast.frontends.onnx.write.values import ValueWriter
@@ -24,14 +24,14 @@ _OPTIONAL_SCALES = 13
 
 class GraphWriter:
     def __init__(
-        self, forms: Forms, names: Names, values: ValueWriter, ranks: Mapping[Name, int]
+        self, forms: Forms, names: FreshNames, values: ValueWriter, ranks: Mapping[Name, int]
     ) -> None:
         """`ranks` has the rank of those values whose upgrade depends on it."""
         self._forms, self._values, self._ranks = forms, values, ranks
         self._nodes = Nodes(names)
         self._shields: dict[str, str] = {}
 
-    def write(self, scope: Scope, graph: GraphProto) -> None:
+    def write(self, scope: ProtoScope, graph: GraphProto) -> None:
         forms, values, nodes = self._forms, self._values, self._nodes
         rewritten = ("node", "initializer", "sparse_initializer", "input", "value_info")
         copy_fields(scope.proto, graph, but=rewritten)
@@ -61,7 +61,7 @@ class GraphWriter:
                 if written in given:
                     annotate(graph, annotation, written, type_code(dtype))
 
-    def _name_outputs(self, scope: Scope, graph: GraphProto) -> None:
+    def _name_outputs(self, scope: ProtoScope, graph: GraphProto) -> None:
         """Each output of a subgraph must be a value of its own, defined in it."""
         free = {name for node in self._nodes.written for name in node.output}
         for name, output in zip(scope.body.outputs, graph.output, strict=True):

@@ -18,7 +18,7 @@ from narrowcast.frontends.onnx.read.functions import domain_name
 ENGINES = ("onnxruntime-cpu", "onnxruntime-cuda", "tensorrt")
 TABLE = Path(__file__).with_name("engines.txt")
 
-Cell = Mapping[Format, list[range]]
+Support = Mapping[Format, list[range]]
 """The opsets at which one engine takes one operator, for each type."""
 
 
@@ -72,13 +72,13 @@ def read_rows() -> dict[str, dict[str, str]]:
 
 
 @cache
-def _table() -> dict[str, dict[str, Cell]]:
+def _table() -> dict[str, dict[str, Support]]:
     return {
         row: {name: _cell(x) for name, x in cells.items()} for row, cells in read_rows().items()
     }
 
 
-def _cell(text: str) -> Cell:
+def _cell(text: str) -> Support:
     entries = (entry.partition(":") for entry in text.split())
     return {as_format(fmt): list(map(_opsets, ranges.split(","))) for fmt, _, ranges in entries}
 

@@ -15,7 +15,7 @@ from narrowcast.frontends.onnx.read.functions import domain_name, opsets_of
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Body, Name, SourceNode
 from narrowcast.frontends.onnx.read.registry import Structural, find_operator
 from narrowcast.frontends.onnx.read.source_graph import SourceGraph
-from narrowcast.frontends.onnx.write.builder import Names
+from narrowcast.frontends.onnx.write.builder import FreshNames
 from narrowcast.frontends.onnx.write.element_types import Types, local_name, type_code, with_protos
 from narrowcast.frontends.onnx.write.protos import FIRST_IR_WITH_PLAIN_INITIALIZERS
 from narrowcast.ir import Node
@@ -23,7 +23,7 @@ from narrowcast.ir import Node
 SMALL = 64
 """A constant of up to this many elements is no weight, and costs no space."""
 
-Role = Literal["compute", "move", "cast", "structure"]
+NodeRole = Literal["compute", "move", "cast", "structure"]
 """A structure directs control or holds sequences."""
 
 
@@ -31,10 +31,10 @@ Role = Literal["compute", "move", "cast", "structure"]
 class ProtoNode:
     node: SourceNode
     proto: NodeProto
-    role: Role
+    role: NodeRole
     outputs: tuple[Name, ...]
     """In the proto's positions, so some may be absent."""
-    subgraphs: Mapping[str, Scope]
+    subgraphs: Mapping[str, ProtoScope]
 
     @property
     def id(self) -> int:
@@ -60,7 +60,7 @@ class ProtoNode:
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class ProtoScope:
     """The main graph or a subgraph."""
 
     body: Body
@@ -72,7 +72,7 @@ class Scope:
         """By the names of their values."""
         return {x.output[0]: x for x in self.proto.node if x.op_type == "Constant"}
 
-    def nested(self) -> Iterator[Scope]:
+    def nested(self) -> Iterator[ProtoScope]:
         """Itself, and every graph inside it."""
         yield self
         for operation in self.operations:
@@ -113,16 +113,16 @@ class ProtoGraph:
         self.settings = self.defaults - self._listed_weights()
         """Those of them that were made inputs on purpose, and so keep their types."""
 
-    def names(self) -> Names:
+    def names(self) -> FreshNames:
         values = (*self.main.body.inputs, *self.literals)
-        return Names(self.main.proto.node, map(local_name, values))
+        return FreshNames(self.main.proto.node, map(local_name, values))
 
     def readers(self, operation: ProtoNode) -> list[ProtoNode]:
         """The nodes that read the elements of its results."""
         found = (x for name in operation.results for x in self._readers.get(name, ()))
         return [x for x in dict.fromkeys(found) if not x.reads_only_shape]
 
-    def annotations(self, scope: Scope) -> Iterator[tuple[Name, ValueInfoProto]]:
+    def annotations(self, scope: ProtoScope) -> Iterator[tuple[Name, ValueInfoProto]]:
         """What a graph declares of its nodes' results, unless a wrong type shows it to be stale."""
         results = {local_name(name): name for x in scope.operations for name in x.results}
         for value in scope.proto.value_info:
@@ -151,7 +151,7 @@ class ProtoGraph:
         lists_all = all(x.name in self.defaults for x in self.main.proto.initializer)
         return weights if lists_all and len(weights) > 2 else set()
 
-    def _scope(self, body: Body, graph: GraphProto) -> Scope:
+    def _scope(self, body: Body, graph: GraphProto) -> ProtoScope:
         operations = []
         for node, proto in with_protos(body, graph):
             subgraphs = {
@@ -162,10 +162,10 @@ class ProtoGraph:
             results = {local_name(name): name for name in node.outputs}
             outputs = tuple(results.get(name, ABSENT) for name in proto.output)
             operations.append(ProtoNode(node, proto, _role(node, proto), outputs, subgraphs))
-        return Scope(body, graph, operations)
+        return ProtoScope(body, graph, operations)
 
 
-def _role(node: SourceNode, proto: NodeProto) -> Role:
+def _role(node: SourceNode, proto: NodeProto) -> NodeRole:
     if definition := find_operator(domain_name(proto.domain), proto.op_type, node.opset):
         operator = definition(node.attributes)
         return "structure" if isinstance(operator, Structural) else operator.role

@@ -10,9 +10,9 @@ import onnx
 from onnx import GraphProto, NodeProto, TypeProto, helper
 
 from narrowcast.frontends.onnx.read.nodes import Name
-from narrowcast.frontends.onnx.write.builder import Names, Nodes
+from narrowcast.frontends.onnx.write.builder import FreshNames, Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
-from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, Scope
+from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoScope
 from narrowcast.frontends.onnx.write.protos import copy_fields, set_versions
 from narrowcast.frontends.onnx.write.upgrades import Upgrade
 from narrowcast.frontends.onnx.write.weights import tensor_of, values_of
@@ -31,7 +31,7 @@ def inferred_types(original: ProtoGraph) -> dict[Name, TypeProto]:
 
 
 def _outline(
-    original: ProtoGraph, scope: Scope, graph: GraphProto, names: Names, opset: int
+    original: ProtoGraph, scope: ProtoScope, graph: GraphProto, names: FreshNames, opset: int
 ) -> None:
     nodes, inputs = Nodes(names), set(map(local_name, scope.body.inputs))
     graph.input.extend(x for x in scope.proto.input if x.name in inputs)
@@ -60,7 +60,7 @@ def _outline(
     graph.node.extend(nodes.written)
 
 
-def _found(scope: Scope, graph: GraphProto) -> dict[Name, TypeProto]:
+def _found(scope: ProtoScope, graph: GraphProto) -> dict[Name, TypeProto]:
     typed = {x.name: x.type for x in (*graph.input, *graph.value_info, *graph.output)}
     protos = {name: node for node in graph.node for name in node.output}
     names = [*scope.body.inputs, *(name for x in scope.operations for name in x.results)]

@@ -19,13 +19,13 @@ from narrowcast.errors import FileError
 from narrowcast.frontends.onnx.read.external import ExternalData
 from narrowcast.frontends.onnx.read.setting_aside import SMALLEST_SET_ASIDE, mapped, set_aside
 from narrowcast.frontends.onnx.read.source_graph import SourceGraph
-from narrowcast.frontends.onnx.write.weights import Values, pieces, tensor_of
+from narrowcast.frontends.onnx.write.weights import Elements, pieces, tensor_of
 
-Conversion = Callable[[Values], Values]
+Recoding = Callable[[Elements], Elements]
 """Works element by element, so it can be applied to each piece of a tensor."""
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     tensor: TensorProto
     contents: object
     """Equal for tensors of the same type, shape and bits."""
@@ -36,7 +36,7 @@ class Storage:
         self._file = file
         self._known: dict[object, TensorProto] = {}
 
-    def store(self, values: Values, convert: Conversion = np.asarray) -> Stored:
+    def store(self, values: Elements, convert: Recoding = np.asarray) -> StoredTensor:
         """A tensor with no name that has `convert(values)`. Equal ones share their bytes."""
         empty = convert(np.empty(0, values.dtype))
         start, digest = self._file.tell(), hashlib.sha256()
@@ -55,7 +55,7 @@ class Storage:
         contents = (tensor.data_type, values.shape, digest.digest())
         if self._known.setdefault(contents, tensor) is not tensor:
             self._file.truncate(self._file.seek(start))
-        return Stored(self._known[contents], contents)
+        return StoredTensor(self._known[contents], contents)
 
     def source(self, model: ModelProto) -> SourceGraph:
         """A model whose tensors are all from `store`."""

@@ -20,13 +20,13 @@ from narrowcast.frontends.onnx.read.functions import domain_name
 from narrowcast.frontends.onnx.read.reading import OLDEST_OPSET
 from narrowcast.frontends.onnx.write.builder import Nodes
 from narrowcast.frontends.onnx.write.element_types import type_code
-from narrowcast.frontends.onnx.write.weights import Values, rounded
+from narrowcast.frontends.onnx.write.weights import Elements, rounded
 
 NEWEST_TARGET = 22
 """The steps go this far, which is where convolutions and pools gain bf16."""
 
-Step = Callable[["Upgrade"], None]
-_STEPS: dict[int, dict[str, Step]] = defaultdict(dict)
+Amendment = Callable[["Upgrade"], None]
+_STEPS: dict[int, dict[str, Amendment]] = defaultdict(dict)
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Upgrade:
     def set(self, **attributes: Any) -> None:
         self.node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
 
-    def constant(self, values: Values, role: str) -> str:
+    def constant(self, values: Elements, role: str) -> str:
         return self.nodes.constant(values, f"{self.node.output[0]}_{role}")
 
     def give(self, at: int, name: str) -> None:
@@ -98,8 +98,8 @@ def add_upgraded(
     return output
 
 
-def _step(opset: int, operators: str) -> Callable[[Step], Step]:
-    def register(step: Step) -> Step:
+def _step(opset: int, operators: str) -> Callable[[Amendment], Amendment]:
+    def register(step: Amendment) -> Amendment:
         _STEPS[opset].update(dict.fromkeys(operators.split(), step))
         return step
 

@@ -10,14 +10,14 @@ from onnx import NodeProto, helper
 
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, DType, Format
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name
-from narrowcast.frontends.onnx.write.builder import Initializers, Names, Nodes
+from narrowcast.frontends.onnx.write.builder import FreshNames, Initializers, Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.forms import Form, Forms
 from narrowcast.frontends.onnx.write.proto_graph import SMALL
-from narrowcast.frontends.onnx.write.storage import Conversion
+from narrowcast.frontends.onnx.write.storage import Recoding
 from narrowcast.frontends.onnx.write.upgrades import add_upgraded
 from narrowcast.frontends.onnx.write.weights import (
-    Values,
+    Elements,
     codes_of,
     lifted,
     numpy_type,
@@ -30,7 +30,7 @@ _PLAIN = (Form.DECLARED, Form.ROUNDED, Form.CLAMPED, Form.LIFTED)
 
 
 class ValueWriter:
-    def __init__(self, forms: Forms, names: Names, initializers: Initializers) -> None:
+    def __init__(self, forms: Forms, names: FreshNames, initializers: Initializers) -> None:
         self._forms, self._names, self._initializers = forms, names, initializers
         self._written: dict[Name, dict[Form, str]] = {ABSENT: dict.fromkeys(Form, "")}
         self._interface = {*forms.original.main.body.outputs, *forms.original.defaults}
@@ -104,7 +104,7 @@ class ValueWriter:
             written = self._initializers.add(values, stored, convert, is_shared=is_shared)
             self._written[name][form] = written
 
-    def conversion(self, form: Form) -> Conversion:
+    def conversion(self, form: Form) -> Recoding:
         """How a constant is brought into a form."""
         if form == Form.DECLARED:
             return np.asarray
@@ -159,7 +159,7 @@ class ValueWriter:
         edge = forms.codings[name]
         assert isinstance(edge.codes, Format) and edge.scale is not None
 
-        def stored(values: Values, suffix: str, convert: Conversion = np.asarray) -> str:
+        def stored(values: Elements, suffix: str, convert: Recoding = np.asarray) -> str:
             return self._initializers.add(values, self._names.fresh(f"{text}_{suffix}"), convert)
 
         def cast(x: str, to: DType) -> str:

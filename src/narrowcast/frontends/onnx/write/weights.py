@@ -14,7 +14,7 @@ from narrowcast.ir import Node
 from narrowcast.support.memory import release_pages
 from narrowcast.transforms.precision.options import quantized
 
-Values = NDArray[Any]
+Elements = NDArray[Any]
 
 PIECE = 2**20
 """How many elements of a weight are worked on at a time."""
@@ -35,13 +35,13 @@ def numpy_type(dtype: DType) -> np.dtype[Any]:
     return found
 
 
-def values_of(literal: Node) -> Values:
+def values_of(literal: Node) -> Elements:
     """A view of a constant, in the NumPy or ml_dtypes type that ONNX knows it by."""
-    data: Values = literal["value"].data
+    data: Elements = literal["value"].data
     return data.view(numpy_type(literal.dtype))
 
 
-def pieces(values: Values) -> Iterator[Values]:
+def pieces(values: Elements) -> Iterator[Elements]:
     """The elements in order. If they are in a mapped file, each piece's pages are given back."""
     flat = values.reshape(-1)
     for start in range(0, flat.size, PIECE):
@@ -49,7 +49,7 @@ def pieces(values: Values) -> Iterator[Values]:
         release_pages(flat)
 
 
-def extremes(values: Values) -> Extremes:
+def extremes(values: Elements) -> Extremes:
     return combined(map(_extremes, pieces(values)))
 
 
@@ -58,7 +58,7 @@ def combined(parts: Iterable[Extremes]) -> Extremes:
     return Extremes(max(largest), any(infinities), min(least))
 
 
-def _extremes(values: Values) -> Extremes:
+def _extremes(values: Elements) -> Extremes:
     if values.dtype not in (FLOAT32.dtype, FLOAT64.dtype):
         values = values.astype(np.float32)
     least = float(np.fmin.reduce(values, initial=np.inf))
@@ -69,7 +69,7 @@ def _extremes(values: Values) -> Extremes:
     return Extremes(float(finite), bool(np.isinf(values).any()), least)
 
 
-def rounded(values: Values, fmt: Format, *, clamp: bool = False) -> Values:
+def rounded(values: Elements, fmt: Format, *, clamp: bool = False) -> Elements:
     """One rounding to nearest. With `clamp`, a finite value stays finite."""
     if values.dtype == np.float64:  # ml_dtypes would go through float32, and round twice.
         exact = np.where(np.isinf(values), values, round_to(values, fmt, saturate=clamp))
@@ -81,17 +81,17 @@ def rounded(values: Values, fmt: Format, *, clamp: bool = False) -> Values:
         return values.astype(fmt.dtype)
 
 
-def lifted(values: Values, fmt: Format) -> Values:
+def lifted(values: Elements, fmt: Format) -> Elements:
     """Positive values, rounded to nearest but never to zero."""
     return rounded(np.maximum(values.astype(np.float64), fmt.smallest_positive), fmt)
 
 
-def codes_of(values: Values, scale: float, fmt: Format, codes: Format) -> Values:
+def codes_of(values: Elements, scale: float, fmt: Format, codes: Format) -> Elements:
     return np.asarray(_quantized(rounded(values, fmt, clamp=True), scale, codes))
 
 
 _quantized = jit(quantized, static_argnames="fmt", device="cpu")
 
 
-def tensor_of(values: Values, name: str = "") -> TensorProto:
+def tensor_of(values: Elements, name: str = "") -> TensorProto:
     return numpy_helper.from_array(values, name)

@@ -17,7 +17,7 @@ from narrowcast.frontends.onnx.read.tensors import tensor_constant
 from narrowcast.frontends.onnx.write.builder import Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.legality import TYPE_ATTRIBUTES, is_quantized
-from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode, Scope
+from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode, ProtoScope
 from narrowcast.frontends.onnx.write.protos import annotate, copy_fields, set_versions
 from narrowcast.frontends.onnx.write.storage import Storage
 from narrowcast.frontends.onnx.write.upgrades import Upgrade
@@ -52,7 +52,7 @@ class Widener:
         set_versions(model, self._original.opset)
         return model
 
-    def _graph(self, scope: Scope, graph: GraphProto) -> None:
+    def _graph(self, scope: ProtoScope, graph: GraphProto) -> None:
         rewritten = ("node", "initializer", "sparse_initializer", "value_info")
         copy_fields(scope.proto, graph, but=rewritten)
         nodes, is_main = Nodes(self._names), scope is self._original.main

@@ -1,16 +1,17 @@
-"""A report as text for a terminal."""
+"""What `verify` found: as data, as JSON, and as text for a terminal."""
 
 from __future__ import annotations
 
 import math
 import textwrap
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from narrowcast.analysis.report.layers import block_of, layers_of
+from narrowcast.analysis.report.records import Agreement, Finding, Operation
+from narrowcast.formats import Format
+from narrowcast.support.float_mode import in_default_mode
 from narrowcast.support.text import counted, described, grouped_by, printable
-
-if TYPE_CHECKING:
-    from narrowcast.analysis.report.records import Agreement, Finding, Operation, Report
 
 GROUPS_SHOWN = 6
 OUTPUTS_SHOWN = 4
@@ -18,7 +19,74 @@ _WIDTH = 100
 _AMPLE = 1e4
 
 
-def report_text(report: Report) -> str:
+@dataclass(frozen=True)
+class Report:
+    fmt: Format | None
+    """None if the model was judged as it is, and has no narrow floats."""
+    error: float | None
+    """The metric's figure: the largest over outputs and samples."""
+    tolerance: float
+    metric: str
+    outputs: dict[str, float | None]
+    """The largest error of each output that was judged."""
+    samples: int
+    wide_seconds: float
+    narrow_seconds: float | None
+    """The time of one run on one sample, once compiled. None if that run did not finish."""
+    notes: list[str]
+    findings: list[Finding] = field(default_factory=list)
+    """The root cause comes first."""
+    risks: list[Finding] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list, repr=False)
+    """In order of evaluation."""
+    agreement: dict[str, Agreement] = field(default_factory=dict)
+    figures: dict[str, float] = field(default_factory=dict)
+    """The task's own, by the chosen metric or else by the suggested one."""
+    suggested_metric: str | None = None
+    assumptions: str = ""
+    failure: str | None = None
+    """What the narrow run gave in place of outputs, such as a loop that does not end."""
+    has_reference: bool = False
+    unjudged_weights: str | None = None
+    """How the weights are stored, if they were rounded already and there is no reference."""
+    next_step: str = ""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of version 1 has an error by L2 or by the user's function, and no risks."""
+        vars(self).update({"metric": "l2", "risks": [], "figures": {}} | state)
+
+    @property
+    @in_default_mode
+    def passed(self) -> bool:
+        return self.error is not None and self.error <= self.tolerance
+
+    @property
+    def keep(self) -> tuple[str, ...]:
+        """What all the findings and risks say to keep wide."""
+        return tuple(dict.fromkeys(x for each in (*self.findings, *self.risks) for x in each.keep))
+
+    def to_json(self) -> dict[str, Any]:
+        lists = {name: [x.to_json() for x in getattr(self, name)] for name in _LISTS}
+        fields = {name: value for name, value in vars(self).items() if name != "fmt"}
+        return (
+            {"passed": self.passed}
+            | fields
+            | lists
+            | {
+                "format": self.fmt and str(self.fmt),
+                "agreement": {name: asdict(each) for name, each in self.agreement.items()},
+            }
+        )
+
+    @in_default_mode
+    def __str__(self) -> str:
+        return _text(self)
+
+
+_LISTS = ("findings", "risks", "operations")
+
+
+def _text(report: Report) -> str:
     """The verdict, the cause and what to do next come first."""
     first, *findings = _listed(report.findings, "{}. ", "finding") or [[]]
     risks = _listed(report.risks, "risk of ", "risk")
