@@ -1,4 +1,4 @@
-"""How much memory may be asked for.
+"""How much memory and work may be asked for.
 
 Linux grants more memory than it has, and kills the process that then writes to it. So whatever
 allocates by a size that a model or a caller chose asks here first.
@@ -10,7 +10,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from narrowcast.errors import AllocationError
+from narrowcast.errors import AllocationError, LimitError
+
+MOST_UNROLLED = 10_000
+"""What one node may be written out as: a loop's trips, a sequence's pieces, a filter's taps."""
 
 _SYSTEM = Path("/")
 _GROUP_FILES = {
@@ -21,6 +24,11 @@ _GROUP_FILES = {
 
 _unspent: float = 0
 """What may still be taken before the next look. A race between threads only moves that look."""
+
+
+def require_at_most(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise LimitError(f"expected at most {limit:,} {what}; got more")
 
 
 def require_memory(nbytes: int, purpose: object) -> None:

@@ -1,12 +1,12 @@
-"""GELU, in both its forms. It works in float32, or float64 if it must, and rounds once."""
+"""Activation functions. Each works in float32, or float64 if it must, and rounds once."""
 
 from __future__ import annotations
 
 import math
 
 from narrowcast.errors import ArgumentError
-from narrowcast.ops.core import common_float, convert, format_of
-from narrowcast.ops.elementary import exp, sigmoid
+from narrowcast.ops.core import common_float, convert, format_of, widen
+from narrowcast.ops.elementary import exp, expm1, log1p, sigmoid
 from narrowcast.ops.elementary.floats import (
     above,
     at_least,
@@ -16,11 +16,14 @@ from narrowcast.ops.elementary.floats import (
     fma,
     polynomial,
 )
+from narrowcast.ops.elementwise.arithmetic import clip
+from narrowcast.ops.elementwise.logic import where
+from narrowcast.ops.elementwise.specials import isinf
 from narrowcast.ops.nn.normal_tail import LIMITS, PIVOT, TAIL
 from narrowcast.trace import Tracer, operation
 
 _SATURATED = 30.0
-"""Beyond this, the gate of the approximate form is 0 or 1 even in float64."""
+"""Beyond this, the gate of GELU's approximate form is 0 or 1 even in float64."""
 
 
 @operation()
@@ -32,10 +35,10 @@ def gelu(x: Tracer, *, approximate: bool = False) -> Tracer:
     if approximate not in (True, False):
         raise ArgumentError(f"approximate must be True or False; got {approximate!r}")
     fmt = common_float(x)
-    return convert((_approximate if approximate else _exact)(convert(x, fmt.wide)), fmt)
+    return convert((_approximate_gelu if approximate else _exact_gelu)(convert(x, fmt.wide)), fmt)
 
 
-def _exact(x: Tracer) -> Tracer:
+def _exact_gelu(x: Tracer) -> Tracer:
     """`1 + erf` would cancel for negative `x`, so this starts from the tail's own probability."""
     positive = above(x, 0)
     size = at_most(choose(positive, x, -x), LIMITS[format_of(x).precision])
@@ -47,9 +50,50 @@ def _exact(x: Tracer) -> Tracer:
     return choose(positive, x - shortfall, -shortfall)
 
 
-def _approximate(x: Tracer) -> Tracer:
+def _approximate_gelu(x: Tracer) -> Tracer:
     """`(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, which does not cancel."""
     held = at_most(at_least(x, -_SATURATED), _SATURATED)
     slope = math.sqrt(8 / math.pi)
     gate = sigmoid(held * fma(held * held, 0.044715 * slope, slope))
     return choose(above(x, _SATURATED), x, held * gate)
+
+
+def leaky_relu(x: Tracer, slope: float) -> Tracer:
+    return where(x < 0, convert(widen(x) * slope, x.dtype), x)
+
+
+def elu(x: Tracer, depth: float) -> Tracer:
+    """`x`, or below zero a curve that falls towards `-depth`."""
+    return convert(_exponential_linear(widen(x), depth), x.dtype)
+
+
+def scaled_elu(x: Tracer, depth: float, scale: float) -> Tracer:
+    return convert(scale * _exponential_linear(widen(x), depth), x.dtype)
+
+
+def _exponential_linear(x: Tracer, depth: float) -> Tracer:
+    # An overflow in the branch that is not taken would still put NaN in the gradient.
+    return where(x < 0, depth * expm1(where(x < 0, x, 0)), x)
+
+
+def hard_sigmoid(x: Tracer, slope: float, offset: float) -> Tracer:
+    return convert(clip(widen(x) * slope + offset, 0, 1), x.dtype)
+
+
+def softplus(x: Tracer) -> Tracer:
+    """Written with `where`, since the slopes of `maximum` and `abs` at 0 do not add up to 1/2."""
+    wide = widen(x)
+    rectified, distance = where(wide > 0, wide, 0), where(wide > 0, wide, -wide)
+    return convert(rectified + log1p(exp(-distance)), x.dtype)
+
+
+def softsign(x: Tracer) -> Tracer:
+    wide = widen(x)
+    return convert(where(isinf(wide), clip(wide, -1, 1), wide / (1 + abs(wide))), x.dtype)
+
+
+def shrink(x: Tracer, threshold: float, amount: float) -> Tracer:
+    """Zero within `threshold` of zero, and elsewhere `x` moved towards zero by `amount`."""
+    wide = widen(x)
+    shrunk = where(x < -threshold, wide + amount, where(x > threshold, wide - amount, 0))
+    return convert(shrunk, x.dtype)

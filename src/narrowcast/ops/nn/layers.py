@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from narrowcast.errors import ShapeError
-from narrowcast.formats import Format
-from narrowcast.ops.core import Axes, common_float, common_shape, convert, normalize_axes
+from narrowcast.formats import DType, Format
+from narrowcast.ops.core import Axes, common_float, common_shape, convert, normalize_axes, widen
 from narrowcast.ops.elementary import exp, log, log1p, rsqrt
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.specials import isfinite
 from narrowcast.ops.gradients import stop_gradient
-from narrowcast.ops.moving.shapes import moveaxis, squeeze, with_rank
+from narrowcast.ops.moving.shapes import along, moveaxis, squeeze, with_rank
 from narrowcast.ops.reducing.reductions import max_, mean, sum_
 from narrowcast.trace import Tracer, lift, operation
 
@@ -106,3 +106,12 @@ def _affine(
 
     scaled = wide if weight is None else wide * placed(weight)
     return convert(scaled if bias is None else scaled + placed(bias), fmt)
+
+
+def with_bias(total: Tracer, bias: Tracer | None, dtype: DType) -> Tracer:
+    """A wide result plus a number for each channel, rounded to `dtype`."""
+    if bias is None:
+        return convert(total, dtype)
+    if bias.shape != total.shape[1:2]:
+        raise ShapeError(f"expected a bias for {total.shape[1]} channels; got shape {bias.shape}")
+    return convert(total + along(widen(bias), 1, total.ndim), dtype)

@@ -1,94 +1,19 @@
-"""Attention and rotary position embeddings. Each works wide throughout, and rounds once.
-
-Inside, queries, keys and values have the shape (batch, heads, sequence, size).
-"""
+"""Attention and rotary position embeddings, with ONNX's caches, windows and short masks."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from narrowcast.errors import ArgumentError, ShapeError
-from narrowcast.formats import BOOL, FLOAT64, DType, wide
+from narrowcast.formats import FLOAT64, DType
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.frontends.onnx.read.tensors import element_type
-from narrowcast.ops.core import common_shape, convert, full, positions, reshaped, widen
-from narrowcast.ops.elementary import tanh
-from narrowcast.ops.elementwise.logic import where
+from narrowcast.ops.core import convert, positions, reshaped
 from narrowcast.ops.moving.indexing import take
 from narrowcast.ops.moving.padding import padded
-from narrowcast.ops.moving.shapes import along, concatenate, stack, swapaxes
-from narrowcast.ops.nn.layers import softmax
-from narrowcast.ops.reducing.products import matmul
-from narrowcast.ops.reducing.reductions import max_
+from narrowcast.ops.moving.shapes import along, concatenate
+from narrowcast.ops.nn.attention import as_bias, attend, hiding, join_heads, rotated, split_heads
 from narrowcast.trace import Indices, Tracer
-
-
-class Attended(NamedTuple):
-    """The stages of attention, none of them rounded."""
-
-    scores: Tracer
-    capped: Tracer
-    biased: Tracer
-    weights: Tracer
-    output: Tracer
-
-
-def split_heads(x: Tracer, heads: int) -> Tracer:
-    """From (batch, sequence, heads * size) to (batch, heads, sequence, size)."""
-    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
-        raise ShapeError(f"expected shape (batch, sequence, {heads} heads * size); got {x.shape}")
-    return swapaxes(reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
-
-
-def join_heads(x: Tracer) -> Tracer:
-    batch, heads, length, size = x.shape
-    return reshaped(swapaxes(x, 1, 2), (batch, length, heads * size))
-
-
-def attend(
-    query: Tracer,
-    key: Tracer,
-    value: Tracer,
-    bias: Tracer | None = None,
-    *,
-    scale: float | None = None,
-    softcap: float = 0.0,
-) -> Attended:
-    """`softmax(query @ key.mT * scale + bias) @ value`. Neighbouring heads may share their keys.
-
-    `scale` is by default `size ** -0.5`. A query whose whole bias is -Inf gives zeros.
-    """
-    if {query.ndim, key.ndim, value.ndim} != {4} or key.shape[:3] != value.shape[:3]:
-        raise ShapeError(
-            "expected shapes (batch, heads, sequence, size), with a value for each key; "
-            f"got {query.shape}, {key.shape} and {value.shape}"
-        )
-    scale = 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else scale
-    scores = _product_by_heads(query, swapaxes(key, 2, 3)) * scale
-    biased = capped = tanh(scores / softcap) * softcap if softcap > 0 else scores
-    if bias is None:
-        weights = softmax(capped)
-    elif common_shape(bias.shape, scores.shape) == scores.shape:
-        bias = convert(bias, scores.dtype)
-        biased = capped + bias
-        blind = max_(bias, -1, keepdims=True, initial=-math.inf) == -math.inf
-        # The inner choice keeps NaN out of the gradient.
-        weights = where(blind, 0, softmax(capped + where(blind, 0, bias)))
-    else:
-        raise ShapeError(f"expected a mask that stretches to {scores.shape}; got {bias.shape}")
-    return Attended(scores, capped, biased, weights, _product_by_heads(weights, value))
-
-
-def _product_by_heads(a: Tracer, b: Tracer) -> Tracer:
-    """The heads of `a` that share one of `b` become more rows, so `b` is never repeated."""
-    (batch, heads, rows, depth), groups = a.shape, b.shape[1]
-    if not groups or heads % groups or b.shape[0] != batch:
-        raise ShapeError(
-            f"expected a batch of {batch}, with heads that divide {heads}; got {b.shape[:2]}"
-        )
-    product = matmul(widen(reshaped(a, (batch, groups, heads // groups * rows, depth))), widen(b))
-    return reshaped(product, (batch, heads, rows, b.shape[3]))
 
 
 def after_past(
@@ -100,11 +25,6 @@ def after_past(
     if past_key is None or past_value is None:
         raise ArgumentError("expected past_key and past_value together; got one of them")
     return concatenate([past_key, key], 2), concatenate([past_value, value], 2), past_key.shape[2]
-
-
-def hiding(bias: Tracer | None, visible: Tracer, dtype: DType) -> Tracer:
-    """`bias`, or else zeros, in the wide form of `dtype` and with -Inf where not `visible`."""
-    return where(visible, full((), 0, wide(dtype)) if bias is None else widen(bias), -math.inf)
 
 
 @operator("Attention", since=23)
@@ -143,7 +63,7 @@ def attention(
     if past_key is None and key_counts is not None:
         places = places + along(key_counts, 0, 4) - query.shape[2]
     keys = positions(key.shape[2])
-    bias = None if mask is None else _mask_as_bias(mask, keys.size, dtype)
+    bias = None if mask is None else _bias_for_all_keys(mask, keys.size, dtype)
     if key_counts is not None:
         bias = hiding(bias, keys < along(key_counts, 0, 4), dtype)
     if is_causal or right_window_size >= 0:
@@ -157,9 +77,9 @@ def attention(
     return (join_heads(output) if is_packed else output, key, value, shown)[:output_count]
 
 
-def _mask_as_bias(mask: Tracer, keys: int, dtype: DType) -> Tracer:
+def _bias_for_all_keys(mask: Tracer, keys: int, dtype: DType) -> Tracer:
     """A mask that is too short hides the remaining keys."""
-    bias = hiding(None, mask, dtype) if mask.dtype == BOOL else convert(mask, wide(dtype))
+    bias = as_bias(mask, dtype)
     if not bias.ndim:
         return reshaped(bias, (1,))
     return padded(bias, [(0, max(keys - bias.shape[-1], 0))], value=-math.inf)
@@ -184,14 +104,5 @@ def rotary_embedding(
         raise ShapeError(
             f"expected {size / 2:g} angles for each position; got {cosines.shape} and {sines.shape}"
         )
-    cosines, sines = widen(cosines[:, None]), widen(sines[:, None])
-    turning, rest = widen(heads[..., :size]), heads[..., size:]
-    if interleaved:
-        first, second = turning[..., ::2], turning[..., 1::2]
-    else:
-        first, second = turning[..., : size // 2], turning[..., size // 2 :]
-    parts = [first * cosines - second * sines, first * sines + second * cosines]
-    pairs = stack([convert(part, x.dtype) for part in parts], -1 if interleaved else -2)
-    turned = reshaped(pairs, turning.shape)
-    turned = concatenate([turned, rest], 3) if rest.size else turned
+    turned = rotated(heads, cosines[:, None], sines[:, None], interleaved=bool(interleaved))
     return turned if x.ndim == 4 else join_heads(turned)

@@ -1,19 +1,68 @@
-"""Convolutions. Each adds its bias to the wide sum, and rounds once."""
+"""Convolutions, and the attributes by which they and the pools say where a kernel stands.
+
+Each convolution adds its bias to the wide sum, and rounds once.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from narrowcast.errors import ShapeError
+from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import DType, wide
 from narrowcast.frontends.onnx.operators.arguments import Integers
-from narrowcast.frontends.onnx.operators.sliding import Slide, overlap_add, slides_of
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ops.core import convert, reshaped, widen
-from narrowcast.ops.moving.shapes import along, swapaxes
 from narrowcast.ops.nn import convolution
-from narrowcast.ops.reducing.products import matmul
+from narrowcast.ops.nn.layers import with_bias
+from narrowcast.ops.nn.sliding import Slide, overlap_add, transposed_convolution
 from narrowcast.trace import Tracer
+
+
+def slides_of(
+    space: Sequence[int],
+    kernel: Sequence[int],
+    strides: Integers = (),
+    dilations: Integers = (),
+    pads: Integers = (),
+    auto_pad: str = "NOTSET",
+) -> list[Slide]:
+    """What a node's attributes say about each axis of `space`."""
+    rank = len(space)
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    pads = pads or (0,) * 2 * rank
+    if not rank or {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
+        raise ShapeError(
+            f"expected a kernel size, a stride, a dilation and two pads for each axis of {space}; "
+            f"got {kernel}, {strides}, {dilations} and {pads}"
+        )
+    if min(*kernel, *strides, *dilations) < 1:
+        raise ArgumentError(
+            f"expected a kernel, strides and dilations above 0; "
+            f"got {kernel}, {strides} and {dilations}"
+        )
+    columns = zip(space, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
+    return [_padded_automatically(Slide(*column), auto_pad) for column in columns]
+
+
+def _padded_automatically(slide: Slide, auto_pad: str) -> Slide:
+    match auto_pad:
+        case "NOTSET" | "":
+            return slide
+        case "VALID":
+            return _sharing(slide, 0, auto_pad)
+        case "SAME_UPPER" | "SAME_LOWER":
+            places = -(-slide.length // slide.stride)
+            return _sharing(slide, max(slide.reach(places) - slide.length, 0), auto_pad)
+    raise ArgumentError(
+        f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER; got {auto_pad!r}"
+    )
+
+
+def _sharing(slide: Slide, padding: int, auto_pad: str) -> Slide:
+    """With `padding` split between the ends. Only SAME_UPPER puts an odd element after."""
+    before = padding // 2 if auto_pad == "SAME_UPPER" else padding - padding // 2
+    return slide._replace(before=before, after=padding - before)
 
 
 def convolve(
@@ -45,15 +94,6 @@ def kernel_of(w: Tracer, kernel_shape: Integers) -> Integers:
     if kernel_shape not in ((), w.shape[2:]):
         raise ShapeError(f"expected filters with kernel_shape {kernel_shape}; got shape {w.shape}")
     return w.shape[2:]
-
-
-def with_bias(total: Tracer, bias: Tracer | None, dtype: DType) -> Tracer:
-    """A wide result plus a number for each channel, rounded to `dtype`."""
-    if bias is None:
-        return convert(total, dtype)
-    if bias.shape != total.shape[1:2]:
-        raise ShapeError(f"expected a bias for {total.shape[1]} channels; got shape {bias.shape}")
-    return convert(total + along(widen(bias), 1, total.ndim), dtype)
 
 
 @operator("Conv")
@@ -98,19 +138,9 @@ def conv_transpose(
     pads: Integers = (),
     strides: Integers = (),
 ) -> Tracer:
-    """One product gives each input place its patch of the output, so no zero is multiplied."""
-    kernel = kernel_of(w, kernel_shape)
-    slides = slides_of(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
-    batch, channels, *places = x.shape
-    if group < 1 or channels != w.shape[0] or channels % group:
-        raise ShapeError(
-            f"expected filters for {channels} channels in {group} groups; got shape {w.shape}"
-        )
-    filters = reshaped(w, (group, channels // group, math.prod(w.shape[1:])))
-    columns = reshaped(x, (batch, group, channels // group, math.prod(places)))
-    patches = matmul(swapaxes(filters, 1, 2), columns, dtype=wide(x.dtype))
-    patches = reshaped(patches, (batch, group * w.shape[1], *kernel, *places))
-    total = overlap_add(patches, _transposed(slides, output_padding, output_shape, auto_pad))
+    slides = slides_of(x.shape[2:], kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    slides = _transposed(slides, output_padding, output_shape, auto_pad)
+    total = transposed_convolution(x, w, slides, groups=group)
     return with_bias(total, bias, x.dtype)
 
 
@@ -126,15 +156,16 @@ def _transposed(
         )
     transposed = []
     for axis, slide in enumerate(slides, start=-rank):
-        whole = slide.reach(slide.length) + (output_padding[axis] if output_padding else 0)
+        spare = output_padding[axis] if output_padding else 0
+        whole = slide.reach(slide.length) + spare
         if output_shape:  # As in onnxruntime, room to spare goes at the end.
             length = output_shape[axis]
-            slide = slide.sharing(max(whole - length, 0), auto_pad)
+            slide = _sharing(slide, max(whole - length, 0), auto_pad)
         elif auto_pad.startswith("SAME"):
             length = slide.length * slide.stride
-            slide = slide.sharing(whole - length, auto_pad)
+            slide = _sharing(slide, whole - length, auto_pad)
         else:
-            length = whole - slide.before - slide.after
+            length = slide.transposed(spare).length
         if length < 0:
             raise ShapeError(f"expected an output size that is not negative; got {length}")
         transposed.append(slide._replace(length=length))

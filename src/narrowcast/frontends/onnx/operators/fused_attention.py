@@ -10,18 +10,13 @@ from typing import Any
 from narrowcast.errors import ShapeError, UnsupportedError
 from narrowcast.formats import wide
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice
-from narrowcast.frontends.onnx.operators.attention import (
-    after_past,
-    attend,
-    hiding,
-    join_heads,
-    split_heads,
-)
+from narrowcast.frontends.onnx.operators.attention import after_past
 from narrowcast.frontends.onnx.operators.fused_layers import MICROSOFT, biased
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ops.core import convert, full, positions, widen
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.shapes import along, cut_into, stack
+from narrowcast.ops.nn.attention import attend, hiding, join_heads, split_heads
 from narrowcast.ops.reducing.products import matmul
 from narrowcast.trace import Indices, Tracer
 

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
-
-from narrowcast.errors import ArgumentError, ShapeError, UnsupportedError
+from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats import FLOAT64
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.frontends.onnx.read.tensors import element_type
 from narrowcast.ops.core import convert, normalize_axis, reshaped, widen
-from narrowcast.ops.elementary import rsqrt
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.padding import padded, windows
 from narrowcast.ops.moving.rearranging import repeat
 from narrowcast.ops.moving.shapes import require_rank
+from narrowcast.ops.nn import channel_norms
 from narrowcast.ops.nn.layers import inverse_rms, layer_norm, rms_norm
 from narrowcast.ops.reducing.norms import vector_norm
 from narrowcast.ops.reducing.reductions import mean, sum_
-from narrowcast.ops.reducing.statistics import var
 from narrowcast.trace import Tracer
 
 EPSILON = 9.999999747378752e-06
@@ -62,11 +59,8 @@ def group_normalization(
     num_groups: int,
     stash_type: int = 1,
 ) -> Tracer:
-    groups = (x.shape[0], num_groups, _group_size(x, num_groups) * math.prod(x.shape[2:]))
-    standard = layer_norm(reshaped(_stashed(x, stash_type), groups), eps=epsilon)
-    return convert(
-        reshaped(standard, x.shape) * _by_channel(scale, x) + _by_channel(bias, x), x.dtype
-    )
+    values = convert(x, FLOAT64) if element_type(stash_type) == FLOAT64 else x
+    return convert(channel_norms.group_norm(values, num_groups, scale, bias, eps=epsilon), x.dtype)
 
 
 @operator("GroupNormalization", since=18)
@@ -74,7 +68,7 @@ def group_normalization_with_shared_scales(
     x: Tracer, scale: Tracer, bias: Tracer, *, epsilon: float = EPSILON, num_groups: int
 ) -> Tracer:
     """Before opset 21, a whole group has one scale and one bias."""
-    scale, bias = (repeat(each, _group_size(x, num_groups)) for each in (scale, bias))
+    scale, bias = (repeat(each, channel_norms.group_size(x, num_groups)) for each in (scale, bias))
     return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=num_groups)
 
 
@@ -98,17 +92,15 @@ def batch_normalization(
     momentum: float = 0.8999999761581421,
     training_mode: int = 0,
 ) -> tuple[Tracer, ...]:
-    values = widen(x if x.ndim > 1 else reshaped(x, (x.size, 1)))
+    values = x if x.ndim > 1 else reshaped(x, (x.size, 1))
     running = []
     if training_mode:
-        axes = (0, *range(2, x.ndim))
-        seen = mean(values, axes), var(values, axes)
+        seen = channel_norms.batch_statistics(values)
         for old, new in zip((centre, variance), seen, strict=True):
             running.append(convert(widen(old) * momentum + new * (1 - momentum), old.dtype))
         centre, variance = seen
-    factor = _by_channel(scale, values) * rsqrt(_by_channel(variance, values) + epsilon)
-    result = (values - _by_channel(centre, values)) * factor + _by_channel(bias, values)
-    return reshaped(convert(result, x.dtype), x.shape), *running
+    result = channel_norms.batch_norm(values, centre, variance, scale, bias, eps=epsilon)
+    return reshaped(result, x.shape), *running
 
 
 @operator("BatchNormalization")
@@ -163,16 +155,3 @@ def axes_from(axis: int, x: Tracer) -> tuple[int, ...]:
 
 def _stashed(x: Tracer, stash_type: int) -> Tracer:
     return convert(x, FLOAT64) if element_type(stash_type) == FLOAT64 else widen(x)
-
-
-def _group_size(x: Tracer, groups: int) -> int:
-    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
-        raise ShapeError(f"expected channels that make {groups} equal groups; got shape {x.shape}")
-    return x.shape[1] // groups
-
-
-def _by_channel(parameter: Tracer, x: Tracer) -> Tracer:
-    """`parameter`, wide and lined up with the axes of `x` from the channels on."""
-    if not parameter.ndim or parameter.shape != x.shape[1 : 1 + parameter.ndim]:
-        raise ShapeError(f"expected a number for each channel of {x.shape}; got {parameter.shape}")
-    return reshaped(widen(parameter), parameter.shape + (1,) * (x.ndim - 1 - parameter.ndim))

@@ -10,10 +10,11 @@ from narrowcast.errors import ShapeError
 from narrowcast.formats import FLOAT32, INT32, DType, kind
 from narrowcast.frontends.onnx.operators.arguments import Integers
 from narrowcast.frontends.onnx.operators.casts import InputTypes
-from narrowcast.frontends.onnx.operators.convolutions import convolve, with_bias
+from narrowcast.frontends.onnx.operators.convolutions import convolve
 from narrowcast.frontends.onnx.operators.quantization import centred, codes_of, lined_up
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ops.core import common_shape, convert, primitive, reshaped, widen
+from narrowcast.ops.nn.layers import with_bias
 from narrowcast.ops.reducing.products import matmul
 from narrowcast.ops.reducing.reductions import sum_
 from narrowcast.trace import Tracer

@@ -1,39 +1,31 @@
-"""RNN, GRU and LSTM, each direction as one native loop.
-
-All the inputs are projected by one product ahead of the loop. The state stays in float32 or wider
-from step to step, and only the outputs are rounded.
-"""
+"""RNN, GRU and LSTM: ONNX's layouts, its orders of gates, and its names for activations."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from narrowcast.errors import ArgumentError, ShapeError
-from narrowcast.formats import BOOL, wide
+from narrowcast.formats import wide
 from narrowcast.frontends.onnx.operators.activations import (
     elu,
     hard_sigmoid,
     leaky_relu,
     relu,
-    softplus,
-    softsign,
     thresholded_relu,
 )
 from narrowcast.frontends.onnx.operators.arguments import require_choice
 from narrowcast.frontends.onnx.operators.quantization import quantized_and_back
 from narrowcast.frontends.onnx.read.registry import operator
-from narrowcast.ops.control import loop
-from narrowcast.ops.core import convert, full, positions, widen
+from narrowcast.ops.core import full, widen
 from narrowcast.ops.elementary import sigmoid, tanh
 from narrowcast.ops.elementwise import arithmetic
-from narrowcast.ops.elementwise.logic import where
-from narrowcast.ops.moving.shapes import along, cut_into, flipped, moveaxis, stack, swapaxes
-from narrowcast.ops.reducing.products import matmul
+from narrowcast.ops.moving.shapes import moveaxis, stack, swapaxes
+from narrowcast.ops.nn import recurrent
+from narrowcast.ops.nn.activations import softplus, softsign
+from narrowcast.ops.nn.recurrent import Activation, Cell
 from narrowcast.trace import Indices, Tracer
 
-Activation = Callable[[Tracer], Tracer]
 Reals = tuple[float, ...]
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tracer], tuple[str, ...]]] = {
@@ -51,20 +43,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tracer], tuple[str, ...]]] = {
 }
 """Each function, and the parameters that it takes."""
 
-
-class _Direction(NamedTuple):
-    """What one direction of a layer computes with."""
-
-    number: int
-    recurrence: Tracer
-    """(hidden size, gates * hidden size)."""
-    bias: Tracer
-    """The one that goes with the recurrence."""
-    activations: Sequence[Activation]
-
-
-Cell = Callable[[_Direction, Tracer, Sequence[Tracer]], list[Tracer]]
-"""From a projected input and the states to the next states, of which the first is the output."""
+_LSTM_ORDER = recurrent.LSTMGates(admit=0, show=1, keep=2, candidate=3)
 
 
 @operator("RNN")
@@ -84,13 +63,10 @@ def rnn(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> tuple[Tracer, ...]:
-    def cell(own: _Direction, projected: Tracer, states: Sequence[Tracer]) -> list[Tracer]:
-        total = projected + matmul(states[0], own.recurrence) + own.bias
-        return [own.activations[0](_clipped(total, clip))]
-
     _check_weights(w, r, bias, 1, direction, hidden_size)
     functions = _activations(activations, ("Tanh",), len(w), activation_alpha, activation_beta)
-    return _layer(cell, x, w, r, bias, lengths, [hidden], functions, direction, layout)
+    cells = [recurrent.SimpleCell(_clipping(squash, clip)) for (squash,) in functions]
+    return _layer(cells, x, w, r, bias, lengths, [hidden], direction, layout)
 
 
 @operator("GRU")
@@ -111,26 +87,19 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> tuple[Tracer, ...]:
-    def cell(own: _Direction, projected: Tracer, states: Sequence[Tracer]) -> list[Tracer]:
-        (state,), (gate, squash) = states, own.activations
-        split = 2 * state.shape[1]
-
-        def recalled(value: Tracer, columns: slice) -> Tracer:
-            return matmul(value, own.recurrence[:, columns]) + own.bias[columns]
-
-        gates = projected[:, :split] + recalled(state, slice(split))
-        update, reset = (gate(_clipped(each, clip)) for each in _parts(gates, 2))
-        if linear_before_reset:
-            memory = reset * recalled(state, slice(split, None))
-        else:
-            memory = recalled(reset * state, slice(split, None))
-        candidate = squash(_clipped(projected[:, split:] + memory, clip))
-        return [(1 - update) * candidate + update * state]
-
     _check_weights(w, r, bias, 3, direction, hidden_size)
     defaults = ("Sigmoid", "Tanh")
     functions = _activations(activations, defaults, len(w), activation_alpha, activation_beta)
-    return _layer(cell, x, w, r, bias, lengths, [hidden], functions, direction, layout)
+    cells = [
+        recurrent.GRUCell(
+            _clipping(gate, clip),
+            _clipping(squash, clip),
+            reset_comes_first=False,
+            resets_product=bool(linear_before_reset),
+        )
+        for gate, squash in functions
+    ]
+    return _layer(cells, x, w, r, bias, lengths, [hidden], direction, layout)
 
 
 @operator("LSTM")
@@ -155,39 +124,35 @@ def lstm(
     quantizes_state: bool = False,
 ) -> tuple[Tracer, ...]:
     """`quantizes_state` is no attribute of ONNX's: onnxruntime's quantized LSTM sets it."""
-
-    def cell(own: _Direction, projected: Tracer, states: Sequence[Tracer]) -> list[Tracer]:
-        (state, old), (gate, squash_input, squash_output) = states, own.activations
-        state = quantized_and_back(state) if quantizes_state else state
-        totals = _parts(projected + matmul(state, own.recurrence) + own.bias, 4)
-
-        def opened(which: int, seen: Tracer) -> Tracer:
-            total = totals[which]
-            if peepholes is not None:
-                total = total + _parts(widen(peepholes[own.number]), 3)[which] * seen
-            return gate(_clipped(total, clip))
-
-        admit = opened(0, old)
-        keep = 1 - admit if input_forget else opened(2, old)
-        new = keep * old + admit * squash_input(_clipped(totals[3], clip))
-        return [opened(1, new) * squash_output(new), new]
-
     _check_weights(w, r, bias, 4, direction, hidden_size)
     _require_shape("peepholes", peepholes, (len(r), 3 * r.shape[2]))
     defaults = ("Sigmoid", "Tanh", "Tanh")
     functions = _activations(activations, defaults, len(w), activation_alpha, activation_beta)
-    return _layer(cell, x, w, r, bias, lengths, [hidden, memory], functions, direction, layout)
+    cells: list[Cell] = []
+    for index, (gate, squash_input, squash_output) in enumerate(functions):
+        seen = () if peepholes is None else recurrent.equal_parts(widen(peepholes[index]), 3)
+        gate, squash_input = _clipping(gate, clip), _clipping(squash_input, clip)
+        cell = recurrent.LSTMCell(
+            _LSTM_ORDER, gate, squash_input, squash_output, seen, bool(input_forget)
+        )
+        cells.append(_quantizing(cell) if quantizes_state else cell)
+    return _layer(cells, x, w, r, bias, lengths, [hidden, memory], direction, layout)
+
+
+def _quantizing(cell: Cell) -> Cell:
+    return lambda recall, projected, old: cell(
+        recall, projected, [quantized_and_back(old[0]), old[1]]
+    )
 
 
 def _layer(
-    cell: Cell,
+    cells: Sequence[Cell],
     x: Tracer,
     w: Tracer,
     r: Tracer,
     bias: Tracer | None,
     lengths: Tracer | None,
     initial: Sequence[Tracer | None],
-    activations: Sequence[Sequence[Activation]],
     direction: str,
     layout: int,
 ) -> tuple[Tracer, ...]:
@@ -202,46 +167,21 @@ def _layer(
         _require_shape("a state", start, zeros.shape)
     biases = full((directions, 2 * width), 0, zeros.dtype) if bias is None else widen(bias)
 
-    # Stacking stores the matrices transposed, so that no step has to transpose them as it reads.
-    recurrences = widen(stack([matrix.T for matrix in r]))
-
-    passes = []
-    for index in range(directions):
-        own = _Direction(index, recurrences[index], biases[index, width:], activations[index])
-        projected = matmul(x, w[index].T, dtype=zeros.dtype) + biases[index, :width]
-        states = [start[index] for start in starts]
-        backward = direction == "reverse" or index == 1
-        passes.append(_sweep(partial(cell, own), projected, states, lengths, backward))
-    outputs, *finals = ([convert(y, x.dtype) for y in each] for each in zip(*passes, strict=True))
+    passes = [
+        recurrent.Direction(
+            cell,
+            input_weights=w[index],
+            state_weights=r[index],
+            input_bias=biases[index, :width],
+            state_bias=biases[index, width:],
+            states=[start[index] for start in starts],
+            backward=direction == "reverse" or index == 1,
+        )
+        for index, cell in enumerate(cells)
+    ]
+    outputs, *finals = zip(*recurrent.recur(x, passes, lengths), strict=True)
     steps = stack(outputs, 1)
     return moveaxis(steps, 2, 0) if layout else steps, *(stack(each, layout) for each in finals)
-
-
-def _sweep(
-    step: Callable[[Tracer, Sequence[Tracer]], list[Tracer]],
-    projected: Tracer,
-    states: list[Tracer],
-    lengths: Tracer | None,
-    backward: bool,
-) -> list[Tracer]:
-    """The outputs, then the final states. Beyond its length, a sequence rests and gives zeros."""
-
-    def body(_: Tracer, old: Sequence[Tracer], rows: Sequence[Tracer]) -> list[Tracer]:
-        new = [convert(y, x.dtype) for x, y in zip(old, step(rows[0], old), strict=True)]
-        output = new[0]
-        if lengths is not None:
-            new = [where(rows[1], *pair) for pair in zip(new, old, strict=True)]
-            output = where(rows[1], output, 0)
-        return [full((), True, BOOL), *new, output]
-
-    scanned = [projected]
-    if lengths is not None:
-        scanned.append(along(positions(len(projected)), 0, 3) < along(lengths, 1, 3))
-    scanned = list(map(flipped, scanned)) if backward else scanned
-    *finals, outputs = loop(full((), True, BOOL), body, states, scanned, len(projected))
-    if lengths is not None:  # In onnxruntime, an empty sequence ends in zeros.
-        finals = [where(along(lengths, 0, 2) > 0, final, 0) for final in finals]
-    return [flipped(outputs) if backward else outputs, *finals]
 
 
 def _activations(
@@ -278,9 +218,5 @@ def _require_shape(what: str, x: Tracer | None, shape: tuple[int, ...]) -> None:
         raise ShapeError(f"expected {what} of shape {shape}; got {x.shape}")
 
 
-def _parts(x: Tracer, count: int) -> tuple[Tracer, ...]:
-    return cut_into(x, -1, [x.shape[-1] // count] * count)
-
-
-def _clipped(x: Tracer, limit: float | None) -> Tracer:
-    return x if limit is None else arithmetic.clip(x, -limit, limit)
+def _clipping(function: Activation, limit: float | None) -> Activation:
+    return function if limit is None else lambda x: function(arithmetic.clip(x, -limit, limit))

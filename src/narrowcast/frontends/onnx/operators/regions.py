@@ -10,7 +10,6 @@ from typing import NamedTuple
 from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, INT64, wide
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice
-from narrowcast.frontends.onnx.operators.interpolation import taps_around, total_of, weighted_pixels
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ops.control import loop
 from narrowcast.ops.core import convert, full, positions, widen
@@ -20,6 +19,7 @@ from narrowcast.ops.elementwise.signs import copysign
 from narrowcast.ops.elementwise.whole_numbers import ceil, floor, trunc
 from narrowcast.ops.moving.indexing import checked, take
 from narrowcast.ops.moving.shapes import along, expand_dims, moveaxis, sizes_of, swapaxes
+from narrowcast.ops.nn.interpolation import linear_taps, total_of, weighted_pixels
 from narrowcast.ops.reducing.reductions import any_, max_
 from narrowcast.trace import Indices, Tracer, lift
 
@@ -91,7 +91,7 @@ def _pooled(x: Tracer, images: Tracer, bins: list[_Bins], mode: str, trips: int 
             share = each.size / maximum(each.samples, 1)
             places = each.starts + (convert(step, share.dtype) + 0.5) * share
             inside = inside & (places >= -1) & (places <= length)
-            taps.append(taps_around(clip(places, 0, length - 1), "linear"))
+            taps.append(linear_taps(clip(places, 0, length - 1)))
         terms = [where(inside, term, 0) for term in weighted_pixels(x, images, taps)]
         if mode == "avg":
             pooled = carried[0] + total_of(terms)

@@ -23,12 +23,12 @@ from narrowcast.frontends.onnx.operators.subgraphs import (
 )
 from narrowcast.frontends.onnx.read.binding import Binder, Needed, evaluated, tensor, varies
 from narrowcast.frontends.onnx.read.calls import FOLD_LIMIT
-from narrowcast.frontends.onnx.read.extent import MOST_UNROLLED, require_at_most
 from narrowcast.frontends.onnx.read.nodes import Body, Name, SourceNode, Value, numbers
 from narrowcast.ir import Node, Shape, Source, ancestors, placeholder
 from narrowcast.ops import control
 from narrowcast.ops.core import full, normalize_axis, primitive, reshaped
 from narrowcast.ops.moving import shapes
+from narrowcast.support.limits import MOST_UNROLLED, require_at_most
 from narrowcast.trace import Tracer, lift, operation
 
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from narrowcast.errors import IndexRangeError, ModelError, ShapeError
 from narrowcast.frontends.onnx.read.binding import Binder, tensor, varies
-from narrowcast.frontends.onnx.read.extent import MOST_UNROLLED, require_at_most
 from narrowcast.frontends.onnx.read.nodes import Body, SourceNode, Value, numbers
 from narrowcast.frontends.onnx.read.registry import structural
 from narrowcast.ir import Node
 from narrowcast.ops.core import normalize_axis, reshaped
 from narrowcast.ops.moving import shapes
 from narrowcast.ops.moving.indexing import take
+from narrowcast.support.limits import MOST_UNROLLED, require_at_most
 from narrowcast.trace import Indices, Tracer, lift, operation
 
 

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
 from narrowcast.errors import ShapeError
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice
-from narrowcast.frontends.onnx.operators.convolutions import kernel_of, with_bias
-from narrowcast.frontends.onnx.operators.interpolation import taps_around, total_of, weighted_pixels
-from narrowcast.frontends.onnx.operators.sliding import slides_of
+from narrowcast.frontends.onnx.operators.convolutions import kernel_of, slides_of
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ops.core import convert, positions, reshaped, widen
-from narrowcast.ops.elementwise.arithmetic import clip, minimum
 from narrowcast.ops.moving.shapes import along, moveaxis, sizes_of, swapaxes
-from narrowcast.ops.reducing.accumulation import mean_type
+from narrowcast.ops.nn.interpolation import (
+    Edge,
+    clamped,
+    cubic_taps,
+    linear_taps,
+    mirrored,
+    nearest_tap,
+    sample_grid,
+    total_of,
+    weighted_pixels,
+)
+from narrowcast.ops.nn.layers import with_bias
 from narrowcast.ops.reducing.products import matmul
 from narrowcast.support.limits import require_numbers
 from narrowcast.trace import Tracer, lift
@@ -32,34 +41,16 @@ def grid_sample(
 ) -> Tracer:
     """Opset 16 says bilinear and bicubic for linear and cubic."""
     mode = mode.removeprefix("bi")
-    require_choice("mode", mode, ("nearest", "linear", "cubic"))
-    require_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
-    if x.ndim < 3 or (grid.ndim, len(grid), grid.shape[-1]) != (x.ndim, len(x), x.ndim - 2):
-        raise ShapeError(f"expected a grid of places in images of {x.shape}; got {grid.shape}")
-    values = x if mode == "nearest" else widen(convert(x, mean_type(x.dtype)))
-    taps = []
-    for axis, length in enumerate(x.shape[2:], start=1):
-        shifted = widen(grid[..., -axis]) + 1
-        places = shifted / 2 * (length - 1) if align_corners else (shifted * length - 1) / 2
-        taps.append(
-            [
-                tap._replace(pixel=_brought_in(tap.pixel, length, padding_mode, align_corners))
-                for tap in taps_around(places, mode)
-            ]
-        )
-    images = along(positions(len(x)), 0, grid.ndim - 1)
-    return swapaxes(convert(total_of(weighted_pixels(values, images, taps)), x.dtype), 0, 1)
-
-
-def _brought_in(pixel: Tracer, length: int, padding_mode: str, align_corners: int) -> Tracer:
-    """Mirrors stand on the outermost pixels with `align_corners`, and else just beyond them."""
-    if padding_mode == "zeros":
-        return pixel
-    if padding_mode == "border" or length == 1:
-        return clip(pixel, 0, length - 1)
-    period = 2 * (length - 1) if align_corners else 2 * length
-    pixel = pixel % period
-    return minimum(pixel, period - (not align_corners) - pixel)
+    aligns_corners = bool(align_corners)
+    taps = {"nearest": nearest_tap, "linear": linear_taps, "cubic": cubic_taps}
+    edges: dict[str, Edge | None] = {
+        "zeros": None,
+        "border": clamped,
+        "reflection": partial(mirrored, aligns_corners=aligns_corners),
+    }
+    require_choice("mode", mode, taps)
+    require_choice("padding_mode", padding_mode, edges)
+    return sample_grid(x, grid, taps[mode], edges[padding_mode], aligns_corners=aligns_corners)
 
 
 @operator("AffineGrid", since=20)
@@ -113,7 +104,7 @@ def deformable_conv(
     for axis, slide in enumerate(slides):
         within = along(positions(slide.kernel) * slide.dilation, axis, 2 * rank)
         start = along(positions(slide.places) * slide.stride - slide.before, rank + axis, 2 * rank)
-        taps.append(taps_around(moveaxis(offsets, 1 + rank, 0)[axis] + (start + within), "linear"))
+        taps.append(linear_taps(moveaxis(offsets, 1 + rank, 0)[axis] + (start + within)))
     columns = total_of(weighted_pixels(images, along(positions(count), 0, 1 + 2 * rank), taps))
     if mask is not None:
         columns = columns * reshaped(widen(mask), columns.shape[1:])

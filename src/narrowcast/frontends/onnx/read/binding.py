@@ -17,11 +17,12 @@ from typing import Any
 from narrowcast.errors import AllocationError, Error, ModelError, UnsupportedError
 from narrowcast.formats import DType, Format
 from narrowcast.formats.rounding import decode, encode
-from narrowcast.frontends.onnx.read.extent import MOST_NODES, require_at_most
+from narrowcast.frontends.onnx.read.extent import MOST_NODES
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Body, Name, SourceNode, Value, live
 from narrowcast.ir import Graph, Node, Source, ancestors, constant, make
 from narrowcast.ops.core import full
 from narrowcast.reference import interpret
+from narrowcast.support.limits import require_at_most
 from narrowcast.trace import Operation
 from narrowcast.transforms.inline import inline
 

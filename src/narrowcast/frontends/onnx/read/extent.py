@@ -10,17 +10,16 @@ from typing import NamedTuple
 
 from onnx import AttributeProto, ModelProto, NodeProto
 
-from narrowcast.errors import LimitError, ModelError
+from narrowcast.errors import ModelError
 from narrowcast.frontends.onnx.read.functions import Opsets, opsets_of
 from narrowcast.frontends.onnx.read.inlining import OwnFunctions
+from narrowcast.support.limits import require_at_most
 
 MOST_NODES = 1_000_000
 DEEPEST = 24
 """Subgraphs and functions inside one another."""
 DEEPEST_LOOPS = 8
 """A loop's body is tried out before it is imported, so each level at least doubles the work."""
-MOST_UNROLLED = 10_000
-"""What one node may be written out as: a loop's trips, a sequence's pieces, a filter's taps."""
 
 
 class _Extent(NamedTuple):
@@ -31,11 +30,6 @@ class _Extent(NamedTuple):
     def beside(self, other: "_Extent") -> "_Extent":
         deepest = max(self.depth, other.depth), max(self.loops, other.loops)
         return _Extent(self.nodes + other.nodes, *deepest)
-
-
-def require_at_most(limit: int, count: int, what: str) -> None:
-    if count > limit:
-        raise LimitError(f"expected at most {limit:,} {what}; got more")
 
 
 def check_extent(model: ModelProto) -> None:

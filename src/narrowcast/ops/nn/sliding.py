@@ -1,15 +1,20 @@
-"""The geometry that convolutions and pools share: where a kernel stands along each spatial axis."""
+"""Where a kernel stands along each spatial axis, and sliding it backwards: transposed convolution.
+
+A front end turns its own words for strides and padding into one `Slide` for each axis.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from narrowcast.errors import ArgumentError, ShapeError
-from narrowcast.frontends.onnx.operators.arguments import Integers
+from narrowcast.errors import ShapeError
+from narrowcast.formats import wide
 from narrowcast.ops.core import reshaped
 from narrowcast.ops.moving.padding import padded
 from narrowcast.ops.moving.shapes import moveaxis, swapaxes
+from narrowcast.ops.reducing.products import matmul
 from narrowcast.ops.reducing.reductions import sum_
 from narrowcast.trace import Tracer
 
@@ -36,50 +41,27 @@ class Slide(NamedTuple):
         """How many elements, padding included, that many places cover."""
         return (places - 1) * self.stride + self.span
 
-    def sharing(self, padding: int, auto_pad: str) -> Slide:
-        """With `padding` split between the ends. Only SAME_UPPER puts an odd element after."""
-        before = padding // 2 if auto_pad == "SAME_UPPER" else padding - padding // 2
-        return self._replace(before=before, after=padding - before)
+    def transposed(self, spare: int = 0) -> Slide:
+        """The slide that has a place for each of this one's elements, and `spare` elements more."""
+        return self._replace(length=self.reach(self.length) + spare - self.before - self.after)
 
 
-def slides_of(
-    space: Sequence[int],
-    kernel: Sequence[int],
-    strides: Integers = (),
-    dilations: Integers = (),
-    pads: Integers = (),
-    auto_pad: str = "NOTSET",
-) -> list[Slide]:
-    """What a node's attributes say about each axis of `space`."""
-    rank = len(space)
-    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
-    pads = pads or (0,) * 2 * rank
-    if not rank or {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
+def transposed_convolution(x: Tracer, w: Tracer, slides: Sequence[Slide], *, groups: int) -> Tracer:
+    """The wide sum, not rounded. `w` is (channels, filters / groups, *kernel).
+
+    The slides run over the output, as `Slide.transposed` gives them. One product gives each input
+    place its patch of the output, so no zero is multiplied.
+    """
+    batch, channels, *places = x.shape
+    if groups < 1 or channels != w.shape[0] or channels % groups:
         raise ShapeError(
-            f"expected a kernel size, a stride, a dilation and two pads for each axis of {space}; "
-            f"got {kernel}, {strides}, {dilations} and {pads}"
+            f"expected filters for {channels} channels in {groups} groups; got shape {w.shape}"
         )
-    if min(*kernel, *strides, *dilations) < 1:
-        raise ArgumentError(
-            f"expected a kernel, strides and dilations above 0; "
-            f"got {kernel}, {strides} and {dilations}"
-        )
-    columns = zip(space, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    return [_padded_automatically(Slide(*column), auto_pad) for column in columns]
-
-
-def _padded_automatically(slide: Slide, auto_pad: str) -> Slide:
-    match auto_pad:
-        case "NOTSET" | "":
-            return slide
-        case "VALID":
-            return slide.sharing(0, auto_pad)
-        case "SAME_UPPER" | "SAME_LOWER":
-            places = -(-slide.length // slide.stride)
-            return slide.sharing(max(slide.reach(places) - slide.length, 0), auto_pad)
-    raise ArgumentError(
-        f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER; got {auto_pad!r}"
-    )
+    filters = reshaped(w, (groups, channels // groups, math.prod(w.shape[1:])))
+    columns = reshaped(x, (batch, groups, channels // groups, math.prod(places)))
+    patches = matmul(swapaxes(filters, 1, 2), columns, dtype=wide(x.dtype))
+    patches = reshaped(patches, (batch, groups * w.shape[1], *w.shape[2:], *places))
+    return overlap_add(patches, slides)
 
 
 def overlap_add(patches: Tracer, slides: Sequence[Slide]) -> Tracer:

@@ -1,0 +1,115 @@
+"""Attention and rotary position embeddings. Each works wide throughout.
+
+Queries, keys and values have the shape (batch, heads, sequence, size).
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from narrowcast.errors import ShapeError
+from narrowcast.formats import BOOL, DType, wide
+from narrowcast.ops.core import common_shape, convert, full, reshaped, widen
+from narrowcast.ops.elementary import tanh
+from narrowcast.ops.elementwise.logic import where
+from narrowcast.ops.moving.shapes import concatenate, stack, swapaxes
+from narrowcast.ops.nn.layers import softmax
+from narrowcast.ops.reducing.products import matmul
+from narrowcast.ops.reducing.reductions import max_
+from narrowcast.trace import Tracer
+
+
+class Attended(NamedTuple):
+    """The stages of attention, none of them rounded."""
+
+    scores: Tracer
+    capped: Tracer
+    biased: Tracer
+    weights: Tracer
+    output: Tracer
+
+
+def split_heads(x: Tracer, heads: int) -> Tracer:
+    """From (batch, sequence, heads * size) to (batch, heads, sequence, size)."""
+    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
+        raise ShapeError(f"expected shape (batch, sequence, {heads} heads * size); got {x.shape}")
+    return swapaxes(reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
+
+
+def join_heads(x: Tracer) -> Tracer:
+    batch, heads, length, size = x.shape
+    return reshaped(swapaxes(x, 1, 2), (batch, length, heads * size))
+
+
+def attend(
+    query: Tracer,
+    key: Tracer,
+    value: Tracer,
+    bias: Tracer | None = None,
+    *,
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> Attended:
+    """`softmax(query @ key.mT * scale + bias) @ value`. Neighbouring heads may share their keys.
+
+    `scale` is by default `size ** -0.5`. A query whose whole bias is -Inf gives zeros.
+    """
+    if {query.ndim, key.ndim, value.ndim} != {4} or key.shape[:3] != value.shape[:3]:
+        raise ShapeError(
+            "expected shapes (batch, heads, sequence, size), with a value for each key; "
+            f"got {query.shape}, {key.shape} and {value.shape}"
+        )
+    scale = 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else scale
+    scores = _product_by_heads(query, swapaxes(key, 2, 3)) * scale
+    biased = capped = tanh(scores / softcap) * softcap if softcap > 0 else scores
+    if bias is None:
+        weights = softmax(capped)
+    elif common_shape(bias.shape, scores.shape) == scores.shape:
+        bias = convert(bias, scores.dtype)
+        biased = capped + bias
+        blind = max_(bias, -1, keepdims=True, initial=-math.inf) == -math.inf
+        # The inner choice keeps NaN out of the gradient.
+        weights = where(blind, 0, softmax(capped + where(blind, 0, bias)))
+    else:
+        raise ShapeError(f"expected a mask that stretches to {scores.shape}; got {bias.shape}")
+    return Attended(scores, capped, biased, weights, _product_by_heads(weights, value))
+
+
+def _product_by_heads(a: Tracer, b: Tracer) -> Tracer:
+    """The heads of `a` that share one of `b` become more rows, so `b` is never repeated."""
+    (batch, heads, rows, depth), groups = a.shape, b.shape[1]
+    if not groups or heads % groups or b.shape[0] != batch:
+        raise ShapeError(
+            f"expected a batch of {batch}, with heads that divide {heads}; got {b.shape[:2]}"
+        )
+    product = matmul(widen(reshaped(a, (batch, groups, heads // groups * rows, depth))), widen(b))
+    return reshaped(product, (batch, heads, rows, b.shape[3]))
+
+
+def hiding(bias: Tracer | None, visible: Tracer, dtype: DType) -> Tracer:
+    """`bias`, or else zeros, in the wide form of `dtype` and with -Inf where not `visible`."""
+    return where(visible, full((), 0, wide(dtype)) if bias is None else widen(bias), -math.inf)
+
+
+def as_bias(mask: Tracer, dtype: DType) -> Tracer:
+    """What a mask adds to the scores. Bools say which keys are visible."""
+    return hiding(None, mask, dtype) if mask.dtype == BOOL else convert(mask, wide(dtype))
+
+
+def rotated(x: Tracer, cosines: Tracer, sines: Tracer, *, interleaved: bool) -> Tracer:
+    """`x` with one pair of its leading features turned by each angle, rounded once.
+
+    A pair is two neighbours if `interleaved`, and otherwise one from each half of those features.
+    """
+    size = 2 * cosines.shape[-1]
+    cosines, sines = widen(cosines), widen(sines)
+    turning, rest = widen(x[..., :size]), x[..., size:]
+    if interleaved:
+        first, second = turning[..., ::2], turning[..., 1::2]
+    else:
+        first, second = turning[..., : size // 2], turning[..., size // 2 :]
+    parts = [first * cosines - second * sines, first * sines + second * cosines]
+    pairs = stack([convert(part, x.dtype) for part in parts], -1 if interleaved else -2)
+    turned = reshaped(pairs, turning.shape)
+    return concatenate([turned, rest], -1) if rest.size else turned
