@@ -32,7 +32,7 @@ def leader_of(*values: Any) -> Operand:
 def perform(leader: Any, function: Operation[Any], *args: Any, **kwargs: Any) -> Any:
     """Call an operation whose operands may all be NumPy's arrays and Python's numbers."""
     form, operands = function.bind(args, kwargs)
-    return leader_of(leader, *operands)._apply(form, operands)
+    return form.apply(leader_of(leader, *operands), operands)
 
 
 def as_type(leader: Operand, value: Any, dtype: DType) -> Any:

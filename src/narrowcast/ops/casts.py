@@ -14,6 +14,7 @@ from narrowcast.ir import Graph, Shape, subgraphs
 from narrowcast.ops.core import bitcast, convert, positions, primitive, require_kind, reshaped
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.trace import Indices, Tracer, lift, operation
+from narrowcast.trace.operand import operand_hooks
 
 
 @operation(np.astype, role="cast")
@@ -94,10 +95,13 @@ def _mix(state: Tracer) -> Tracer:
     return state ^ (state >> 31)
 
 
-@operation("to_bits")
+@operation()
 def to_bits(x: Tracer) -> Tracer:
     """The codes of `x`. Every NaN has the same one."""
     require_kind(x.dtype, "f")
     assert isinstance(x.dtype, Format)
     codes = bitcast(x, x.dtype.storage)
     return where(x == x, codes, lift(x.dtype.nan_code)) if x.dtype.has_nan else codes
+
+
+operand_hooks.to_bits = to_bits

@@ -8,7 +8,7 @@ from typing import TypeVar
 from narrowcast.formats import INT64
 from narrowcast.ir import Graph, Node, make, placeholder, results
 from narrowcast.trace import Tracer, trace_nested
-from narrowcast.trace.layouts import unless_row_major
+from narrowcast.trace.regions import unless_row_major
 
 T = TypeVar("T")
 Branch = Callable[[], Sequence[Tracer]]

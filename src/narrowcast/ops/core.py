@@ -1,4 +1,4 @@
-"""What the library is written with: primitives on tracers, promotion and broadcasting."""
+"""What the library is written with: primitives on tracers, promotion, broadcasting and checks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.errors import IndexRangeError, OperandTypeError, ShapeError
+from narrowcast.errors import Error, IndexRangeError, OperandTypeError, ShapeError
 from narrowcast.formats import (
     FLOAT32,
     FLOAT64,
@@ -183,3 +183,12 @@ def normalize_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     if len(set(normalized)) != len(normalized):
         raise ShapeError(f"expected each axis at most once; got {axes}")
     return normalized
+
+
+def required(n: Tracer, holds: Tracer, error: type[Error], message: str) -> Tracer:
+    """The integers `n`. A program that uses them stops with the error, unless `holds` is all true.
+
+    The check is that of an index, which every device can report.
+    """
+    zero = primitive("check_index", convert(~holds, INT64), size=1, failure=(error, message))
+    return Tracer((n + convert(zero, n.dtype)).node, n.weak)

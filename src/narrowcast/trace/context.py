@@ -1,15 +1,17 @@
-"""Whose code is running: the library's, or the user's and at which line."""
+"""Whose code is running: the library's, or the user's and at which line. Errors say so."""
 
 import os
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 
 import numpy as np
 
-from narrowcast.errors import Error
+from narrowcast.errors import Error, TraceError, refusals
 from narrowcast.support import package
 
 in_body = ContextVar("in_body", default=False)
@@ -56,3 +58,31 @@ def locate(error: Error, call: str) -> None:
     message, line = str(error), user_line()
     if line not in message and not in_body.get():
         error.args = (f"{call} at {line}: {message.removeprefix(f'{call}: ')}",)
+
+
+@contextmanager
+def refusals_surfaced() -> Iterator[None]:
+    """Around a trace. One inside another leaves its refusals to the outer one.
+
+    A refusal must reach the user, since plain Python would have gone on where it was raised. A
+    function that catches one takes a branch that it never takes on real values, so its trace fails.
+    """
+    raised: list[Error] = []
+    token = refusals.set(refusals.get(raised))
+    try:
+        yield
+    except TypeError as error:
+        if isinstance(error, Error) or "Tracer" not in str(error):
+            raise
+        raise TraceError(  # Code in C has refused a tracer by its type, without asking it.
+            f"{raising_line(error)}: expected a concrete value; got a traced one: {error}. "
+            "Write it with operators or NumPy's functions, or name the argument in static_argnames"
+        ) from error
+    finally:
+        refusals.reset(token)
+    for refusal in raised:
+        # A traceback starts at the frame that caught it.
+        if refusal.__traceback__ and not is_ours(refusal.__traceback__.tb_frame):
+            raise TraceError(
+                f"{refusal}. The function caught this error, which plain Python would not raise"
+            ) from refusal

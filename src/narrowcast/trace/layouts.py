@@ -9,22 +9,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from narrowcast.formats import Data, kind
 from narrowcast.ir import Shape
-from narrowcast.trace.regions import Region
-
-if TYPE_CHECKING:
-    from narrowcast.trace.operation import Form
-    from narrowcast.trace.tracer import Tracer
+from narrowcast.trace.regions import Region, unless_row_major
+from narrowcast.trace.tracer import Tracer
 
 MINIATURE_SIZE = 3
 """Sizes that were equal still are, and a difference along an axis leaves it longer than 1."""
 
-_ONLY_FOR_VALUES = ("dtype", "accumulate", "ddof", "correction", "n")
+
+class Imitable(Protocol):
+    """A call that NumPy can make too."""
+
+    @property
+    def indices(self) -> frozenset[int]: ...
+
+    def in_numpy(self, arrays: Sequence[Data]) -> Any: ...
+
+    def __hash__(self) -> int: ...
 
 
 class _Miniature(NamedTuple):
@@ -47,18 +53,15 @@ def order_of(strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
 
 
-def result_strides(form: Form, operands: Sequence[Tracer], shape: Shape) -> tuple[int, ...] | None:
+def result_strides(
+    call: Imitable, operands: Sequence[Tracer], shape: Shape, *, moves: bool
+) -> tuple[int, ...] | None:
     """The strides of a result in NumPy, unless they are row-major."""
-    is_plain = not form.operation.reorders and all(x._strides is None for x in operands)
-    if is_plain or sum(size > 1 for size in shape) < 2:
+    if sum(size > 1 for size in shape) < 2:
         return None
-    order = _result_order(form, tuple(map(_miniature, operands)), len(shape))
+    order = _result_order(call, tuple(map(_miniature, operands)), len(shape), moves)
     dense = Region.whole(tuple(shape[axis] for axis in order)).strides
     return unless_row_major(shape, tuple(dense[order.index(axis)] for axis in range(len(shape))))
-
-
-def unless_row_major(shape: Shape, strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    return None if Region(shape, strides).contiguous else strides
 
 
 def _miniature(x: Tracer) -> _Miniature:
@@ -69,27 +72,17 @@ def _miniature(x: Tracer) -> _Miniature:
 
 
 @lru_cache(maxsize=2048)
-def _result_order(form: Form, miniatures: tuple[_Miniature, ...], rank: int) -> tuple[int, ...]:
-    operation, indices = form.operation, form.indices
+def _result_order(
+    call: Imitable, miniatures: tuple[_Miniature, ...], rank: int, moves: bool
+) -> tuple[int, ...]:
+    indices = call.indices
     arrays = [each.filled(int(at not in indices)) for at, each in enumerate(miniatures)]
     result: Any = None
     with suppress(TypeError, ValueError, IndexError), np.errstate(all="ignore"):
-        result = _in_numpy(form, arrays)
-    if result is None and operation.role != "move":  # Most follow their operands, as ufuncs do.
+        result = call.in_numpy(arrays)
+    if result is None and not moves:  # Most follow their operands, as ufuncs do.
         with suppress(ValueError):
             types: list[Any] = [*(array.dtype for array in arrays), bool]
             result = np.nditer([*arrays, None], op_dtypes=types).operands[-1]
     result = result[0] if isinstance(result, tuple | list) else result
     return order_of(result.strides) if np.ndim(result) == rank else tuple(range(rank))
-
-
-def _in_numpy(form: Form, arrays: Sequence[Data]) -> Any:
-    """The leading operands go by position, since NumPy has other names for them, or none."""
-    operation = form.operation
-    named = {name: x for name, x in form.arguments(arrays).items() if name not in _ONLY_FOR_VALUES}
-    leading = []
-    for name in operation.positional:
-        if name not in named or name not in operation.operands:
-            break
-        leading.append(named.pop(name))
-    return operation.in_numpy and operation.in_numpy(*leading, **named)

@@ -1,7 +1,7 @@
 """What `Array` and `Tracer` share: NumPy's operators, methods and dispatch protocols.
 
 Each of them only looks up the library function that stands for a NumPy function, so a new
-function in `library/` works everywhere at once, eagerly and under `jit`. Those functions are pure.
+function in `ops/` works everywhere at once, eagerly and under `jit`. Those functions are pure.
 What a call does to memory, such as making a view or filling `out=`, is wrapped around them.
 """
 
@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -19,18 +19,28 @@ from narrowcast.errors import Error, OperandTypeError, UnsupportedError
 from narrowcast.formats import Data, DType, storage
 from narrowcast.ir import Shape
 from narrowcast.trace.context import in_body, locate, user_line
-
-if TYPE_CHECKING:
-    from narrowcast.trace.operation import Form
+from narrowcast.trace.regions import Region
 
 IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}
-"""The library's function for each NumPy function, and for each method that has none."""
+"""The library's function for each NumPy function."""
 
 WRAPPERS: dict[object, Callable[..., Any]] = {}
 """What a user's call goes through first, as `wrapper(function, *args, **kwargs)`."""
 
 T = TypeVar("T", bound="Operand")
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _OperandHooks:
+    """What has no NumPy function to be found by. The library sets these as it is imported."""
+
+    to_bits: Callable[[Operand], Operand]
+    """In `ops.casts`."""
+    into: Callable[..., Any]
+    """The wrapper of every call that has `out=`. In `ops.numpy.assignment`."""
+
+
+operand_hooks = _OperandHooks()
 
 
 def registrar(
@@ -64,12 +74,12 @@ def implementation(function: Any) -> Callable[..., Any]:
 def dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         if kwargs.get("out") is not None:
-            return WRAPPERS["out"](function, *args, **kwargs)
+            return operand_hooks.into(function, *args, **kwargs)
         if function in WRAPPERS and not in_body.get():
             return WRAPPERS[function](function, *args, **kwargs)
         return implementation(function)(*args, **kwargs)
     except Error as error:
-        locate(error, getattr(function, "__name__", function))
+        locate(error, function.__name__)
         raise
 
 
@@ -139,11 +149,6 @@ class Operand:
     @property
     def dtype(self) -> DType:
         """A `Format` for floats, else a NumPy dtype."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _apply(form: Form, operands: list[Any]) -> Any:
-        """Perform a library operation: an `Array` runs it, and a `Tracer` records it."""
         raise NotImplementedError
 
     _operate: Callable[..., Any] = staticmethod(dispatch)
@@ -235,7 +240,7 @@ class Operand:
             return self._operate(np.not_equal, self, other)
         return dispatch(np.ones_like, self, bool) if self.shape else NotImplemented
 
-    astype, to_bits = _method(np.astype), _method("to_bits")
+    astype = _method(np.astype)
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
     var, std, trace = _method(np.var), _method(np.std), _method(np.trace)
     max, min, all, any = _method(np.max), _method(np.min), _method(np.all), _method(np.any)
@@ -255,6 +260,13 @@ class Operand:
     base, flags, strides, data, ctypes = _of_memory("base flags strides data ctypes")
     tobytes, tofile, dump, dumps, byteswap = _of_memory("tobytes tofile dump dumps byteswap")
     getfield, setfield, setflags = _of_memory("getfield setfield setflags")
+
+    def to_bits(self) -> Any:
+        try:
+            return operand_hooks.to_bits(self)
+        except Error as error:
+            locate(error, "to_bits")
+            raise
 
     def __round__(self, ndigits: int = 0) -> Any:
         return dispatch(np.round, self, ndigits)
@@ -306,3 +318,28 @@ class Operand:
     @property
     def mT(self) -> Any:
         return self.swapaxes(-1, -2)
+
+
+class Remote(Operand):
+    """What the library needs of a concrete array that NumPy cannot reach, since it is on a GPU.
+
+    Like a tracer, it takes views as regions and is written by pure operations.
+    """
+
+    __slots__ = ()
+
+    @property
+    def _region(self) -> Region:
+        """Where its elements lie in its block of memory."""
+        raise NotImplementedError
+
+    def _at(self, region: Region) -> Remote:
+        """The view of other elements of that block."""
+        raise NotImplementedError
+
+    def _bitwise_copy(self) -> Remote:
+        raise NotImplementedError
+
+    def _write(self, value: Operand) -> None:
+        """Replace every element, by a new array of the same type and shape on the same device."""
+        raise NotImplementedError

@@ -11,14 +11,25 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    Protocol,
+    TypeVar,
+    cast,
+    get_args,
+    get_origin,
+)
 
 import numpy as np
 
 from narrowcast.errors import Error, OperandTypeError, TraceError, UnsupportedError
-from narrowcast.formats import DType, kind
+from narrowcast.formats import Data, DType, kind
 from narrowcast.formats.rounding import decode
 from narrowcast.ir import (
     Composite,
@@ -35,18 +46,21 @@ from narrowcast.ir import (
 from narrowcast.support.float_mode import default_mode
 from narrowcast.trace.context import in_body, user_line
 from narrowcast.trace.layouts import result_strides
-from narrowcast.trace.operand import Operand, implementation, implements, registrar
-from narrowcast.trace.tracer import Tracer, active_trace, lift
+from narrowcast.trace.operand import Operand, implements, registrar
+from narrowcast.trace.tracer import Tracer, active_trace, lift, tracer_hooks
 from narrowcast.trace.values import check_fits
 
 Role = Literal["compute", "move", "cast"]
-Indices = Tracer
+_POSITIONS = object()
+Indices = Annotated[Tracer, _POSITIONS]
 """The annotation of an operand that holds positions rather than data."""
 
 R = TypeVar("R")
 Entrance = Callable[["Form", Sequence[Tracer]], Any]
 
 _ENTRANCES: dict[object, Entrance] = {}
+_ONLY_FOR_VALUES = ("dtype", "accumulate", "ddof", "correction", "n")
+"""The arguments that have no bearing on how a result is laid out."""
 
 
 class Operation(Generic[R]):
@@ -58,6 +72,7 @@ class Operation(Generic[R]):
         *,
         in_numpy: Callable[..., Any] | None = None,
         reorders: bool = False,
+        own_derivative: bool = False,
     ) -> None:
         functools.update_wrapper(self, function)
         self.in_numpy = in_numpy
@@ -67,22 +82,43 @@ class Operation(Generic[R]):
         self.function = function
         self.role = role
         self.name = name or function.__name__.strip("_")
-        self.derivative: Any = None
-        """Set by `autodiff` where differentiating the body would be wrong."""
-        self.parameters = inspect.signature(function).parameters
-        self.positional = [name for name, x in self.parameters.items() if x.kind != x.KEYWORD_ONLY]
-        annotations = {name: str(value.annotation) for name, value in self.parameters.items()}
-        self.indices = {name for name, text in annotations.items() if "Indices" in text}
-        self.operands = self.indices | {n for n, text in annotations.items() if "Tracer" in text}
-        self.sequences = {name for name in self.operands if "Sequence" in annotations[name]}
+        self.own_derivative = own_derivative
+        """Whether differentiating the body would be wrong. `autodiff.rules` then has its rule."""
+
+    # The signature is read at the first use, so that importing the library reads none.
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function, eval_str=True).parameters
+
+    @functools.cached_property
+    def positional(self) -> list[str]:
+        return [name for name, x in self.parameters.items() if x.kind != x.KEYWORD_ONLY]
+
+    def annotated_with(self, part: object) -> set[str]:
+        return {name for name, x in self.parameters.items() if _mentions(x.annotation, part)}
+
+    @functools.cached_property
+    def operands(self) -> set[str]:
+        return self.annotated_with(Tracer)
+
+    @functools.cached_property
+    def indices(self) -> set[str]:
+        return self.annotated_with(_POSITIONS)
+
+    @functools.cached_property
+    def sequences(self) -> set[str]:
+        return self.operands & self.annotated_with(Sequence)
+
+    @functools.cached_property
+    def _plain_forms(self) -> dict[int, Form]:
+        """The forms of the usual calls, which pass only operands, by their number."""
         single = itertools.takewhile((self.operands - self.sequences).__contains__, self.positional)
         layout = tuple((name, None) for name in single)
-        self._plain_forms = {at + 1: Form(self, layout[: at + 1], ()) for at in range(len(layout))}
-        """The forms of the usual calls, which pass only operands, by their number."""
+        return {at + 1: Form(self, layout[: at + 1], ()) for at in range(len(layout))}
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         form, operands = self.bind(args, kwargs)
-        leader: Any = Tracer
+        leader = None
         for operand in operands:
             if type(operand) is Tracer:
                 break
@@ -91,7 +127,7 @@ class Operation(Generic[R]):
                 if isinstance(value, Operand):
                     leader = value
                     break
-        result: R = leader._apply(form, operands)
+        result: R = form.apply(leader, operands)
         return result
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form, list[Any]]:
@@ -126,13 +162,24 @@ class Operation(Generic[R]):
         return Form(self, tuple(layout), tuple(statics)), operands
 
 
+def _mentions(annotation: object, part: object) -> bool:
+    if annotation is part or get_origin(annotation) is part:
+        return True
+    return any(_mentions(argument, part) for argument in get_args(annotation))
+
+
 def operation(
-    *numpy_functions: Any, role: Role = "compute", reorders: bool = False
+    *numpy_functions: Any,
+    role: Role = "compute",
+    reorders: bool = False,
+    own_derivative: bool = False,
 ) -> Callable[[Callable[..., R]], Operation[R]]:
     """Make a function an operation, which also implements the given NumPy functions."""
     in_numpy = next(filter(callable, numpy_functions), None)
     return lambda function: implements(*numpy_functions)(
-        Operation(function, role, in_numpy=in_numpy, reorders=reorders)
+        Operation(
+            function, role, in_numpy=in_numpy, reorders=reorders, own_derivative=own_derivative
+        )
     )
 
 
@@ -142,6 +189,12 @@ def entrance_of(*operations: Operation[Any]) -> Callable[[Entrance], Entrance]:
     It holds the rules for the operands that users mix. The library's own calls do not pass it.
     """
     return registrar(_ENTRANCES, operations)
+
+
+class Eager(Protocol):
+    """Every `Operand` but a tracer has values, and so runs a call at once."""
+
+    def _apply(self, form: Form, operands: list[Any]) -> Any: ...
 
 
 class Form(NamedTuple):
@@ -169,9 +222,26 @@ class Form(NamedTuple):
     def evaluate(self, operands: Sequence[Tracer]) -> Any:
         return self.operation.function(**self.arguments(operands))
 
+    def in_numpy(self, arrays: Sequence[Data]) -> Any:
+        """NumPy's result, or None. It has other names for the leading operands, or none."""
+        operation, arguments = self.operation, self.arguments(arrays)
+        named = {name: x for name, x in arguments.items() if name not in _ONLY_FOR_VALUES}
+        leading = []
+        for name in operation.positional:
+            if name not in named or name not in operation.operands:
+                break
+            leading.append(named.pop(name))
+        return operation.in_numpy and operation.in_numpy(*leading, **named)
+
+    def apply(self, leader: Operand | None, operands: list[Any]) -> Any:
+        """Run this call if `leader` has values, and otherwise record it."""
+        if leader is None or type(leader) is Tracer:
+            return self.record([lift(operand) for operand in operands])
+        return cast("Eager", leader)._apply(self, operands)
+
     def record(self, operands: Sequence[Tracer], source: Source | None = None) -> Any:
         """Add this call to the graph, and return a tracer for its result or a tuple of them."""
-        if in_body.get() and self.operation.derivative is None:
+        if in_body.get() and not self.operation.own_derivative:
             return self.evaluate(operands)
         source = None if in_body.get() else source or new_source(self.operation.name)
         types = tuple(operand.node.type for operand in operands)
@@ -187,8 +257,10 @@ class Form(NamedTuple):
             nodes[position] = _checked(nodes[position], dtype, source)
         call = make("call", *nodes, composite=composite, source=source)
         outputs = tuple(map(_numpy_number if on_numbers else Tracer, results(call)))
-        for output in outputs if source else ():
-            output._strides = result_strides(self, operands, output.shape)
+        if source and (self.operation.reorders or any(x._strides is not None for x in operands)):
+            moves = self.operation.role == "move"
+            for output in outputs:
+                output._strides = result_strides(self, operands, output.shape, moves=moves)
         return outputs if is_tuple else outputs[0]
 
 
@@ -244,7 +316,7 @@ def rounded_numbers(composite: Composite) -> list[tuple[int, DType]]:
         return []
     numbers = {x: at for at, x in enumerate(composite.body.inputs) if composite.weak[at]}
     casts = (x for x in composite.body.nodes if x.op == "cast" and "rounding" not in x.attributes)
-    return [(numbers[cast.inputs[0]], cast.dtype) for cast in casts if cast.inputs[0] in numbers]
+    return [(numbers[x.inputs[0]], x.dtype) for x in casts if x.inputs[0] in numbers]
 
 
 def _checked(number: Node, dtype: DType, source: Source | None) -> Node:
@@ -256,7 +328,7 @@ def _checked(number: Node, dtype: DType, source: Source | None) -> Node:
         trace.demands.append((trace.inputs[number], dtype, source))
     elif kind(number.dtype) in "iu" and kind(dtype) in "iu":
         with inside_body():
-            fitted: Tracer = implementation("fitting")(Tracer(number), dtype, source)
+            fitted = tracer_hooks.fitting(Tracer(number), dtype, source)
         return make("cast", fitted.node, dtype=number.dtype)
     return number
 

@@ -116,3 +116,7 @@ class Region:
 
 def _address(array: Data) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def unless_row_major(shape: Shape, strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    return None if Region(shape, strides).contiguous else strides

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, Concatenate, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -30,16 +30,11 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
-from narrowcast.trace.context import in_body, is_ours, locate, user_line
+from narrowcast.trace.context import in_body, is_ours, locate, refusals_surfaced, user_line
 from narrowcast.trace.disguise import Disguised
-from narrowcast.trace.layouts import unless_row_major
-from narrowcast.trace.operand import Operand, dispatch, implementation
-from narrowcast.trace.refusals import refusals_surfaced
-from narrowcast.trace.regions import Region
+from narrowcast.trace.operand import Operand, dispatch
+from narrowcast.trace.regions import Region, unless_row_major
 from narrowcast.trace.values import is_number, is_scalar, stored
-
-if TYPE_CHECKING:
-    from narrowcast.trace.operation import Form
 
 _scope: ContextVar[object] = ContextVar("scope", default=None)
 """Stands for the innermost function that `trace_nested` is tracing, if there is one."""
@@ -52,6 +47,20 @@ class View(NamedTuple):
     region: Region
     indices: tuple[Node, ...]
     """The traced index on each of the region's `traced_axes`."""
+
+
+class _TracerHooks:
+    """What tracing needs from the library, which lies above it and sets these as it is imported."""
+
+    read_view: Callable[[Tracer, Sequence[Tracer], Region], Tracer]
+    write_view: Callable[[Tracer, Sequence[Tracer], Tracer, Region], Tracer]
+    """Both are in `ops.moving.view_access`."""
+    python_operator: Callable[Concatenate[Callable[..., Any], ...], Any]
+    fitting: Callable[[Tracer, Any, Source | None], Tracer]
+    """Both are in `ops.numpy.python_numbers`."""
+
+
+tracer_hooks = _TracerHooks()
 
 
 class Tracer(Operand, metaclass=Disguised):
@@ -91,7 +100,7 @@ class Tracer(Operand, metaclass=Disguised):
         if self._view is None or self._view.owner.node is self._seen:
             return self._node
         owner, region, indices = self._view
-        node: Node = implementation("read_view")(owner, list(map(Tracer, indices)), region).node
+        node = tracer_hooks.read_view(owner, list(map(Tracer, indices)), region).node
         if self._scope is _scope.get():  # A node of an inner graph must not outlive that graph.
             self._node, self._seen = node, owner.node
         return node
@@ -105,24 +114,20 @@ class Tracer(Operand, metaclass=Disguised):
         return self._node.dtype
 
     @staticmethod
-    def _apply(form: Form, operands: list[Any]) -> Any:
-        return form.record([lift(operand) for operand in operands])
-
-    @staticmethod
     def _operate(function: Any, /, *operands: Any) -> Any:
         if in_body.get() or not all(map(_is_pythons, operands)):
             return dispatch(function, *operands)
         if not all(map(_is_python_number, operands)):
             return NotImplemented  # `[0] * n` repeats the list, and `n == [1]` is False.
         try:
-            return implementation("python_operator")(function, *operands)
+            return tracer_hooks.python_operator(function, *operands)
         except Error as error:
             locate(error, function.__name__)
             raise
 
     def __round__(self, ndigits: int | None = None) -> Any:
         if ndigits is None and self.weak:
-            return implementation("python_operator")(round, self)
+            return tracer_hooks.python_operator(round, self)
         function = round if _is_python_number(self) else np.round
         return dispatch(function, self, 0 if ndigits is None else operator.index(ndigits))
 
@@ -156,8 +161,7 @@ class Tracer(Operand, metaclass=Disguised):
             )
         node = value.node
         if owner is not self:
-            write = implementation("write_view")
-            owner._write(write(owner, list(map(Tracer, indices)), value, region))
+            owner._write(tracer_hooks.write_view(owner, list(map(Tracer, indices)), value, region))
             self._seen = owner._node
         elif self._scope is not _scope.get():
             raise TraceError(

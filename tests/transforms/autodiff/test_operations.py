@@ -21,6 +21,7 @@ from transforms.autodiff.expressions import EXPRESSIONS, STRAIGHT_THROUGH, WRITE
 import narrowcast as nc
 from narrowcast import ops as library
 from narrowcast.trace import Operation
+from narrowcast.transforms.autodiff.rules import OPERATIONS
 
 
 def sampled(expressions, every):
@@ -127,10 +128,18 @@ WITHOUT_A_SLOPE = """
 """These give no floats, or take none, or exist to change a derivative."""
 
 
-def test_every_operation_of_the_library_is_covered():
+def every_operation():
     names = [module.name for module in pkgutil.walk_packages(library.__path__, "narrowcast.ops.")]
     values = [x for name in names for x in vars(importlib.import_module(name)).values()]
-    operations = {x for x in values if isinstance(x, Operation)}
+    return {x for x in values if isinstance(x, Operation)}
+
+
+def test_an_operation_has_a_rule_just_if_it_declares_its_own_derivative():
+    assert {x for x in every_operation() if x.own_derivative} == set(OPERATIONS)
+
+
+def test_every_operation_of_the_library_is_covered():
+    operations = every_operation()
     for expression in EXPRESSIONS + STRAIGHT_THROUGH:
         graph = nc.jit(function_of(expression)).trace(X, Y)[0].graph
         operations -= {x["composite"].form.operation for x in graph.nodes if x.op == "call"}

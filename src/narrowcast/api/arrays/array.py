@@ -27,8 +27,8 @@ from narrowcast.ops.moving.view_access import write_view
 from narrowcast.support.float_mode import default_mode, in_default_mode, is_default_mode
 from narrowcast.trace import Form, Operand, Stored, stored
 from narrowcast.trace.context import user_line
+from narrowcast.trace.operand import Remote
 from narrowcast.trace.regions import Region
-from narrowcast.trace.remote import Remote
 from narrowcast.trace.tree import unflatten
 
 

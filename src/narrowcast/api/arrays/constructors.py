@@ -50,6 +50,6 @@ def _run(operation: Operation[Any], *args: Any, order: str = "C", device: Any = 
         raise UnsupportedError(f"{operation.name}: expected order='C'; got {order!r}")
     form, operands = operation.bind(args, {})
     if active_trace() or any(isinstance(operand, Tracer) for operand in operands):
-        return Tracer._apply(form, operands)
+        return form.apply(None, operands)
     result = Array._apply(form, operands)
     return result.to_device(device) if device else result

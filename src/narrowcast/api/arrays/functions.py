@@ -17,8 +17,9 @@ def public(operation: Operation[Any]) -> Callable[..., Any]:
     @functools.wraps(operation.function)
     def function(*args: Any, **kwargs: Any) -> Any:
         form, operands = operation.bind(args, kwargs)
-        leader = Tracer if any(type(operand) is Tracer for operand in operands) else Array
-        return leader._apply(form, operands)
+        if any(type(operand) is Tracer for operand in operands):
+            return form.apply(None, operands)
+        return Array._apply(form, operands)
 
     function.__name__ = function.__qualname__ = operation.name
     function.__module__ = "narrowcast"

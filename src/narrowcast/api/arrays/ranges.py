@@ -72,7 +72,7 @@ def _run(operation: Operation[Any], device: str | None, *args: Any) -> Any:
     """Inside `jit` the values are computed where they are used, rather than kept as a constant."""
     form, operands = operation.bind(args, {})
     if active_trace() or any(isinstance(operand, Tracer) for operand in operands):
-        return Tracer._apply(form, operands)
+        return form.apply(None, operands)
     if device:
         operands = [x if is_number(x) else asarray(x, device=device) for x in operands]
     result = Array._apply(form, operands)

@@ -24,22 +24,22 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.arcsin)
+@operation(np.arcsin, own_derivative=True)
 def arcsin(x: Tracer) -> Tracer:
     return evaluate(lambda x: times_sign(_angle(abs(x), _other_leg(x)), x), x)
 
 
-@operation(np.arccos)
+@operation(np.arccos, own_derivative=True)
 def arccos(x: Tracer) -> Tracer:
     return evaluate(lambda x: _angle(_other_leg(x), abs(x), leftward=below(x, 0)), x)
 
 
-@operation(np.arctan)
+@operation(np.arctan, own_derivative=True)
 def arctan(x: Tracer) -> Tracer:
     return evaluate(lambda x: times_sign(_angle(abs(x), like(x, 1)), x), x)
 
 
-@operation(np.arctan2)
+@operation(np.arctan2, own_derivative=True)
 def arctan2(y: Tracer, x: Tracer) -> Tracer:
     fmt = common_float(y, x)
     y, x = (convert(side, FLOAT64) for side in unify(y, x, dtype=fmt))

@@ -22,7 +22,7 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation()
+@operation(own_derivative=True)
 def erf(x: Tracer) -> Tracer:
     """The error function."""
     return evaluate(partial(_erf, result=common_float(x)), x, SINGLE)

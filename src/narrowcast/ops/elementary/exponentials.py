@@ -26,22 +26,22 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.exp)
+@operation(np.exp, own_derivative=True)
 def exp(x: Tracer) -> Tracer:
     return evaluate(partial(_exp, result=common_float(x)), x, SINGLE)
 
 
-@operation(np.exp2)
+@operation(np.exp2, own_derivative=True)
 def exp2(x: Tracer) -> Tracer:
     return evaluate(partial(_exp2, result=common_float(x)), x, SINGLE)
 
 
-@operation(np.expm1)
+@operation(np.expm1, own_derivative=True)
 def expm1(x: Tracer) -> Tracer:
     return evaluate(_expm1, x)
 
 
-@operation()
+@operation(own_derivative=True)
 def sigmoid(x: Tracer) -> Tracer:
     """`1 / (1 + exp(-x))`, with no overflow on the way."""
     return evaluate(partial(_sigmoid, result=common_float(x)), x, [FLOAT32])

@@ -28,32 +28,32 @@ _HUGE = 2.0**60
 """Past this, arcsinh and arccosh are log(x) + log(2), and 1 + x is x."""
 
 
-@operation(np.sinh)
+@operation(np.sinh, own_derivative=True)
 def sinh(x: Tracer) -> Tracer:
     return evaluate(_sinh, x)
 
 
-@operation(np.cosh)
+@operation(np.cosh, own_derivative=True)
 def cosh(x: Tracer) -> Tracer:
     return evaluate(_cosh, x)
 
 
-@operation(np.tanh)
+@operation(np.tanh, own_derivative=True)
 def tanh(x: Tracer) -> Tracer:
     return evaluate(_tanh, x, SINGLE)
 
 
-@operation(np.arcsinh)
+@operation(np.arcsinh, own_derivative=True)
 def arcsinh(x: Tracer) -> Tracer:
     return evaluate(_arcsinh, x)
 
 
-@operation(np.arccosh)
+@operation(np.arccosh, own_derivative=True)
 def arccosh(x: Tracer) -> Tracer:
     return evaluate(_arccosh, x)
 
 
-@operation(np.arctanh)
+@operation(np.arctanh, own_derivative=True)
 def arctanh(x: Tracer) -> Tracer:
     return evaluate(_arctanh, x)
 

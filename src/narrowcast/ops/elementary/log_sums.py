@@ -38,12 +38,12 @@ Reduction = Callable[[Tracer, Tracer], tuple[Tracer, Pair]]
 """From an exponent in two parts to `k` and `r`, where the power is 2**k exp(r)."""
 
 
-@operation(np.logaddexp)
+@operation(np.logaddexp, own_derivative=True)
 def logaddexp(x: Tracer, y: Tracer) -> Tracer:
     return _log_of_sum(x, y, _reduce_natural, 1)
 
 
-@operation(np.logaddexp2)
+@operation(np.logaddexp2, own_derivative=True)
 def logaddexp2(x: Tracer, y: Tracer) -> Tracer:
     return _log_of_sum(x, y, _reduce_binary, LOG2_E[53][0])
 

@@ -25,22 +25,22 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.log)
+@operation(np.log, own_derivative=True)
 def log(x: Tracer) -> Tracer:
     return evaluate(_log, x, SINGLE)
 
 
-@operation(np.log2)
+@operation(np.log2, own_derivative=True)
 def log2(x: Tracer) -> Tracer:
     return evaluate(_log2, x, SINGLE)
 
 
-@operation(np.log10)
+@operation(np.log10, own_derivative=True)
 def log10(x: Tracer) -> Tracer:
     return evaluate(_log10, x, SINGLE)
 
 
-@operation(np.log1p)
+@operation(np.log1p, own_derivative=True)
 def log1p(x: Tracer) -> Tracer:
     return evaluate(log_of_one_plus, x, SINGLE)
 

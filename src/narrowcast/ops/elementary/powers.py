@@ -23,6 +23,7 @@ from narrowcast.ops.core import (
     format_of,
     full,
     primitive,
+    required,
     unify,
 )
 from narrowcast.ops.elementary.floats import (
@@ -40,7 +41,6 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.ops.elementary.pairs import exp_of_pair, log_as_pair, multiply_pairs
 from narrowcast.ops.elementwise.arithmetic import at_least_int8
 from narrowcast.ops.elementwise.logic import where
-from narrowcast.ops.requirements import required
 from narrowcast.support.float_mode import in_default_mode, is_default_mode
 from narrowcast.trace import Operand, Operation, Tracer, implements, lift, operation
 
@@ -70,7 +70,7 @@ def float_power(x: Tracer, y: Tracer) -> Tracer:
     return traced_power(convert(x, FLOAT64), y if kind(y.dtype) in "iu" else convert(y, FLOAT64))
 
 
-@partial(Operation, name="power")
+@partial(Operation, name="power", own_derivative=True)
 def static_power(x: Tracer, exponent: float, is_float: bool) -> Tracer:
     """`is_float` tells 2.0 from 2, which are one key to the cache of traced operations."""
     number = lift(float(exponent) if is_float else exponent)
@@ -90,7 +90,7 @@ def static_power(x: Tracer, exponent: float, is_float: bool) -> Tracer:
     return _rounded(_repeated_product(base if count > 0 else 1 / base, abs(count)), fmt)
 
 
-@partial(Operation, name="power")
+@partial(Operation, name="power", own_derivative=True)
 def traced_power(x: Tracer, y: Tracer) -> Tracer:
     dtype = at_least_int8(common_type(x, y))
     if not isinstance(dtype, Format):

@@ -28,18 +28,18 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation()
+@operation(own_derivative=True)
 def rsqrt(x: Tracer) -> Tracer:
     """`1 / sqrt(x)`, as one operation."""
     return evaluate(lambda x: 1 / sqrt(x), x, SINGLE)
 
 
-@operation(np.cbrt)
+@operation(np.cbrt, own_derivative=True)
 def cbrt(x: Tracer) -> Tracer:
     return evaluate(_cbrt, x)
 
 
-@operation(np.hypot)
+@operation(np.hypot, own_derivative=True)
 def hypot(x: Tracer, y: Tracer) -> Tracer:
     fmt = common_float(x, y)
     x, y = (abs(convert(side, FLOAT64)) for side in unify(x, y, dtype=fmt))

@@ -31,17 +31,17 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.sin)
+@operation(np.sin, own_derivative=True)
 def sin(x: Tracer) -> Tracer:
     return evaluate(partial(_sin, source=common_float(x)), x)
 
 
-@operation(np.cos)
+@operation(np.cos, own_derivative=True)
 def cos(x: Tracer) -> Tracer:
     return evaluate(partial(_cos, source=common_float(x)), x)
 
 
-@operation(np.tan)
+@operation(np.tan, own_derivative=True)
 def tan(x: Tracer) -> Tracer:
     return evaluate(partial(_tan, source=common_float(x)), x)
 

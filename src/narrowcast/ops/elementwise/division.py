@@ -26,7 +26,7 @@ def fmod(x: Tracer, y: Tracer) -> Tracer:
     return primitive("remainder", *_operands(x, y))
 
 
-@operation(np.remainder)
+@operation(np.remainder, own_derivative=True)
 def remainder(x: Tracer, y: Tracer) -> Tracer:
     """The remainder with the sign of `y`, as in Python."""
     x, y = _operands(x, y)
@@ -42,7 +42,7 @@ def remainder(x: Tracer, y: Tracer) -> Tracer:
     return convert(result, dtype)
 
 
-@operation(np.floor_divide)
+@operation(np.floor_divide, own_derivative=True)
 def floor_divide(x: Tracer, y: Tracer) -> Tracer:
     """The floor of the exact quotient. As in NumPy, Inf gives NaN unless the divisor is zero."""
     x, y = _operands(x, y)
@@ -64,7 +64,7 @@ def floor_divide(x: Tracer, y: Tracer) -> Tracer:
     return where(isfinite(quotient) & (quotient != 0), _corrected(estimate, x, y, fmt), result)
 
 
-@operation(np.divmod)
+@operation(np.divmod, own_derivative=True)
 def divmod_(x: Tracer, y: Tracer) -> tuple[Tracer, Tracer]:
     return floor_divide(x, y), remainder(x, y)
 

@@ -24,7 +24,7 @@ _FARTHEST = 4096
 """Scaling by this many binades takes every value out of every format's range."""
 
 
-@operation(np.frexp)
+@operation(np.frexp, own_derivative=True)
 def frexp(x: Tracer) -> tuple[Tracer, Tracer]:
     """A fraction in [0.5, 1) and an int32 exponent. Zeros, Inf and NaN have the exponent 0.
 
@@ -35,7 +35,7 @@ def frexp(x: Tracer) -> tuple[Tracer, Tracer]:
     return convert(fraction, fmt), convert(exponent, INT32)
 
 
-@operation(np.ldexp)
+@operation(np.ldexp, own_derivative=True)
 def ldexp(x: Tracer, exponent: Indices) -> Tracer:
     """`x * 2**exponent`, exact and then rounded once."""
     require_kind(exponent.dtype, "iub")

@@ -15,7 +15,7 @@ from narrowcast.ops.elementwise.specials import isfinite, isnan
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.nextafter)
+@operation(np.nextafter, own_derivative=True)
 def nextafter(x: Tracer, toward: Tracer) -> Tracer:
     """The value after `x` in the direction of `toward`, or `toward` if they are equal."""
     fmt = common_float(x, toward)
@@ -39,7 +39,7 @@ def _destination(toward: Tracer, fmt: Format) -> Tracer:
     return primitive("cast", toward, dtype=fmt, rounding="nearest_even", saturate=not fmt.has_inf)
 
 
-@operation(np.spacing)
+@operation(np.spacing, own_derivative=True)
 def spacing(x: Tracer) -> Tracer:
     """The step from `x` to the next value away from zero, and NaN for Inf and NaN.
 

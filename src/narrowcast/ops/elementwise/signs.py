@@ -19,7 +19,7 @@ def signbit(x: Tracer) -> Tracer:
     return (bits < full((), 0, bits.dtype)) & equal(x, x)
 
 
-@operation(np.copysign)
+@operation(np.copysign, own_derivative=True)
 def copysign(x: Tracer, y: Tracer) -> Tracer:
     """`y` is not rounded first: that could lose its sign in a format without -0 or Inf."""
     magnitude = abs(convert(x, common_float(x, y)))
@@ -31,7 +31,7 @@ def fabs(x: Tracer) -> Tracer:
     return abs(convert(x, common_float(x)))
 
 
-@operation(np.sign)
+@operation(np.sign, own_derivative=True)
 def sign(x: Tracer) -> Tracer:
     """-1, +0 or 1, and NaN for NaN."""
     require_kind(x.dtype, "fiu")
@@ -40,7 +40,7 @@ def sign(x: Tracer) -> Tracer:
     return convert(where(x == x, unit, value), x.dtype)
 
 
-@operation(np.heaviside)
+@operation(np.heaviside, own_derivative=True)
 def heaviside(x: Tracer, at_zero: Tracer) -> Tracer:
     x, at_zero = unify(x, at_zero, dtype=common_float(x, at_zero))
     return where(x == 0, at_zero, where(x == x, convert(x > 0, x.dtype), x))

@@ -28,28 +28,28 @@ from narrowcast.ops.elementwise.specials import isfinite, isinf
 from narrowcast.trace import Tracer, lift, operation
 
 
-@operation(np.rint)
+@operation(np.rint, own_derivative=True)
 def rint(x: Tracer) -> Tracer:
     """The nearest integer, with ties to even."""
     return _whole(convert(x, common_float(x)), _nearest)
 
 
-@operation(np.floor)
+@operation(np.floor, own_derivative=True)
 def floor(x: Tracer) -> Tracer:
     return _whole(x, _below)
 
 
-@operation(np.ceil)
+@operation(np.ceil, own_derivative=True)
 def ceil(x: Tracer) -> Tracer:
     return _whole(x, lambda value: _below(-value))
 
 
-@operation(np.trunc, np.fix)
+@operation(np.trunc, np.fix, own_derivative=True)
 def trunc(x: Tracer) -> Tracer:
     return _whole(x, lambda value: _below(abs(value)))
 
 
-@operation(np.modf)
+@operation(np.modf, own_derivative=True)
 def modf(x: Tracer) -> tuple[Tracer, Tracer]:
     """The fractional and the integral part, both with the sign of `x`."""
     fmt = common_float(x)
@@ -59,7 +59,7 @@ def modf(x: Tracer) -> tuple[Tracer, Tracer]:
     return convert(fraction, fmt), convert(whole, fmt)
 
 
-@operation(np.round, np.around)
+@operation(np.round, np.around, own_derivative=True)
 def round_(a: Tracer, decimals: int = 0) -> Tracer:
     """NumPy's formula, `rint(a * 10**decimals) / 10**decimals`, but with no overflow on the way.
 

@@ -14,9 +14,10 @@ from narrowcast.ops.moving.indexing import checked, counting, scatter, with_slic
 from narrowcast.ops.moving.shapes import ravel, transpose
 from narrowcast.trace import Indices, Tracer, operation
 from narrowcast.trace.regions import Region
+from narrowcast.trace.tracer import tracer_hooks
 
 
-@operation("read_view", role="move")
+@operation(role="move")
 def read_view(owner: Tracer, indices: Sequence[Indices], region: Region) -> Tracer:
     if found := _as_slice(region, owner.shape):
         shape, ranges, order = found
@@ -25,7 +26,7 @@ def read_view(owner: Tracer, indices: Sequence[Indices], region: Region) -> Trac
     return primitive("take", ravel(owner), _positions(region, indices), axis=0)
 
 
-@operation("write_view", role="move")
+@operation(role="move")
 def write_view(owner: Tracer, indices: Sequence[Indices], values: Tracer, region: Region) -> Tracer:
     dtype = common_type(owner, values)  # They differ only under `narrow`.
     owner, values = convert(owner, dtype), convert(values, dtype)
@@ -35,6 +36,9 @@ def write_view(owner: Tracer, indices: Sequence[Indices], values: Tracer, region
         part = transpose(part, [order.index(axis) for axis in range(len(order))])
         return reshaped(with_slice(reshaped(owner, shape), ranges, part), owner.shape)
     return reshaped(scatter(ravel(owner), [_positions(region, indices)], values), owner.shape)
+
+
+tracer_hooks.read_view, tracer_hooks.write_view = read_view, write_view
 
 
 def _as_slice(region: Region, owner: Shape) -> tuple[Shape, tuple[range, ...], list[int]] | None:

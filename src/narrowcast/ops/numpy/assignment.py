@@ -32,9 +32,8 @@ from narrowcast.ops.moving.subscripts import selected_shape, set_where, setitem
 from narrowcast.ops.numpy.views import basic_part, view_at
 from narrowcast.ops.numpy.writes import require_cast, require_target, store, store_result
 from narrowcast.trace import Indices, Operand, Operation, Tracer, implements, stored
-from narrowcast.trace.operand import dispatch, implementation, wraps_calls_of
+from narrowcast.trace.operand import Remote, dispatch, implementation, operand_hooks, wraps_calls_of
 from narrowcast.trace.regions import Region
-from narrowcast.trace.remote import Remote
 
 _ACCUMULATING = (
     np.sum,
@@ -85,7 +84,6 @@ def _assign_codes(data: Data, key: Key, codes: Data) -> None:
     )
 
 
-@wraps_calls_of("out")
 def into(function: Any, *args: Any, out: Any, **kwargs: Any) -> Any:
     """`out=` for the functions that are not ufuncs."""
     if isinstance(function, np.ufunc):
@@ -100,6 +98,9 @@ def into(function: Any, *args: Any, out: Any, **kwargs: Any) -> Any:
     if isinstance(pure, Operation):  # `out` may be the only array of ours.
         return store_result(out, perform(out, pure, *args, **kwargs), casting)
     return store_result(out, _call_for(out, function, list(args), kwargs), casting)
+
+
+operand_hooks.into = into
 
 
 def _call_for(out: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -16,14 +16,14 @@ from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError
 from narrowcast.formats import BOOL, FLOAT64, INT64, UINT64, kind
 from narrowcast.formats.dtypes import integer_limits
 from narrowcast.ops.calls import type_of
-from narrowcast.ops.core import convert, full
+from narrowcast.ops.core import convert, full, required
 from narrowcast.ops.elementary.powers import not_negative, traced_power
 from narrowcast.ops.elementwise.arithmetic import fma, minimum
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.whole_numbers import ceil, floor, rint, round_
-from narrowcast.ops.requirements import required
 from narrowcast.trace import Operation, Tracer, implements
 from narrowcast.trace.operand import dispatch
+from narrowcast.trace.tracer import tracer_hooks
 
 _DIVISIONS = (np.divide, np.floor_divide, np.remainder)
 _BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
@@ -42,7 +42,6 @@ class DivisionByZeroError(ArgumentError, ZeroDivisionError):
     """A Python number was divided by the integer 0."""
 
 
-@implements("python_operator")
 def operate(function: Any, *numbers: Any) -> Any:
     """What Python's operator gives, where NumPy's arrays would call `function`."""
     if function is np.divmod:
@@ -128,7 +127,7 @@ def _round_integer(n: Tracer, places: int) -> Tracer:
     return required(rounded, fits, IntegerRangeError, _TOO_LARGE)
 
 
-@partial(Operation, name="round")
+@partial(Operation, name="round", own_derivative=True)
 def round_float(x: Tracer, places: int) -> Tracer:
     """Python rounds the exact value: 0.35 is below 0.35, although ten times it rounds to 3.5.
 
@@ -190,7 +189,6 @@ def _shifted(ufunc: Callable[..., Any], n: Tracer, count: Tracer) -> Tracer:
     return required(result, result >> count == n, IntegerRangeError, _TOO_LARGE)
 
 
-@implements("fitting")
 def fitting(n: Tracer, dtype: np.dtype[Any], where: object = "") -> Tracer:
     """A Python integer in `dtype`, which must hold it."""
     lowest, highest = integer_limits(dtype)
@@ -207,3 +205,6 @@ def _as_integer(n: Tracer) -> Tracer:
 
 def _common_type(numbers: Sequence[Tracer]) -> np.dtype[Any]:
     return UINT64 if any(n.dtype == UINT64 for n in numbers) else INT64
+
+
+tracer_hooks.python_operator, tracer_hooks.fitting = operate, fitting

@@ -21,9 +21,8 @@ from narrowcast.ops.core import common_shape, full, integer
 from narrowcast.ops.moving.keys import Key, read_key
 from narrowcast.ops.moving.subscripts import read
 from narrowcast.trace import Operand, Tracer, implements, lift, operation, stored
-from narrowcast.trace.operand import implementation, wraps_calls_of
+from narrowcast.trace.operand import Remote, implementation, wraps_calls_of
 from narrowcast.trace.regions import Region
-from narrowcast.trace.remote import Remote
 from narrowcast.trace.tracer import View
 
 ALWAYS_VIEWS = (

@@ -25,7 +25,7 @@ from narrowcast.ops.core import require_kind
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.indexing import fitted, fitting_shape
 from narrowcast.trace import Indices, Operand, Tracer, lift, operation, stored
-from narrowcast.trace.remote import Remote
+from narrowcast.trace.operand import Remote
 
 
 def require_cast(source: DType, target: DType, casting: str) -> None:

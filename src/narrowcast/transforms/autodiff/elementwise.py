@@ -11,7 +11,7 @@ from narrowcast.ops.core import broadcast, common_float, convert, exact_format
 from narrowcast.ops.elementary import powers
 from narrowcast.trace import Tracer
 from narrowcast.transforms.autodiff.changes import Changes, total
-from narrowcast.transforms.autodiff.rules import PRIMITIVES, Derivative
+from narrowcast.transforms.autodiff.rules import OPERATIONS, PRIMITIVES, Derivative
 
 
 def derivative_of(node: Node) -> Derivative | None:
@@ -19,8 +19,7 @@ def derivative_of(node: Node) -> Derivative | None:
     if node.op != "call":
         return [PRIMITIVES[node.op][: len(node.inputs)]] if node.op in PRIMITIVES else None
     form = node["composite"].form
-    derivative: Derivative | None = form and form.operation.derivative
-    return derivative
+    return OPERATIONS[form.operation] if form and form.operation.own_derivative else None
 
 
 class Jacobian:

@@ -145,13 +145,10 @@ _ONE_RESULT: dict[Operation[Any], Sequence[Partial]] = {
     gradients.stop_gradient: (None,),
     gradients.straight_through: (None, _same),
 }
-_TWO_RESULTS: dict[Operation[Any], Derivative] = {
+OPERATIONS: dict[Operation[Any], Derivative] = {
+    **{operation: [partials] for operation, partials in _ONE_RESULT.items()},
     division.divmod_: [(None, None), _FLOOR_REMAINDER],
     exponents.frexp: [(lambda g, x: exponents.ldexp(g, -exponents.frexp(x)[1]),), (None,)],
     whole_numbers.modf: [(_same,), (None,)],
 }
-
-for _operation, _partials in _ONE_RESULT.items():
-    _operation.derivative = [_partials]
-for _operation, _derivative in _TWO_RESULTS.items():
-    _operation.derivative = _derivative
+"""The rule of each operation that declares `own_derivative`, and of no other."""

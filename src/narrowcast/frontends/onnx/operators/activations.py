@@ -6,12 +6,17 @@ overflow (`log(1 + exp(x))`) or cancel (`exp(x) - 1`).
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 from narrowcast.frontends.onnx.operators.arguments import require_choice
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ops.core import convert, normalize_axis, positions, reshaped
 from narrowcast.ops.elementwise.arithmetic import maximum
 from narrowcast.ops.elementwise.logic import where
-from narrowcast.ops.moving.shapes import broadcast_to
-from narrowcast.ops.nn import activations
+from narrowcast.ops.moving.shapes import along, broadcast_to
+from narrowcast.ops.nn import activations, layers
+from narrowcast.ops.reducing.sorting import argmax
 from narrowcast.trace import Tracer
 
 
@@ -65,3 +70,32 @@ def gelu(x: Tracer, *, approximate: str = "none") -> Tracer:
 
 operator("Softplus")(activations.softplus)
 operator("Softsign")(activations.softsign)
+
+
+def _along_rows(name: str, function: Callable[[Tracer, int], Tracer]) -> None:
+    """From opset 13 a row is one axis. Before, it is all the axes from that one on."""
+
+    @operator(name, since=13)
+    def along_one_axis(x: Tracer, *, axis: int = -1) -> Tracer:
+        return function(x, normalize_axis(axis, x.ndim))
+
+    @operator(name)
+    def along_all_from_axis(x: Tracer, *, axis: int = 1) -> Tracer:
+        return on_rows(function, x, normalize_axis(axis, x.ndim))
+
+
+def on_rows(function: Callable[[Tracer, int], Tracer], x: Tracer, axis: int) -> Tracer:
+    rows = reshaped(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return reshaped(function(rows, axis), x.shape)
+
+
+def _hardmax(x: Tracer, axis: int) -> Tracer:
+    if not x.size:
+        return x
+    places = along(positions(x.shape[axis]), axis, x.ndim)
+    return convert(places == argmax(x, axis, keepdims=True), x.dtype)
+
+
+_along_rows("Softmax", layers.softmax)
+_along_rows("LogSoftmax", layers.log_softmax)
+_along_rows("Hardmax", _hardmax)

@@ -12,6 +12,7 @@ from typing import Any
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import DType
 from narrowcast.frontends.onnx.operators import pools
+from narrowcast.frontends.onnx.operators.activations import on_rows
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice
 from narrowcast.frontends.onnx.operators.fused_attention import attend_projected
 from narrowcast.frontends.onnx.operators.fused_layers import (
@@ -30,7 +31,6 @@ from narrowcast.frontends.onnx.operators.quantization import (
 )
 from narrowcast.frontends.onnx.operators.quantized_products import matmul_integer, scalar_parameter
 from narrowcast.frontends.onnx.operators.recurrent import Reals, lstm
-from narrowcast.frontends.onnx.operators.softmax import on_rows
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ops.core import convert, normalize_axis, widen
 from narrowcast.ops.elementary import sigmoid

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from narrowcast.formats import Data, DType, storage
 from narrowcast.formats.rounding import decode
 from narrowcast.ir import Node, Shape, Source, constant
-
-if TYPE_CHECKING:
-    from narrowcast.frontends.onnx.read.binding import Binder
 
 Name = str | tuple[int, str]
 """A value of the main graph has its ONNX name. Any other also has a number, to make it unique."""
@@ -72,8 +69,8 @@ def numbers(value: Node) -> Any:
 @dataclass(frozen=True, eq=False)
 class SourceNode:
     source: Source
-    run: Callable[[Binder, SourceNode], Sequence[Value] | None]
-    """Gives the node's results, or else schedules the work that will define them."""
+    run: Callable[[Any, SourceNode], Sequence[Value] | None]
+    """Given the `Binder`, it gives the node's results, or schedules the work that defines them."""
     inputs: tuple[Name, ...]
     outputs: tuple[Name, ...]
     attributes: Mapping[str, Any]

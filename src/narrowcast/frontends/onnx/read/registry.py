@@ -21,6 +21,7 @@ These keyword-only parameters describe the node, and an operator gets those that
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from narrowcast.frontends.onnx.read.nodes import Value
@@ -40,7 +41,11 @@ class Operator(Operation[Any]):
     ) -> None:
         super().__init__(function, role, name)
         self.sizes = sizes and Operation(sizes, role, name)
-        self.numbers = {x for x in self.operands if "float" in str(self.parameters[x].annotation)}
+
+    @cached_property
+    def numbers(self) -> set[str]:
+        """The operands that may also be Python's numbers."""
+        return self.operands & self.annotated_with(float)
 
 
 class Structural(NamedTuple):
