@@ -11,12 +11,12 @@ from narrowcast.trace import Tracer, trace_nested
 from narrowcast.trace.regions import unless_row_major
 
 T = TypeVar("T")
-Branch = Callable[[], Sequence[Tracer]]
-Body = Callable[[Tracer, Sequence[Tracer], Sequence[Tracer]], Sequence[Tracer]]
+BranchBody = Callable[[], Sequence[Tracer]]
+LoopBody = Callable[[Tracer, Sequence[Tracer], Sequence[Tracer]], Sequence[Tracer]]
 """From the trip's number, the carried values and the scanned rows, to (go, *carried, *rows)."""
 
 
-def cond(flag: Tracer, if_true: Branch, if_false: Branch) -> list[Tracer]:
+def cond(flag: Tracer, if_true: BranchBody, if_false: BranchBody) -> list[Tracer]:
     """Whatever the branches close over becomes an operand of both."""
     traced = [trace_nested(branch, []) for branch in (if_true, if_false)]
     operands = list(dict.fromkeys(node for _, captured in traced for node in captured))
@@ -30,7 +30,11 @@ def cond(flag: Tracer, if_true: Branch, if_false: Branch) -> list[Tracer]:
 
 
 def loop(
-    go: Tracer, body: Body, carried: Sequence[Tracer], scanned: Sequence[Tracer], trips: int | None
+    go: Tracer,
+    body: LoopBody,
+    carried: Sequence[Tracer],
+    scanned: Sequence[Tracer],
+    trips: int | None,
 ) -> list[Tracer]:
     """The final carried values, then the stacked rows."""
     count = len(carried)

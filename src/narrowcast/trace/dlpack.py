@@ -44,7 +44,7 @@ _TYPE_CODES = {
 _CODE_OF = {name: code for code, names in _TYPE_CODES.items() for name in names.split()}
 
 
-class _Tensor(ctypes.Structure):
+class _TensorStruct(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
@@ -64,7 +64,7 @@ class _Versioned(ctypes.Structure):
         ("context", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _TensorStruct),
     )
 
 
@@ -76,7 +76,7 @@ _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
-class Tensor(NamedTuple):
+class SharedTensor(NamedTuple):
     address: int
     """Of the first element."""
     dtype: DType
@@ -107,7 +107,7 @@ def memory_of(producer: Any) -> tuple[int, int]:
     return int(kind), int(ordinal)
 
 
-def read_tensor(producer: Any, **options: Any) -> Tensor:
+def read_tensor(producer: Any, **options: Any) -> SharedTensor:
     """Borrow a tensor. `options` go to its `__dlpack__`."""
     try:
         if getattr(producer, "requires_grad", False):
@@ -126,14 +126,14 @@ def read_tensor(producer: Any, **options: Any) -> Tensor:
         raise DLPackError(f"cannot read a {type(producer).__name__} by DLPack: {error}") from None
 
 
-def _described(capsule: object) -> Tensor:
+def _described(capsule: object) -> SharedTensor:
     if _is_named(capsule, b"dltensor_versioned"):
         header = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
         if header.version[0] != VERSION[0]:
             raise BufferError(f"expected version {VERSION[0]}; got {header.version[0]}")
         tensor, flags = header.tensor, header.flags
     else:  # A legacy capsule cannot say that writing is allowed.
-        tensor, flags = _Tensor.from_address(_contents(capsule, b"dltensor")), _READ_ONLY
+        tensor, flags = _TensorStruct.from_address(_contents(capsule, b"dltensor")), _READ_ONLY
     if tensor.bits < 8 and not (flags & _PADDED and tensor.lanes == 1):
         raise BufferError(
             f"its {tensor.bits}-bit values are packed, and narrowcast keeps one in each byte. "
@@ -152,7 +152,9 @@ def _described(capsule: object) -> Tensor:
     if not tensor.data and 0 not in shape:
         raise BufferError("it has elements, but no memory")
     address, (kind, ordinal) = (tensor.data or 0) + tensor.byte_offset, tensor.device
-    return Tensor(address, dtype, shape, strides, (kind, ordinal), not flags & _READ_ONLY, capsule)
+    return SharedTensor(
+        address, dtype, shape, strides, (kind, ordinal), not flags & _READ_ONLY, capsule
+    )
 
 
 def read_on_host(producer: Any) -> tuple[Data, DType]:
@@ -181,7 +183,7 @@ class _Keeper(np.ndarray[Any, Any]):
     kept: object
 
 
-def capsule_of(tensor: Tensor, max_version: tuple[int, int] | None, is_copy: bool) -> Any:
+def capsule_of(tensor: SharedTensor, max_version: tuple[int, int] | None, is_copy: bool) -> Any:
     versioned = max_version is not None and max_version[0] >= 1
     if tensor.dtype.name not in _CODE_OF:
         raise DLPackError(f"DLPack has no type for {tensor.dtype}. Export x.astype('f32') instead")
@@ -202,7 +204,7 @@ def capsule_of(tensor: Tensor, max_version: tuple[int, int] | None, is_copy: boo
         header.flags |= _PADDED * (bits < 8)
         place = header.tensor
     else:
-        place = _Tensor.from_address(_contents(capsule, b"dltensor"))
+        place = _TensorStruct.from_address(_contents(capsule, b"dltensor"))
     place.data, place.byte_offset, place.device[:] = tensor.address, 0, tensor.device
     place.code, place.bits, place.lanes = _CODE_OF[tensor.dtype.name], bits, 1
     place.ndim, place.shape, place.strides = len(tensor.shape), shape, strides

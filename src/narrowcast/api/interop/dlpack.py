@@ -89,16 +89,16 @@ def _reason_to_copy(data: Data | DeviceData, max_version: tuple[int, int] | None
     return ""
 
 
-def _host_tensor(data: Data, dtype: DType, is_copy: bool) -> dlpack.Tensor:
+def _host_tensor(data: Data, dtype: DType, is_copy: bool) -> dlpack.SharedTensor:
     if is_copy:  # JAX would copy it again if it were not aligned.
         original, (data, _) = data, allocate(data.shape, data.dtype)
         data[...] = original
     strides = tuple(abs(stride) // data.itemsize for stride in data.strides)
     writable = data.flags.writeable
-    return dlpack.Tensor(address_of(data), dtype, data.shape, strides, _HOST, writable, data)
+    return dlpack.SharedTensor(address_of(data), dtype, data.shape, strides, _HOST, writable, data)
 
 
-def _cuda_tensor(data: DeviceData, dtype: DType, stream: Any) -> dlpack.Tensor:
+def _cuda_tensor(data: DeviceData, dtype: DType, stream: Any) -> dlpack.SharedTensor:
     memory, region = data.memory, data.region
     assert isinstance(memory.device, CudaDevice)
     if stream is not None and (not isinstance(stream, int) or stream < _NO_WAIT):
@@ -109,4 +109,4 @@ def _cuda_tensor(data: DeviceData, dtype: DType, stream: Any) -> dlpack.Tensor:
     memory.shared = True
     address, strides = memory.address + data.offset, tuple(map(abs, region.strides))
     device = dlpack_device(memory.device.name)
-    return dlpack.Tensor(address, dtype, data.shape, strides, device, region.writable, memory)
+    return dlpack.SharedTensor(address, dtype, data.shape, strides, device, region.writable, memory)

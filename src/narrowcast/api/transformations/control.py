@@ -50,7 +50,7 @@ def cond(
         second = trace_closure(otherwise, leaves, call)
         dtypes = list(map(partial(_meet, call, "both branches"), first.results, second.results))
 
-        def branch(closure: Closure) -> control.Branch:
+        def branch(closure: Closure) -> control.BranchBody:
             return lambda: list(map(_as_type, closure(leaves), dtypes))
 
         outputs = control.cond(flag, branch(first), branch(second))

@@ -111,7 +111,7 @@ class _Call:
 
     def _forward(
         self, operands: Sequence[Tracer]
-    ) -> tuple[list[Tracer], list[Tracer], custom.Backward]:
+    ) -> tuple[list[Tracer], list[Tracer], custom.CustomBackward]:
         def both(*values: Tracer) -> tuple[list[Any], Any]:
             pair = self._call(self._fwd, *values)
             if not isinstance(pair, tuple | list) or len(pair) != 2:

@@ -21,7 +21,7 @@ from narrowcast.backends.weights import WeightStore
 from narrowcast.errors import TraceError, UnsupportedError
 from narrowcast.formats import UINT64, kind
 from narrowcast.frontends.onnx.feeds import conform_feeds
-from narrowcast.frontends.onnx.read.nodes import Known, ValueType
+from narrowcast.frontends.onnx.read.nodes import KnownTensor, ValueType
 from narrowcast.ir import Graph, TensorType, constant
 from narrowcast.support.collector import collector_paused
 from narrowcast.support.float_mode import in_default_mode
@@ -201,7 +201,7 @@ class Model:
 
     def evaluated(
         self,
-        types: Mapping[str, TensorType | Known],
+        types: Mapping[str, TensorType | KnownTensor],
         names: tuple[str, ...],
         arguments: list[Held],
         run: Callable[[Graph, list[Held]], list[Held]],
@@ -236,7 +236,7 @@ class Model:
             lambda: lift(seed()),
         )
 
-    def _computed(self, split: Split, asked: Sequence[Tracer], remedy: str) -> list[Known]:
+    def _computed(self, split: Split, asked: Sequence[Tracer], remedy: str) -> list[KnownTensor]:
         """Inside a traced function, only what follows from the concrete feeds can be known."""
         graph = Graph((), tuple(x.node for x in asked))
         if any(node.op == "input" for node in graph.nodes):
@@ -278,13 +278,13 @@ def _are_unconverted(feeds: Mapping[str, Any], given: Mapping[str, Any]) -> bool
     return all(isinstance(old, Array | np.ndarray) and new.dtype == old.dtype for old, new in pairs)
 
 
-def _known(result: Stored) -> Known:
+def _known(result: Stored) -> KnownTensor:
     """A result on a GPU is copied to the host."""
-    return Known.of(np.asarray(result.data), result.dtype)
+    return KnownTensor.of(np.asarray(result.data), result.dtype)
 
 
-def _as_traced(value: Any) -> TensorType | Known:
+def _as_traced(value: Any) -> TensorType | KnownTensor:
     """A concrete count or flag is a constant, so that a loop over it has a reverse derivative."""
     if isinstance(value, Tracer) or value.size != 1 or kind(value.dtype) == "f":
         return TensorType(value.dtype, value.shape)
-    return Known.of(*value._stored())
+    return KnownTensor.of(*value._stored())

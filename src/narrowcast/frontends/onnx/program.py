@@ -9,7 +9,7 @@ from narrowcast.errors import OperandTypeError
 from narrowcast.formats import Format
 from narrowcast.frontends.onnx.feeds import conform_feeds
 from narrowcast.frontends.onnx.model import Model
-from narrowcast.frontends.onnx.read.nodes import Known
+from narrowcast.frontends.onnx.read.nodes import KnownTensor
 from narrowcast.frontends.onnx.read.segments import Split
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph
 from narrowcast.frontends.onnx.write.writer import ModelWriter
@@ -69,10 +69,10 @@ class ModelProgram(Program):
 
 
 def _run_segments(model: Model, given: dict[str, Any], evaluator: Evaluator[Value]) -> list[Value]:
-    def answer(split: Split, asked: list[Value]) -> Iterator[Known]:
+    def answer(split: Split, asked: list[Value]) -> Iterator[KnownTensor]:
         for node, value in zip(split.asked, asked, strict=True):
             (array,) = as_arrays([evaluator.array(value)], "cpu")
-            yield Known.of(*stored(array.astype(node.dtype))[:2])
+            yield KnownTensor.of(*stored(array.astype(node.dtype))[:2])
 
     types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
     arguments = [evaluator.given(stored(x)) for x in given.values()]

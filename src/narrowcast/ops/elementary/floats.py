@@ -18,7 +18,7 @@ from narrowcast.ops.core import bitcast, bits_of, convert, format_of, full, prim
 from narrowcast.trace import Tracer
 
 Real = Tracer | float
-Pair = tuple[Tracer, Tracer]
+FloatPair = tuple[Tracer, Tracer]
 """A number as the sum of a high part and a much smaller low part."""
 
 
@@ -153,19 +153,19 @@ def split_exponent(x: Tracer) -> tuple[Tracer, Tracer]:
 # Results together with their rounding errors.
 
 
-def exact_sum(a: Tracer, b: Tracer) -> Pair:
+def exact_sum(a: Tracer, b: Tracer) -> FloatPair:
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
 
 
-def ordered_sum(larger: Tracer, smaller: Tracer) -> Pair:
+def ordered_sum(larger: Tracer, smaller: Tracer) -> FloatPair:
     """`exact_sum` in half the steps, where `larger` is zero or has the larger exponent."""
     total = larger + smaller
     return total, smaller - (total - larger)
 
 
-def integer_as_pair(n: Tracer) -> Pair:
+def integer_as_pair(n: Tracer) -> FloatPair:
     """An integer as two float64s, of which the second is zero below 2**53."""
     if n.itemsize < 8:
         return convert(n, FLOAT64), full(n.shape, 0, FLOAT64)
@@ -173,6 +173,6 @@ def integer_as_pair(n: Tracer) -> Pair:
     return exact_sum(convert(n - low, FLOAT64), convert(low, FLOAT64))
 
 
-def exact_product(a: Tracer, b: Real) -> Pair:
+def exact_product(a: Tracer, b: Real) -> FloatPair:
     product = a * like(a, b)
     return product, fma(a, b, -product)

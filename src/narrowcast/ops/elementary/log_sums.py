@@ -17,7 +17,7 @@ from narrowcast.ops.core import common_float, convert, primitive, unify
 from narrowcast.ops.elementary.coefficients import LN_2, LOG2_E
 from narrowcast.ops.elementary.exponentials import clamp_exponent
 from narrowcast.ops.elementary.floats import (
-    Pair,
+    FloatPair,
     above,
     below,
     choose,
@@ -34,7 +34,7 @@ from narrowcast.ops.elementary.logarithms import log_of_one_plus
 from narrowcast.ops.elementary.pairs import expm1_as_pair, multiply_pairs
 from narrowcast.trace import Tracer, operation
 
-Reduction = Callable[[Tracer, Tracer], tuple[Tracer, Pair]]
+RangeReduction = Callable[[Tracer, Tracer], tuple[Tracer, FloatPair]]
 """From an exponent in two parts to `k` and `r`, where the power is 2**k exp(r)."""
 
 
@@ -48,7 +48,7 @@ def logaddexp2(x: Tracer, y: Tracer) -> Tracer:
     return _log_of_sum(x, y, _reduce_binary, LOG2_E[53][0])
 
 
-def _log_of_sum(x: Tracer, y: Tracer, reduce: Reduction, to_base: float) -> Tracer:
+def _log_of_sum(x: Tracer, y: Tracer, reduce: RangeReduction, to_base: float) -> Tracer:
     fmt = common_float(x, y)
     x, y = (convert(side, FLOAT64) for side in unify(x, y, dtype=fmt))
     larger, smaller = primitive("maximum", x, y), primitive("minimum", x, y)
@@ -70,7 +70,7 @@ def _log_of_sum(x: Tracer, y: Tracer, reduce: Reduction, to_base: float) -> Trac
     return convert(choose(below(abs(larger), math.inf), result, larger), fmt)
 
 
-def _reduce_natural(x: Tracer, x_low: Tracer) -> tuple[Tracer, Pair]:
+def _reduce_natural(x: Tracer, x_low: Tracer) -> tuple[Tracer, FloatPair]:
     clamped = clamp_exponent(x)
     k = nearest_integer(clamped, LOG2_E[53][0])
     step, step_low = exact_product(k, -LN_2[53][1])
@@ -78,7 +78,7 @@ def _reduce_natural(x: Tracer, x_low: Tracer) -> tuple[Tracer, Pair]:
     return k, (r, r_low + step_low)
 
 
-def _reduce_binary(x: Tracer, x_low: Tracer) -> tuple[Tracer, Pair]:
+def _reduce_binary(x: Tracer, x_low: Tracer) -> tuple[Tracer, FloatPair]:
     clamped = clamp_exponent(x, unit=1)
     k = nearest_integer(clamped)
     return k, multiply_pairs((clamped - k, choose(clamped > x, 0, x_low)), LN_2[53])

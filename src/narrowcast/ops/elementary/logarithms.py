@@ -11,7 +11,7 @@ from narrowcast.ops.core import format_of
 from narrowcast.ops.elementary.coefficients import LN_2, LOG, LOG2_E, LOG10_2, LOG10_E
 from narrowcast.ops.elementary.evaluation import SINGLE, evaluate
 from narrowcast.ops.elementary.floats import (
-    Pair,
+    FloatPair,
     above,
     below,
     choose,
@@ -74,7 +74,7 @@ def _log10(x: Tracer) -> Tracer:
     return _with_special_values(x, fma(k, step_high, high + fma(k, step_low, low)))
 
 
-def _log_near_one(significand: Tracer, factor: Mapping[int, tuple[float, float]]) -> Pair:
+def _log_near_one(significand: Tracer, factor: Mapping[int, tuple[float, float]]) -> FloatPair:
     """`factor * log(significand)`, in two parts."""
     factor_high, factor_low = factor[format_of(significand).precision]
     f = significand - 1

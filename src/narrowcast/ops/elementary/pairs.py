@@ -12,7 +12,7 @@ from narrowcast.ops.elementary.coefficients import (
 )
 from narrowcast.ops.elementary.exponentials import clamp_exponent
 from narrowcast.ops.elementary.floats import (
-    Pair,
+    FloatPair,
     Real,
     choose,
     exact_product,
@@ -27,12 +27,12 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer
 
 
-def multiply_pairs(a: Pair, b: tuple[Real, Real]) -> Pair:
+def multiply_pairs(a: FloatPair, b: tuple[Real, Real]) -> FloatPair:
     high, error = exact_product(a[0], b[0])
     return high, fma(a[0], b[1], fma(a[1], b[0], error))
 
 
-def log_as_pair(x: Tracer) -> Pair:
+def log_as_pair(x: Tracer) -> FloatPair:
     """The logarithm of a positive finite `x`, with a relative error below 2**-63.
 
     For a significand m, log(m) = 2 arctanh(s) with s = (m - 1) / (m + 1). The terms after s**3 / 3
@@ -68,7 +68,7 @@ def exp_of_pair(high: Tracer, low: Tracer) -> Tracer:
     return scale(line + (curve + fma(r_low, line + curve, line_low)), k)
 
 
-def expm1_as_pair(r: Pair, bits: int) -> Pair:
+def expm1_as_pair(r: FloatPair, bits: int) -> FloatPair:
     """Taylor's series for |r| <= 0.35, with a relative error of about 2**-bits.
 
     Only the leading terms need a pair: the others are too small for their rounding to matter.

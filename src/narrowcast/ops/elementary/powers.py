@@ -27,7 +27,7 @@ from narrowcast.ops.core import (
     unify,
 )
 from narrowcast.ops.elementary.floats import (
-    Pair,
+    FloatPair,
     above,
     below,
     choose,
@@ -185,7 +185,7 @@ def _is_whole(y: Tracer) -> Tracer:
     return above(size, 2.0**52) | primitive("equal", (size + 2.0**52) - 2.0**52, size)
 
 
-def _float_power(x: Tracer, exponent: Pair, whole: Tracer, odd: Tracer) -> Tracer:
+def _float_power(x: Tracer, exponent: FloatPair, whole: Tracer, odd: Tracer) -> Tracer:
     """C's `pow` in float64, within 1 ulp."""
     size, y = abs(x), exponent[0]
     high, low = log_as_pair(size)

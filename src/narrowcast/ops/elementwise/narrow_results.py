@@ -20,7 +20,7 @@ from narrowcast.ops.core import (
     is_integer_array,
     unify,
 )
-from narrowcast.ops.elementary.floats import Pair, exact_product, exact_sum, integer_as_pair
+from narrowcast.ops.elementary.floats import FloatPair, exact_product, exact_sum, integer_as_pair
 from narrowcast.ops.elementwise.arithmetic import fma, sqrt
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.specials import isfinite
@@ -63,7 +63,7 @@ def _has_room(work: Format, fmt: Format) -> bool:
     return fmt.precision + 1 + _SPARE_BITS <= work.precision
 
 
-def _with_error(ufunc: np.ufunc, x: Tracer, y: Tracer | None = None) -> Pair:
+def _with_error(ufunc: np.ufunc, x: Tracer, y: Tracer | None = None) -> FloatPair:
     """The rounded result, and a value with the sign of what it lacks."""
     if ufunc is np.sqrt:
         root = sqrt(x)
@@ -79,7 +79,7 @@ def _with_error(ufunc: np.ufunc, x: Tracer, y: Tracer | None = None) -> Pair:
     return exact_sum(x, y if ufunc is np.add else -y)
 
 
-def _sum_with_long_integer(ufunc: np.ufunc, x: Tracer, y: Tracer) -> Pair:
+def _sum_with_long_integer(ufunc: np.ufunc, x: Tracer, y: Tracer) -> FloatPair:
     """The float may cancel all of the integer that float64 holds, so the rest has to count too."""
     if is_integer_array(x):
         (x, low), y = integer_as_pair(x), convert(y, FLOAT64)

@@ -44,7 +44,7 @@ class Key(NamedTuple):
         return any(array.dtype == BOOL for array in self.arrays)
 
 
-Item = int | slice | EllipsisType | None | np.ndarray[Any, Any] | Tracer
+KeyItem = int | slice | EllipsisType | None | np.ndarray[Any, Any] | Tracer
 
 
 def read_key(key: Any, shape: Shape) -> Key:
@@ -88,7 +88,7 @@ def read_key(key: Any, shape: Shape) -> Key:
     return Key(selection, arrays, is_basic and (bool(ellipses) or len(sizes) > len(axes)))
 
 
-def _item(item: Any) -> Item:
+def _item(item: Any) -> KeyItem:
     if item is None or item is Ellipsis:
         return item
     if isinstance(item, slice):
@@ -122,7 +122,7 @@ def _slice(item: slice) -> slice:
     return item
 
 
-def _axes_used(item: Item) -> int:
+def _axes_used(item: KeyItem) -> int:
     if isinstance(item, np.ndarray | Tracer) and item.dtype == BOOL:
         return item.ndim
     return item is not None and item is not Ellipsis

@@ -47,7 +47,7 @@ class Tap(NamedTuple):
 
 Taps = Callable[[Tracer], list[Tap]]
 """From places along an axis to the pixels that are read for them."""
-Edge = Callable[[Tracer, int], Tracer]
+EdgeRule = Callable[[Tracer, int], Tracer]
 """From pixels, and the length of their axis, to the pixels that stand in for those outside."""
 
 
@@ -86,7 +86,7 @@ def mirrored(pixel: Tracer, length: int, *, aligns_corners: bool) -> Tracer:
 
 
 def sample_grid(
-    x: Tracer, grid: Tracer, taps_around: Taps, edge: Edge | None, *, aligns_corners: bool
+    x: Tracer, grid: Tracer, taps_around: Taps, edge: EdgeRule | None, *, aligns_corners: bool
 ) -> Tracer:
     """The images `x` at the places in `grid`, rounded once. With no `edge`, zeros surround them.
 

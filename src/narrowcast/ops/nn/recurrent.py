@@ -31,7 +31,7 @@ class Recall(NamedTuple):
     bias: Tracer
 
 
-Cell = Callable[[Recall, Tracer, Sequence[Tracer]], list[Tracer]]
+RecurrentCell = Callable[[Recall, Tracer, Sequence[Tracer]], list[Tracer]]
 """From a projected input and the states to the next states, of which the first is the output."""
 
 
@@ -108,7 +108,7 @@ class LSTMCell:
 class Direction(NamedTuple):
     """One way through a sequence. Weights have a row for each unit of each gate."""
 
-    cell: Cell
+    cell: RecurrentCell
     input_weights: Tracer
     state_weights: Tracer
     input_bias: Tracer

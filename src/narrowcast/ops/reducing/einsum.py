@@ -21,22 +21,22 @@ from narrowcast.ops.reducing.accumulation import accumulation, reduce
 from narrowcast.ops.reducing.products import matmul
 from narrowcast.trace import Operation, Tracer, implements
 
-Label = str | int
+AxisLabel = str | int
 """A letter, or a negative number for an axis under the ellipsis, counted from its end."""
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
-class Factor(NamedTuple):
+class LabelledFactor(NamedTuple):
     value: Tracer
-    labels: list[Label]
+    labels: list[AxisLabel]
 
     @property
-    def sizes(self) -> dict[Label, int]:
+    def sizes(self) -> dict[AxisLabel, int]:
         return dict(zip(self.labels, self.value.shape, strict=True))
 
-    def grouped(self, *groups: list[Label]) -> Tracer:
+    def grouped(self, *groups: list[AxisLabel]) -> Tracer:
         """The value with one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         shape = tuple(math.prod(self.sizes[label] for label in group) for group in groups)
@@ -74,11 +74,11 @@ def contraction(
     operands = as_arrays(*operands)
     operand, accumulator, result = accumulation(operands[0].dtype, operands[0].dtype, dtype, None)
     pairs = zip(operands, inputs, strict=True)
-    factors = [_without_repeats(Factor(convert(x, operand), labels)) for x, labels in pairs]
+    factors = [_without_repeats(LabelledFactor(convert(x, operand), labels)) for x, labels in pairs]
     sizes = _common_sizes(factors)
     product, *waiting = (_without_stretched(factor, sizes) for factor in factors)
 
-    def needed(others: Sequence[Factor]) -> set[Label]:
+    def needed(others: Sequence[LabelledFactor]) -> set[AxisLabel]:
         return set(output).union(*(factor.labels for factor in others))
 
     def cost(at: int) -> int:
@@ -95,7 +95,7 @@ def contraction(
     return convert(product.grouped(*([label] for label in output)), result)
 
 
-def _parse(subscripts: str, ranks: list[int]) -> tuple[list[list[Label]], list[Label]]:
+def _parse(subscripts: str, ranks: list[int]) -> tuple[list[list[AxisLabel]], list[AxisLabel]]:
     """The labels of each operand, and of the result."""
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     terms = left.split(",")
@@ -113,7 +113,7 @@ def _parse(subscripts: str, ranks: list[int]) -> tuple[list[list[Label]], list[L
     return inputs, output
 
 
-def _labels(term: str, rank: int) -> list[Label]:
+def _labels(term: str, rank: int) -> list[AxisLabel]:
     match = _TERM.fullmatch(term)
     if not match:
         raise ArgumentError(f"expected letters and at most one '...' in a term; got {term!r}")
@@ -124,7 +124,7 @@ def _labels(term: str, rank: int) -> list[Label]:
     return [*before, *range(-hidden, 0), *after]
 
 
-def _without_repeats(factor: Factor) -> Factor:
+def _without_repeats(factor: LabelledFactor) -> LabelledFactor:
     """A label that occurs twice picks a diagonal."""
     value, labels = factor
     while repeated := [label for label in labels if labels.count(label) > 1]:
@@ -135,11 +135,11 @@ def _without_repeats(factor: Factor) -> Factor:
         value = diagonal(value, 0, first, second)
         others = (label for axis, label in enumerate(labels) if axis not in (first, second))
         labels = [*others, repeated[0]]
-    return Factor(value, labels)
+    return LabelledFactor(value, labels)
 
 
-def _common_sizes(factors: Sequence[Factor]) -> dict[Label, int]:
-    sizes: dict[Label, int] = {}
+def _common_sizes(factors: Sequence[LabelledFactor]) -> dict[AxisLabel, int]:
+    sizes: dict[AxisLabel, int] = {}
     for factor in factors:
         for label, size in factor.sizes.items():
             if sizes.get(label, 1) == 1:
@@ -150,21 +150,25 @@ def _common_sizes(factors: Sequence[Factor]) -> dict[Label, int]:
     return sizes
 
 
-def _without_stretched(factor: Factor, sizes: dict[Label, int]) -> Factor:
+def _without_stretched(factor: LabelledFactor, sizes: dict[AxisLabel, int]) -> LabelledFactor:
     """A factor does not depend on an axis along which it is broadcast."""
     own = {label: size for label, size in factor.sizes.items() if size == sizes[label]}
-    return Factor(reshaped(factor.value, tuple(own.values())), list(own))
+    return LabelledFactor(reshaped(factor.value, tuple(own.values())), list(own))
 
 
-def _summed(factor: Factor, needed: Collection[Label], accumulator: DType) -> Factor:
+def _summed(
+    factor: LabelledFactor, needed: Collection[AxisLabel], accumulator: DType
+) -> LabelledFactor:
     axes = tuple(axis for axis, label in enumerate(factor.labels) if label not in needed)
     if not axes:
         return factor
     total = reduce(factor.value, "add", accumulator, axes, keepdims=False)
-    return Factor(total, [label for label in factor.labels if label in needed])
+    return LabelledFactor(total, [label for label in factor.labels if label in needed])
 
 
-def _contract(a: Factor, b: Factor, needed: set[Label], accumulator: DType) -> Factor:
+def _contract(
+    a: LabelledFactor, b: LabelledFactor, needed: set[AxisLabel], accumulator: DType
+) -> LabelledFactor:
     """The product of two factors, summed over every label that is not needed later."""
     a = _summed(a, needed.union(b.labels), accumulator)
     b = _summed(b, needed.union(a.labels), accumulator)
@@ -178,4 +182,4 @@ def _contract(a: Factor, b: Factor, needed: set[Label], accumulator: DType) -> F
     else:
         product = convert(left, accumulator) * convert(right, accumulator)
     labels, sizes = batch + rows + columns, a.sizes | b.sizes
-    return Factor(reshaped(product, tuple(sizes[label] for label in labels)), labels)
+    return LabelledFactor(reshaped(product, tuple(sizes[label] for label in labels)), labels)

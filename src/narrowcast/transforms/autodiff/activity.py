@@ -18,7 +18,7 @@ from narrowcast.formats import BOOL, kind
 from narrowcast.ir import Graph, Node
 from narrowcast.transforms.autodiff.custom import custom_rule_of
 from narrowcast.transforms.autodiff.elementwise import derivative_of
-from narrowcast.transforms.autodiff.steps import Slot, slot, steps
+from narrowcast.transforms.autodiff.steps import ResultSlot, slot, steps
 
 
 class Flow(NamedTuple):
@@ -71,7 +71,7 @@ def refuse_bits(node: Node, active: Sequence[bool]) -> None:
         )
 
 
-def _masks(graph: Graph, of_inputs: Sequence[int]) -> dict[Slot, int]:
+def _masks(graph: Graph, of_inputs: Sequence[int]) -> dict[ResultSlot, int]:
     """The mask of every value in `graph`, given those of its inputs."""
     found = dict(zip(map(slot, graph.inputs), of_inputs, strict=True))
     for node in steps(graph):

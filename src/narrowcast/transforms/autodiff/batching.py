@@ -19,7 +19,12 @@ from narrowcast.trace import Tracer, trace_nested
 from narrowcast.trace.operation import inside_body
 from narrowcast.transforms.autodiff.batch_rules import Value, aligned, batch_primitive
 from narrowcast.transforms.autodiff.changes import Changes, packed, present, unpacked
-from narrowcast.transforms.autodiff.custom import Backward, CustomRule, custom_rule_of, custom_vjp
+from narrowcast.transforms.autodiff.custom import (
+    CustomBackward,
+    CustomRule,
+    custom_rule_of,
+    custom_vjp,
+)
 from narrowcast.transforms.autodiff.elementwise import derivative_of
 from narrowcast.transforms.autodiff.steps import reapply, slot, steps
 
@@ -97,15 +102,17 @@ class Batch(NamedTuple):
         tracers = [operand.whole(size) for operand in operands]
         count = len(tracers) - len(node["composite"].body.outputs)
 
-        def forward(values: Sequence[Tracer]) -> tuple[list[Tracer], list[Tracer], Backward]:
-            def one(*values: Tracer) -> tuple[list[Tracer], tuple[int, Backward]]:
+        def forward(values: Sequence[Tracer]) -> tuple[list[Tracer], list[Tracer], CustomBackward]:
+            def one(*values: Tracer) -> tuple[list[Tracer], tuple[int, CustomBackward]]:
                 outputs, residuals, backward = rule.forward(values)
                 return [*outputs, *residuals], (len(outputs), backward)
 
             both, (split, backward) = Batch(size, *values[count:]).map(one, values[:count])
             return both[:split], [*values[count:], *both[split:]], partial(mapped, backward)
 
-        def mapped(backward: Backward, saved: Sequence[Tracer], given: Sequence[Tracer]) -> Changes:
+        def mapped(
+            backward: CustomBackward, saved: Sequence[Tracer], given: Sequence[Tracer]
+        ) -> Changes:
             live, residuals = saved[: len(mask)], saved[len(mask) :]
 
             def one(*values: Tracer) -> tuple[list[Tracer], list[bool]]:

@@ -13,7 +13,7 @@ from narrowcast.ir import Node
 from narrowcast.trace import Tracer, operation
 from narrowcast.transforms.autodiff.changes import Changes
 
-Backward = Callable[[Sequence[Tracer], Sequence[Tracer]], Changes]
+CustomBackward = Callable[[Sequence[Tracer], Sequence[Tracer]], Changes]
 """From the residuals and the results' cotangents, to the arguments' cotangents."""
 
 
@@ -21,7 +21,7 @@ Backward = Callable[[Sequence[Tracer], Sequence[Tracer]], Changes]
 class CustomRule:
     name: str
     """The function, and the line that called it."""
-    forward: Callable[[Sequence[Tracer]], tuple[list[Tracer], list[Tracer], Backward]]
+    forward: Callable[[Sequence[Tracer]], tuple[list[Tracer], list[Tracer], CustomBackward]]
     """From the marker's operands to the results, the residuals, and the way back."""
     arity: int
     """How many operands are arguments. The function closed over the rest."""

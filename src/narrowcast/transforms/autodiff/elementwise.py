@@ -11,10 +11,10 @@ from narrowcast.ops.core import broadcast, common_float, convert, exact_format
 from narrowcast.ops.elementary import powers
 from narrowcast.trace import Tracer
 from narrowcast.transforms.autodiff.changes import Changes, total
-from narrowcast.transforms.autodiff.rules import OPERATIONS, PRIMITIVES, Derivative
+from narrowcast.transforms.autodiff.rules import OPERATIONS, PRIMITIVES, Partials
 
 
-def derivative_of(node: Node) -> Derivative | None:
+def derivative_of(node: Node) -> Partials | None:
     """The rule of a call or of an elementwise primitive, if it has one."""
     if node.op != "call":
         return [PRIMITIVES[node.op][: len(node.inputs)]] if node.op in PRIMITIVES else None
@@ -25,7 +25,7 @@ def derivative_of(node: Node) -> Derivative | None:
 class Jacobian:
     """The partial derivatives of an elementwise node, at its rounded operands."""
 
-    def __init__(self, node: Node, derivative: Derivative, operands: Sequence[Tracer]) -> None:
+    def __init__(self, node: Node, derivative: Partials, operands: Sequence[Tracer]) -> None:
         self._derivative = derivative
         self._statics: dict[str, Any] = {}
         if node.op == "call":

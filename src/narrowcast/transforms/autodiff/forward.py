@@ -26,7 +26,7 @@ from narrowcast.transforms.autodiff.custom import custom_rule_of
 from narrowcast.transforms.autodiff.elementwise import Jacobian, derivative_of
 from narrowcast.transforms.autodiff.linear import apply_linear
 from narrowcast.transforms.autodiff.stand_ins import stand_in
-from narrowcast.transforms.autodiff.steps import Step, reapply, record, slot, steps
+from narrowcast.transforms.autodiff.steps import StaticNode, reapply, record, slot, steps
 
 Dual = tuple[list[Tracer], Changes]
 """Values, and their tangents."""
@@ -60,7 +60,7 @@ def _step(node: Node, operands: list[Tracer], tangents: Changes, wanted: list[bo
         )
     if node.op in ("cond", "loop"):
         return (_cond if node.op == "cond" else _loop)(node, operands, tangents, wanted)
-    step, results = Step(node), reapply(node, operands)
+    step, results = StaticNode(node), reapply(node, operands)
     formats = [rounded_to(x.dtype) for x in compress(results, wanted)]
     arguments = *step.split(operands), packed(tangents), step, present(tangents), wanted, formats
     return results, unpacked(record(_tangent, node, *arguments), wanted)
@@ -71,7 +71,7 @@ def _tangent(
     data: Sequence[Tracer],
     indices: Sequence[Indices],
     given: Sequence[Tracer],
-    step: Step,
+    step: StaticNode,
     active: tuple[bool, ...],
     wanted: tuple[bool, ...],
     formats: tuple[Format | None, ...],

@@ -39,7 +39,14 @@ from narrowcast.transforms.autodiff.custom import CustomRule, custom_rule_of
 from narrowcast.transforms.autodiff.elementwise import Jacobian, derivative_of
 from narrowcast.transforms.autodiff.linear import transpose_linear, unbroadcast
 from narrowcast.transforms.autodiff.stand_ins import stand_in
-from narrowcast.transforms.autodiff.steps import Slot, Step, reapply, record, slot, steps
+from narrowcast.transforms.autodiff.steps import (
+    ResultSlot,
+    StaticNode,
+    reapply,
+    record,
+    slot,
+    steps,
+)
 
 Pullback = Callable[[Changes], Changes]
 Taped = tuple[list[Tracer], Callable[[Changes, Sequence[bool]], Changes]]
@@ -67,7 +74,7 @@ def pull_back(
             values[node] = reapply(node, values_of(node.inputs))
 
     def pullback(cotangents: Changes) -> Changes:
-        received: dict[Slot, list[Tracer]] = defaultdict(list)
+        received: dict[ResultSlot, list[Tracer]] = defaultdict(list)
 
         def send(nodes: Sequence[Node], contributions: Changes, flags: Sequence[bool]) -> None:
             for node, contribution in compress(zip(nodes, contributions, strict=True), flags):
@@ -112,7 +119,7 @@ def _taped(node: Node, operands: list[Tracer]) -> Taped:
         return reapply(node, operands), partial(_cond_backward, node, operands)
 
     def step_back(cotangents: Changes, wanted: Sequence[bool]) -> Changes:
-        step = Step(node)
+        step = StaticNode(node)
         arguments = *step.split(operands), packed(cotangents), step, present(cotangents), wanted
         return unpacked(record(_gradient, node, *arguments), wanted)
 
@@ -124,7 +131,7 @@ def _gradient(
     data: Sequence[Tracer],
     indices: Sequence[Indices],
     given: Sequence[Tracer],
-    step: Step,
+    step: StaticNode,
     flowing: tuple[bool, ...],
     wanted: tuple[bool, ...],
 ) -> tuple[Tracer, ...]:

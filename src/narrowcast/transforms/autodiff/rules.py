@@ -22,7 +22,7 @@ from narrowcast.ops.numpy import python_numbers
 from narrowcast.trace import Operation, Tracer
 
 Partial = Callable[..., Tracer] | None
-Derivative = Sequence[Sequence[Partial]]
+Partials = Sequence[Sequence[Partial]]
 """For each result, a partial for each operand."""
 
 
@@ -145,7 +145,7 @@ _ONE_RESULT: dict[Operation[Any], Sequence[Partial]] = {
     gradients.stop_gradient: (None,),
     gradients.straight_through: (None, _same),
 }
-OPERATIONS: dict[Operation[Any], Derivative] = {
+OPERATIONS: dict[Operation[Any], Partials] = {
     **{operation: [partials] for operation, partials in _ONE_RESULT.items()},
     division.divmod_: [(None, None), _FLOOR_REMAINDER],
     exponents.frexp: [(lambda g, x: exponents.ldexp(g, -exponents.frexp(x)[1]),), (None,)],

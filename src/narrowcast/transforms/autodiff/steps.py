@@ -12,10 +12,10 @@ from narrowcast.trace import Operation, Tracer
 from narrowcast.trace.context import in_body
 from narrowcast.trace.operation import new_source
 
-Slot = tuple[Node, int]
+ResultSlot = tuple[Node, int]
 
 
-def slot(value: Node) -> Slot:
+def slot(value: Node) -> ResultSlot:
     """The node that computes `value`, and which of its results that is."""
     return (value.inputs[0], value["index"]) if value.op == "result" else (value, 0)
 
@@ -44,7 +44,7 @@ def record(operation: Operation[Any], origin: Node, *args: Any) -> Any:
         return form.record(operands, source)
 
 
-class Step:
+class StaticNode:
     """A node as a static argument. Calls of one composite are equal, and share their derivative.
 
     The derivative takes the node's operands in the roles that they had, as data, Python numbers
@@ -63,7 +63,7 @@ class Step:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Step) and self._key == other._key
+        return isinstance(other, StaticNode) and self._key == other._key
 
     def split(self, operands: Sequence[Tracer]) -> tuple[list[Tracer], list[Tracer]]:
         """The node's operands, as data and indices."""

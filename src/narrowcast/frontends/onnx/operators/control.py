@@ -25,7 +25,7 @@ from narrowcast.frontends.onnx.operators.subgraphs import (
     traced_body,
 )
 from narrowcast.frontends.onnx.read.binding import Binder, Needed, tensor, varies
-from narrowcast.frontends.onnx.read.nodes import Body, SourceNode, Value
+from narrowcast.frontends.onnx.read.nodes import SourceBody, SourceNode, SourceValue
 from narrowcast.frontends.onnx.read.registry import structural
 from narrowcast.ops import control
 from narrowcast.ops.moving import shapes
@@ -36,8 +36,8 @@ _TRUE = lift(np.True_).node
 
 @structural("If")
 def branch(
-    binder: Binder, condition: Value, *, then_branch: Body, else_branch: Body
-) -> Sequence[Value] | None:
+    binder: Binder, condition: SourceValue, *, then_branch: SourceBody, else_branch: SourceBody
+) -> Sequence[SourceValue] | None:
     node, flag = binder.node, tensor(condition)
     for body in (then_branch, else_branch):
         _require_arity(body, 0, len(node.outputs))
@@ -52,14 +52,18 @@ def branch(
     return None
 
 
-def _inputs_as_results(binder: Binder, node: SourceNode) -> Sequence[Value]:
+def _inputs_as_results(binder: Binder, node: SourceNode) -> Sequence[SourceValue]:
     return binder.read(node.inputs)
 
 
 @structural("Loop", positions=(0,))
 def loop(
-    binder: Binder, limit: Value = None, go: Value = None, *carried: Value, body: Body
-) -> Sequence[Value] | None:
+    binder: Binder,
+    limit: SourceValue = None,
+    go: SourceValue = None,
+    *carried: SourceValue,
+    body: SourceBody,
+) -> Sequence[SourceValue] | None:
     _require_arity(body, 2 + len(carried), 1 + max(len(binder.node.outputs), len(carried)))
     flag = _TRUE if go is None else go
     return Repetition(binder.node, body, len(carried), flag_shape=tensor(flag).shape).start(
@@ -70,14 +74,14 @@ def loop(
 @structural("Scan", since=9)
 def scan(
     binder: Binder,
-    *inputs: Value,
-    body: Body,
+    *inputs: SourceValue,
+    body: SourceBody,
     num_scan_inputs: int,
     scan_input_axes: Integers = (),
     scan_input_directions: Integers = (),
     scan_output_axes: Integers = (),
     scan_output_directions: Integers = (),
-) -> Sequence[Value] | None:
+) -> Sequence[SourceValue] | None:
     node, count = binder.node, len(inputs) - num_scan_inputs
     if not 0 <= count < len(inputs):
         raise ModelError(f"expected 1 to {len(inputs)} scanned inputs; got {num_scan_inputs}")
@@ -103,7 +107,7 @@ def scan(
     )
 
 
-def _require_arity(body: Body, inputs: int, outputs: int) -> None:
+def _require_arity(body: SourceBody, inputs: int, outputs: int) -> None:
     if len(body.inputs) != inputs or len(body.outputs) < outputs:
         raise ModelError(
             f"expected a subgraph with {inputs} inputs and {outputs} outputs; "

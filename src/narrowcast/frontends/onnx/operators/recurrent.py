@@ -23,7 +23,7 @@ from narrowcast.ops.elementwise import arithmetic
 from narrowcast.ops.moving.shapes import moveaxis, stack, swapaxes
 from narrowcast.ops.nn import recurrent
 from narrowcast.ops.nn.activations import softplus, softsign
-from narrowcast.ops.nn.recurrent import Activation, Cell
+from narrowcast.ops.nn.recurrent import Activation, RecurrentCell
 from narrowcast.trace import Indices, Tracer
 
 Reals = tuple[float, ...]
@@ -128,7 +128,7 @@ def lstm(
     _require_shape("peepholes", peepholes, (len(r), 3 * r.shape[2]))
     defaults = ("Sigmoid", "Tanh", "Tanh")
     functions = _activations(activations, defaults, len(w), activation_alpha, activation_beta)
-    cells: list[Cell] = []
+    cells: list[RecurrentCell] = []
     for index, (gate, squash_input, squash_output) in enumerate(functions):
         seen = () if peepholes is None else recurrent.equal_parts(widen(peepholes[index]), 3)
         gate, squash_input = _clipping(gate, clip), _clipping(squash_input, clip)
@@ -139,14 +139,14 @@ def lstm(
     return _layer(cells, x, w, r, bias, lengths, [hidden, memory], direction, layout)
 
 
-def _quantizing(cell: Cell) -> Cell:
+def _quantizing(cell: RecurrentCell) -> RecurrentCell:
     return lambda recall, projected, old: cell(
         recall, projected, [quantized_and_back(old[0]), old[1]]
     )
 
 
 def _layer(
-    cells: Sequence[Cell],
+    cells: Sequence[RecurrentCell],
     x: Tracer,
     w: Tracer,
     r: Tracer,

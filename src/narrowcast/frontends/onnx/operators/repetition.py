@@ -23,7 +23,7 @@ from narrowcast.frontends.onnx.operators.subgraphs import (
 )
 from narrowcast.frontends.onnx.read.binding import Binder, Needed, evaluated, tensor, varies
 from narrowcast.frontends.onnx.read.calls import FOLD_LIMIT
-from narrowcast.frontends.onnx.read.nodes import Body, Name, SourceNode, Value, numbers
+from narrowcast.frontends.onnx.read.nodes import Name, SourceBody, SourceNode, SourceValue, numbers
 from narrowcast.ir import Node, Shape, Source, ancestors, placeholder
 from narrowcast.ops import control
 from narrowcast.ops.core import full, normalize_axis, primitive, reshaped
@@ -37,7 +37,7 @@ class Repetition:
     """A loop whose body maps (trip, go, *carried, *scanned rows) to (go, *carried, *rows)."""
 
     node: SourceNode
-    body: Body
+    body: SourceBody
     count: int
     """How many values it carries."""
     layouts: Sequence[tuple[int, int]] = ()
@@ -47,11 +47,11 @@ class Repetition:
     def start(
         self,
         binder: Binder,
-        limit: Value,
-        go: Value,
-        carried: Sequence[Value],
+        limit: SourceValue,
+        go: SourceValue,
+        carried: Sequence[SourceValue],
         scanned: Sequence[Node],
-    ) -> Sequence[Value] | None:
+    ) -> Sequence[SourceValue] | None:
         if flag := self._stable_flag(binder, carried, scanned):
             stops_early = varies(flag) or not numbers(evaluated(flag))
             return self._compiled(binder, stops_early, limit, tensor(go), carried, scanned)
@@ -72,7 +72,7 @@ class Repetition:
         return [scalar(flag.node), *outputs]
 
     def _stable_flag(
-        self, binder: Binder, carried: Sequence[Value], scanned: Sequence[Node]
+        self, binder: Binder, carried: Sequence[SourceValue], scanned: Sequence[Node]
     ) -> Node | None:
         """Try the body out. Gives the flag that it computes, if it is one graph for every trip."""
         if not all(isinstance(value, Node) for value in carried):
@@ -95,11 +95,11 @@ class Repetition:
         self,
         binder: Binder,
         stops_early: bool,
-        limit: Value,
+        limit: SourceValue,
         go: Node,
-        carried: Sequence[Value],
+        carried: Sequence[SourceValue],
         scanned: Sequence[Node],
-    ) -> Sequence[Value]:
+    ) -> Sequence[SourceValue]:
         body = partial(self._traced, binder)
         values, flag = [Tracer(tensor(x)) for x in carried], scalar(go)
         has_rows = len(self.body.outputs) > 1 + self.count
@@ -132,7 +132,7 @@ class Repetition:
 
     def _run_trip(
         self, trip: int, most: float | None, binder: Binder, node: SourceNode
-    ) -> Sequence[Value] | None:
+    ) -> Sequence[SourceValue] | None:
         scanned, *values = binder.read(node.inputs)
         stacks, (go, *values) = values[: len(self._stacks)], values[len(self._stacks) :]
         carried, rows = values[: self.count], values[self.count :]
@@ -162,7 +162,7 @@ class Repetition:
         sizes = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
         return full((0, *sizes), 0, declared.dtype).node
 
-    def _laid_out(self, binder: Binder, outputs: Sequence[Value]) -> Sequence[Value]:
+    def _laid_out(self, binder: Binder, outputs: Sequence[SourceValue]) -> Sequence[SourceValue]:
         pairs = zip(outputs[self.count :], self.layouts, strict=False)
         stacks = [binder.apply(_from_rows, Tracer(tensor(x)), *layout).node for x, layout in pairs]
         return [*outputs[: self.count], *stacks] if self.layouts else outputs
@@ -183,7 +183,7 @@ class Repetition:
 
 
 def _while(
-    body: control.Body, limit: Node | None, go: Tracer, values: Sequence[Tracer], source: Source
+    body: control.LoopBody, limit: Node | None, go: Tracer, values: Sequence[Tracer], source: Source
 ) -> list[Node]:
     """The number of trips that ran, and then the carried values."""
 
@@ -213,7 +213,7 @@ def _outer_sizes(needed: Sequence[Node], boundary: int) -> list[Node]:
     return [] if any(isinstance(x.dtype, Format) or x.size > FOLD_LIMIT for x in outer) else outer
 
 
-def _elements(value: Value) -> tuple[Node, ...]:
+def _elements(value: SourceValue) -> tuple[Node, ...]:
     assert isinstance(value, tuple)
     return value
 

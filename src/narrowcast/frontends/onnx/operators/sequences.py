@@ -11,7 +11,7 @@ import numpy as np
 
 from narrowcast.errors import IndexRangeError, ModelError, ShapeError
 from narrowcast.frontends.onnx.read.binding import Binder, tensor, varies
-from narrowcast.frontends.onnx.read.nodes import Body, SourceNode, Value, numbers
+from narrowcast.frontends.onnx.read.nodes import SourceBody, SourceNode, SourceValue, numbers
 from narrowcast.frontends.onnx.read.registry import structural
 from narrowcast.ir import Node
 from narrowcast.ops.core import normalize_axis, reshaped
@@ -22,22 +22,22 @@ from narrowcast.trace import Indices, Tracer, lift, operation
 
 
 @structural("SequenceEmpty", since=11)
-def empty(binder: Binder, *, dtype: int = 1) -> Sequence[Value]:
+def empty(binder: Binder, *, dtype: int = 1) -> Sequence[SourceValue]:
     return [()]
 
 
 @structural("SequenceConstruct", since=11)
-def construct(binder: Binder, *elements: Value) -> Sequence[Value]:
+def construct(binder: Binder, *elements: SourceValue) -> Sequence[SourceValue]:
     return [tuple(map(tensor, elements))]
 
 
 @structural("SequenceLength", since=11, positions=(0,))
-def length(binder: Binder, sequence: Value) -> Sequence[Value]:
+def length(binder: Binder, sequence: SourceValue) -> Sequence[SourceValue]:
     return [lift(np.int64(len(_elements(sequence)))).node]
 
 
 @structural("SequenceAt", since=11, positions=(1,))
-def element(binder: Binder, sequence: Value, position: Value) -> Sequence[Value]:
+def element(binder: Binder, sequence: SourceValue, position: SourceValue) -> Sequence[SourceValue]:
     elements, index = _elements(sequence), tensor(position)
     if varies(index) and len({x.type for x in elements}) == 1:
         return [binder.apply(_pick, list(map(Tracer, elements)), Tracer(index)).node]
@@ -45,14 +45,18 @@ def element(binder: Binder, sequence: Value, position: Value) -> Sequence[Value]
 
 
 @structural("SequenceInsert", since=11, positions=(2,))
-def insert(binder: Binder, sequence: Value, new: Value, position: Value = None) -> Sequence[Value]:
+def insert(
+    binder: Binder, sequence: SourceValue, new: SourceValue, position: SourceValue = None
+) -> Sequence[SourceValue]:
     elements = _elements(sequence)
     at = _position(binder, position, len(elements), len(elements))
     return [(*elements[:at], tensor(new), *elements[at:])]
 
 
 @structural("SequenceErase", since=11, positions=(1,))
-def erase(binder: Binder, sequence: Value, position: Value = None) -> Sequence[Value]:
+def erase(
+    binder: Binder, sequence: SourceValue, position: SourceValue = None
+) -> Sequence[SourceValue]:
     elements = _elements(sequence)
     at = _position(binder, position, len(elements), len(elements) - 1)
     return [(*elements[:at], *elements[at + 1 :])]
@@ -60,8 +64,8 @@ def erase(binder: Binder, sequence: Value, position: Value = None) -> Sequence[V
 
 @structural("SplitToSequence", since=11, positions=(1,))
 def split(
-    binder: Binder, x: Value, split: Value = None, *, axis: int = 0, keepdims: int = 1
-) -> Sequence[Value]:
+    binder: Binder, x: SourceValue, split: SourceValue = None, *, axis: int = 0, keepdims: int = 1
+) -> Sequence[SourceValue]:
     """`split` is the size of every piece, or a list of their sizes."""
     whole = Tracer(tensor(x))
     axis = normalize_axis(axis, whole.ndim)
@@ -78,13 +82,15 @@ def split(
 
 
 @structural("ConcatFromSequence", since=11)
-def concat(binder: Binder, sequence: Value, *, axis: int, new_axis: int = 0) -> Sequence[Value]:
+def concat(
+    binder: Binder, sequence: SourceValue, *, axis: int, new_axis: int = 0
+) -> Sequence[SourceValue]:
     join = shapes.stack if new_axis else shapes.concatenate
     return [binder.apply(join, list(map(Tracer, _elements(sequence))), axis).node]
 
 
 @structural("SequenceMap", since=17)
-def map_(binder: Binder, first: Value, *others: Value, body: Body) -> None:
+def map_(binder: Binder, first: SourceValue, *others: SourceValue, body: SourceBody) -> None:
     """The body is imported in line for each element. An input that is a tensor goes to them all."""
     node, count = binder.node, len(_elements(first))
     if any(len(x) != count for x in others if isinstance(x, tuple)):
@@ -92,7 +98,7 @@ def map_(binder: Binder, first: Value, *others: Value, body: Body) -> None:
     if (len(body.inputs), len(body.outputs)) != (len(node.inputs), len(node.outputs)):
         raise ModelError("expected a subgraph with as many inputs and outputs as the node has")
 
-    def append(binder: Binder, _: SourceNode) -> Sequence[Value]:
+    def append(binder: Binder, _: SourceNode) -> Sequence[SourceValue]:
         pairs = zip(binder.read(node.outputs), binder.read(body.outputs), strict=True)
         return [(*_elements(so_far or ()), tensor(new)) for so_far, new in pairs]
 
@@ -108,29 +114,31 @@ def map_(binder: Binder, first: Value, *others: Value, body: Body) -> None:
 
 
 @structural("Optional", since=15)
-def optional(binder: Binder, value: Value = None, *, type: object = None) -> Sequence[Value]:
+def optional(
+    binder: Binder, value: SourceValue = None, *, type: object = None
+) -> Sequence[SourceValue]:
     return [value]
 
 
 @structural("OptionalHasElement", since=15, positions=(0,))
-def has_element(binder: Binder, value: Value = None) -> Sequence[Value]:
+def has_element(binder: Binder, value: SourceValue = None) -> Sequence[SourceValue]:
     return [lift(np.bool_(value is not None)).node]
 
 
 @structural("OptionalGetElement", since=15)
-def get_element(binder: Binder, value: Value) -> Sequence[Value]:
+def get_element(binder: Binder, value: SourceValue) -> Sequence[SourceValue]:
     if value is None:
         raise ModelError("expected an optional that has an element; got an empty one")
     return [value]
 
 
-def _elements(value: Value) -> tuple[Node, ...]:
+def _elements(value: SourceValue) -> tuple[Node, ...]:
     if not isinstance(value, tuple):
         raise ModelError(f"expected a sequence; got {value.type if value else 'nothing'}")
     return value
 
 
-def _position(binder: Binder, position: Value, count: int, last: int) -> int:
+def _position(binder: Binder, position: SourceValue, count: int, last: int) -> int:
     """A position of at most `last`, which is also the default. A negative one counts back."""
     at = last if position is None else np.array(numbers(binder.known(tensor(position))[0])).item()
     if not -count <= at <= last:

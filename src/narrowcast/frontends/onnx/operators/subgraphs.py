@@ -9,13 +9,13 @@ import numpy as np
 from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL
 from narrowcast.frontends.onnx.read.binding import Binder, tensor
-from narrowcast.frontends.onnx.read.nodes import Body, Name, SourceNode, Value, numbers
+from narrowcast.frontends.onnx.read.nodes import Name, SourceBody, SourceNode, SourceValue, numbers
 from narrowcast.ir import Node, Source, results
 from narrowcast.ops.core import convert, reshaped
 from narrowcast.trace import Tracer
 
 
-def traced_body(binder: Binder, body: Body, arguments: Sequence[Value]) -> list[Tracer]:
+def traced_body(binder: Binder, body: SourceBody, arguments: Sequence[SourceValue]) -> list[Tracer]:
     return [Tracer(tensor(value)) for value in binder.nested(body, arguments)]
 
 

@@ -14,7 +14,7 @@ from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ops.core import convert, positions, reshaped, widen
 from narrowcast.ops.moving.shapes import along, moveaxis, sizes_of, swapaxes
 from narrowcast.ops.nn.interpolation import (
-    Edge,
+    EdgeRule,
     clamped,
     cubic_taps,
     linear_taps,
@@ -43,7 +43,7 @@ def grid_sample(
     mode = mode.removeprefix("bi")
     aligns_corners = bool(align_corners)
     taps = {"nearest": nearest_tap, "linear": linear_taps, "cubic": cubic_taps}
-    edges: dict[str, Edge | None] = {
+    edges: dict[str, EdgeRule | None] = {
         "zeros": None,
         "border": clamped,
         "reflection": partial(mirrored, aligns_corners=aligns_corners),

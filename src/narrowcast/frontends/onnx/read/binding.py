@@ -18,7 +18,14 @@ from narrowcast.errors import AllocationError, Error, ModelError, UnsupportedErr
 from narrowcast.formats import DType, Format
 from narrowcast.formats.rounding import decode, encode
 from narrowcast.frontends.onnx.read.extent import MOST_NODES
-from narrowcast.frontends.onnx.read.nodes import ABSENT, Body, Name, SourceNode, Value, live
+from narrowcast.frontends.onnx.read.nodes import (
+    ABSENT,
+    Name,
+    SourceBody,
+    SourceNode,
+    SourceValue,
+    live,
+)
 from narrowcast.ir import Graph, Node, Source, ancestors, constant, make
 from narrowcast.ops.core import full
 from narrowcast.reference import interpret
@@ -50,10 +57,14 @@ class Needed(Exception):
 
 class Binder:
     def __init__(
-        self, values: Mapping[Name, Value], nodes: Sequence[SourceNode] = (), *, wide: bool = False
+        self,
+        values: Mapping[Name, SourceValue],
+        nodes: Sequence[SourceNode] = (),
+        *,
+        wide: bool = False,
     ) -> None:
         """If `wide`, every 16-bit float is widened as soon as it is defined."""
-        self.values: dict[Name, Value] = {ABSENT: None, QUESTIONS: (), **values}
+        self.values: dict[Name, SourceValue] = {ABSENT: None, QUESTIONS: (), **values}
         self.pending = list(reversed(nodes))
         self.wide = wide
         self.node: SourceNode
@@ -83,21 +94,23 @@ class Binder:
             self.values[QUESTIONS] = ()
             self.define(node.outputs, results or ())
 
-    def read(self, names: Iterable[Name]) -> list[Value]:
+    def read(self, names: Iterable[Name]) -> list[SourceValue]:
         return [self.values[name] for name in names]
 
-    def define(self, names: Iterable[Name], values: Iterable[Value]) -> None:
+    def define(self, names: Iterable[Name], values: Iterable[SourceValue]) -> None:
         for name, value in zip(names, values, strict=False):
             if name != ABSENT:
                 self.values[name] = _mapped(_widened, value) if self.wide else value
 
-    def enter(self, body: Body, arguments: Sequence[Value], *afterward: SourceNode) -> None:
+    def enter(
+        self, body: SourceBody, arguments: Sequence[SourceValue], *afterward: SourceNode
+    ) -> None:
         """Schedule `body` to be imported next, in line, and then the nodes `afterward`."""
         self.define(body.constants, body.constants.values())
         self.define(body.inputs, arguments)
         self.pending += [*reversed(afterward), *reversed(body.nodes)]
 
-    def nested(self, body: Body, arguments: Sequence[Value]) -> list[Value]:
+    def nested(self, body: SourceBody, arguments: Sequence[SourceValue]) -> list[SourceValue]:
         """The outputs of `body`, which is imported now. It leaves this import as it was."""
         inner = Binder({name: self.values[name] for name in body.free}, wide=self.wide)
         inner.enter(body, arguments)
@@ -130,22 +143,24 @@ class Binder:
         assert isinstance(questions, tuple)
         return questions
 
-    def live_values(self, outputs: Iterable[Name]) -> dict[Name, Value]:
+    def live_values(self, outputs: Iterable[Name]) -> dict[Name, SourceValue]:
         """What the rest of the import will read. The order is the same in every process."""
         names = live(self.pending[::-1], outputs) | {QUESTIONS}
         return {name: value for name, value in self.values.items() if name in names}
 
 
-def substituted(values: Mapping[Name, Value], new: Mapping[Node, Node]) -> dict[Name, Value]:
+def substituted(
+    values: Mapping[Name, SourceValue], new: Mapping[Node, Node]
+) -> dict[Name, SourceValue]:
     return {name: _mapped(lambda x: new.get(x, x), value) for name, value in values.items()}
 
 
-def tensors_in(values: Iterable[Value]) -> list[Node]:
+def tensors_in(values: Iterable[SourceValue]) -> list[Node]:
     groups = ((value,) if isinstance(value, Node) else value or () for value in values)
     return list(dict.fromkeys(node for group in groups for node in group))
 
 
-def tensor(value: Value) -> Node:
+def tensor(value: SourceValue) -> Node:
     if not isinstance(value, Node):
         raise ModelError(f"expected a tensor; got {'nothing' if value is None else 'a sequence'}")
     return value
@@ -190,7 +205,7 @@ def _widened(node: Node) -> Node:
     return make("cast", node, dtype=wide)
 
 
-def _mapped(function: Callable[[Node], Node], value: Value) -> Value:
+def _mapped(function: Callable[[Node], Node], value: SourceValue) -> SourceValue:
     if isinstance(value, tuple):
         return tuple(map(function, value))
     return None if value is None else function(value)

@@ -13,7 +13,7 @@ import numpy as np
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import Format
 from narrowcast.frontends.onnx.read.binding import Binder, evaluated, tensor
-from narrowcast.frontends.onnx.read.nodes import ABSENT, Name, SourceNode, Value, numbers
+from narrowcast.frontends.onnx.read.nodes import ABSENT, Name, SourceNode, SourceValue, numbers
 from narrowcast.frontends.onnx.read.registry import Operator, Structural
 from narrowcast.ir import Node, Source
 from narrowcast.trace import Form, Tracer, lift
@@ -50,13 +50,15 @@ def operator_node(
     return SourceNode(source, run, inputs, outputs, arguments, positions, indices)
 
 
-def _structure(operator: Structural, binder: Binder, node: SourceNode) -> Sequence[Value] | None:
+def _structure(
+    operator: Structural, binder: Binder, node: SourceNode
+) -> Sequence[SourceValue] | None:
     return operator.function(binder, *binder.read(node.inputs), **node.attributes)
 
 
 def _call(
     operator: Operator, parameters: list[str], binder: Binder, node: SourceNode
-) -> Sequence[Value]:
+) -> Sequence[SourceValue]:
     values = binder.read(node.inputs)
     if operator.name == "Identity" and not isinstance(values[0], Node):
         return values

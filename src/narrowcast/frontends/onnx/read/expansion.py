@@ -21,38 +21,38 @@ from narrowcast.frontends.onnx.read.binding import (
     tensors_in,
 )
 from narrowcast.frontends.onnx.read.calls import FOLD_LIMIT, recorded
-from narrowcast.frontends.onnx.read.nodes import Body, Known, SourceNode, Value
+from narrowcast.frontends.onnx.read.nodes import KnownTensor, SourceBody, SourceNode, SourceValue
 from narrowcast.ir import Node, Source, TensorType
 from narrowcast.ops.core import convert
 from narrowcast.trace import Form, Indices, Operation, Tracer
 
-Argument = TensorType | Known | None
+InputFacts = TensorType | KnownTensor | None
 """What a body knows of an input: its type, its value if that may be a shape, or its absence."""
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class StandardFunction:
     """A function with its attributes filled in, which every node that calls it so can share."""
 
     name: str
-    body_for: Callable[[tuple[TensorType | None, ...]], Body]
+    body_for: Callable[[tuple[TensorType | None, ...]], SourceBody]
     """ONNX writes some bodies for the types of their inputs."""
     positions: frozenset[int]
     """Which inputs feed only shapes, indices and sizes."""
 
-    def operand_order(self, arguments: Sequence[Argument]) -> list[int]:
+    def operand_order(self, arguments: Sequence[InputFacts]) -> list[int]:
         """The inputs that are operands of the call: first the data, and then the positions."""
         traced = (at for at, argument in enumerate(arguments) if isinstance(argument, TensorType))
         return sorted(traced, key=self.positions.__contains__)
 
-    def run(self, binder: Binder, node: SourceNode) -> Sequence[Value]:
+    def run(self, binder: Binder, node: SourceNode) -> Sequence[SourceValue]:
         values = [None if x is None else tensor(x) for x in binder.read(node.inputs)]
         arguments = tuple(map(_argument, values))
         order = self.operand_order(arguments)
         operands = [Tracer(tensor(values[at])) for at in order]
         count = len(self.positions.intersection(order))
         layout = (("data", len(order) - count), ("positions", count))
-        answers: list[Known] = []
+        answers: list[KnownTensor] = []
 
         def attempt(source: Source, asking: bool) -> list[Node]:
             statics = {"function": self, "arguments": arguments, "answers": tuple(answers)}
@@ -68,14 +68,14 @@ class Function:
                 return attempt(node.source, False)
             except Needed as needed:
                 answer = binder.ask(partial(question, needed.of_data), of_data=needed.of_data)
-                answers.append(Known.of(answer["value"].data, answer.dtype))
+                answers.append(KnownTensor.of(answer["value"].data, answer.dtype))
 
 
-def _argument(value: Node | None) -> Argument:
+def _argument(value: Node | None) -> InputFacts:
     if value is None:
         return None
     if value.op == "const" and not isinstance(value.dtype, Format) and value.size <= FOLD_LIMIT:
-        return Known.of(value["value"].data, value.dtype)
+        return KnownTensor.of(value["value"].data, value.dtype)
     return value.type
 
 
@@ -87,9 +87,9 @@ def _operation(name: str) -> Operation[tuple[Tracer, ...]]:
 def _expand(
     data: Sequence[Tracer],
     positions: Sequence[Indices],
-    function: Function,
-    arguments: tuple[Argument, ...],
-    answers: tuple[Known, ...],
+    function: StandardFunction,
+    arguments: tuple[InputFacts, ...],
+    answers: tuple[KnownTensor, ...],
     asking: bool,
 ) -> tuple[Tracer, ...]:
     """The function's results, or if `asking`, the first value that it needs and has not got."""
@@ -112,14 +112,14 @@ def _expand(
 
 
 def _inputs(
-    operands: Mapping[int, Tracer], arguments: tuple[Argument, ...], widened: bool
+    operands: Mapping[int, Tracer], arguments: tuple[InputFacts, ...], widened: bool
 ) -> list[Node | None]:
     """`narrow` may have changed the operands' formats, which the body knows nothing of."""
 
     def working(dtype: DType) -> DType:
         return wide(dtype) if widened and is_half(dtype) else dtype
 
-    def value(at: int, argument: Argument) -> Node | None:
+    def value(at: int, argument: InputFacts) -> Node | None:
         if isinstance(argument, TensorType):
             return convert(operands[at], working(argument.dtype)).node
         return argument.as_constant() if argument else None
@@ -128,7 +128,10 @@ def _inputs(
 
 
 def _run(
-    function: Function, inputs: list[Node | None], answers: Iterator[Known], widened: bool
+    function: StandardFunction,
+    inputs: list[Node | None],
+    answers: Iterator[KnownTensor],
+    widened: bool,
 ) -> tuple[list[Tracer], bool]:
     """The body's results, and whether it would be more precise if it were widened."""
     body = function.body_for(tuple(x.type if x else None for x in inputs))

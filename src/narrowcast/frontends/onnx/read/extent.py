@@ -22,42 +22,44 @@ DEEPEST_LOOPS = 8
 """A loop's body is tried out before it is imported, so each level at least doubles the work."""
 
 
-class _Extent(NamedTuple):
+class _ModelExtent(NamedTuple):
     nodes: int = 0
     depth: int = 0
     loops: int = 0
 
-    def beside(self, other: "_Extent") -> "_Extent":
+    def beside(self, other: "_ModelExtent") -> "_ModelExtent":
         deepest = max(self.depth, other.depth), max(self.loops, other.loops)
-        return _Extent(self.nodes + other.nodes, *deepest)
+        return _ModelExtent(self.nodes + other.nodes, *deepest)
 
 
 def check_extent(model: ModelProto) -> None:
     functions = OwnFunctions(model)
-    measured: dict[object, _Extent | None] = {}
+    measured: dict[object, _ModelExtent | None] = {}
 
-    def of_nodes(nodes: Sequence[NodeProto], opsets: Opsets, level: int) -> _Extent:
-        _check(_Extent(len(nodes), level))
-        total = _Extent()
+    def of_nodes(nodes: Sequence[NodeProto], opsets: Opsets, level: int) -> _ModelExtent:
+        _check(_ModelExtent(len(nodes), level))
+        total = _ModelExtent()
         for node in nodes:
             _check(total := total.beside(of_node(node, opsets, level)))
         return total
 
-    def of_attributes(attributes: Iterable[AttributeProto], opsets: Opsets, level: int) -> _Extent:
-        total = _Extent()
+    def of_attributes(
+        attributes: Iterable[AttributeProto], opsets: Opsets, level: int
+    ) -> _ModelExtent:
+        total = _ModelExtent()
         for each in attributes:
             if each.ref_attr_name:
-                total = total.beside(_Extent(nodes=1))
+                total = total.beside(_ModelExtent(nodes=1))
             if each.HasField("g"):
                 nodes, depth, loops = of_nodes(each.g.node, opsets, level + 1)
-                total = total.beside(_Extent(nodes, depth + 1, loops))
+                total = total.beside(_ModelExtent(nodes, depth + 1, loops))
         return total
 
-    def of_node(node: NodeProto, opsets: Opsets, level: int) -> _Extent:
+    def of_node(node: NodeProto, opsets: Opsets, level: int) -> _ModelExtent:
         function = functions.called_by(node, opsets)
         if function is None:
             nodes, depth, loops = of_attributes(node.attribute, opsets, level)
-            return _Extent(nodes + 1, depth, loops + (node.op_type in ("Loop", "Scan")))
+            return _ModelExtent(nodes + 1, depth, loops + (node.op_type in ("Loop", "Scan")))
         opsets = {**opsets, **opsets_of(function)}
         key = (function.domain, function.name, function.overload, *opsets.items())
         if key not in measured:
@@ -68,12 +70,14 @@ def check_extent(model: ModelProto) -> None:
         # A graph that is passed to a function could be put in at each of its references.
         passed = [x for x in (*node.attribute, *function.attribute_proto) if x.HasField("g")]
         nodes, depth, loops = of_attributes(passed, opsets, level)
-        return _Extent(1 + body.nodes * (1 + nodes), 1 + body.depth + depth, body.loops + loops)
+        return _ModelExtent(
+            1 + body.nodes * (1 + nodes), 1 + body.depth + depth, body.loops + loops
+        )
 
     of_nodes(model.graph.node, opsets_of(model), 0)
 
 
-def _check(extent: _Extent) -> None:
+def _check(extent: _ModelExtent) -> None:
     require_at_most(MOST_NODES, extent.nodes, "nodes, with each function written out at each call")
     require_at_most(DEEPEST, extent.depth, "levels of subgraphs and functions")
     require_at_most(DEEPEST_LOOPS, extent.loops, "levels of loops")

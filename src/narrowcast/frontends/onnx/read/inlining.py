@@ -16,7 +16,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from narrowcast.errors import ModelError
 from narrowcast.frontends.onnx.read.functions import (
-    Names,
+    FreshNames,
     Opsets,
     defined_in,
     domain_name,
@@ -57,7 +57,7 @@ def inline_functions(model: ModelProto) -> dict[str, Origin]:
     if not model.functions:
         return {}
     inliner, main = _Inliner(model), GraphProto()
-    inliner.write(model.graph.node, _Call(Origin((), opsets_of(model))), main)
+    inliner.write(model.graph.node, _FunctionCall(Origin((), opsets_of(model))), main)
     model.graph.ClearField("node")
     model.graph.node.extend([*inliner.shared.node, *main.node])
     model.ClearField("functions")
@@ -70,20 +70,20 @@ def inline_functions(model: ModelProto) -> dict[str, Origin]:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _FunctionCall:
     """One call of a function. The main graph is the call with no callers."""
 
     origin: Origin
     values: ChainMap[str, str] = field(default_factory=ChainMap)
     """From the names in the body to those in the model."""
-    attributes: Mapping[str, tuple[AttributeProto, _Call]] = field(default_factory=dict)
+    attributes: Mapping[str, tuple[AttributeProto, _FunctionCall]] = field(default_factory=dict)
     """Each with the call in which it was written, whose values a graph in it reads."""
 
     def qualified(self, name: str) -> str:
         callers = self.origin.callers
         return f"{callers[-1].name}/{name}" if callers else name
 
-    def resolved(self, attribute: AttributeProto) -> tuple[AttributeProto, _Call] | None:
+    def resolved(self, attribute: AttributeProto) -> tuple[AttributeProto, _FunctionCall] | None:
         """None for a reference to an attribute that this call was not given."""
         if attribute.ref_attr_name and self.origin.callers:
             return self.attributes.get(attribute.ref_attr_name)
@@ -100,10 +100,10 @@ class _Inliner:
         self._positions = itertools.count()
         nodes = list(every_node(model.graph.node))
         graphs = [model.graph, *(graph for node in nodes for graph in subgraphs_of(node))]
-        self._node_names = Names(node.name for node in nodes)
-        self._value_names = Names(name for graph in graphs for name in defined_in(graph))
+        self._node_names = FreshNames(node.name for node in nodes)
+        self._value_names = FreshNames(name for graph in graphs for name in defined_in(graph))
 
-    def write(self, nodes: Iterable[NodeProto], call: _Call, graph: GraphProto) -> None:
+    def write(self, nodes: Iterable[NodeProto], call: _FunctionCall, graph: GraphProto) -> None:
         for node in nodes:
             position = next(self._positions)
             name = str(node.name) or f"{node.op_type}#{position}"
@@ -112,7 +112,7 @@ class _Inliner:
             else:
                 self._copy(node, name, call, graph)
 
-    def _copy(self, node: NodeProto, name: str, call: _Call, graph: GraphProto) -> None:
+    def _copy(self, node: NodeProto, name: str, call: _FunctionCall, graph: GraphProto) -> None:
         # A few bytes can ask for a million copies of a long name or attribute.
         require_memory(4 * (node.ByteSize() + len(call.qualified(name))), "the functions' nodes")
         copy = graph.node.add()
@@ -130,7 +130,9 @@ class _Inliner:
                 self._attribute(*resolved, copy.attribute.add())
                 copy.attribute[-1].name = each.name
 
-    def _attribute(self, attribute: AttributeProto, call: _Call, copy: AttributeProto) -> None:
+    def _attribute(
+        self, attribute: AttributeProto, call: _FunctionCall, copy: AttributeProto
+    ) -> None:
         require_memory(attribute.ByteSize(), "the functions' attributes")
         copy.CopyFrom(attribute)
         if not attribute.HasField("g"):
@@ -146,7 +148,12 @@ class _Inliner:
         self.write(attribute.g.node, call, graph)
 
     def _expand(
-        self, node: NodeProto, name: str, function: FunctionProto, outer: _Call, graph: GraphProto
+        self,
+        node: NodeProto,
+        name: str,
+        function: FunctionProto,
+        outer: _FunctionCall,
+        graph: GraphProto,
     ) -> None:
         call = self._enter(node, name, function, outer)
         self._share_constants(function, call)
@@ -162,7 +169,9 @@ class _Inliner:
             self._copy(NodeProto(op_type="Identity", input=[formal]), "Identity", call, graph)
             graph.node[-1].output.append(actual)
 
-    def _enter(self, node: NodeProto, name: str, function: FunctionProto, outer: _Call) -> _Call:
+    def _enter(
+        self, node: NodeProto, name: str, function: FunctionProto, outer: _FunctionCall
+    ) -> _FunctionCall:
         layer = "/".join([*(x.layer for x in outer.origin.callers[-1:]), layer_of(node) or name])
         caller = Source(-1, node.op_type, outer.qualified(name), outer.origin.callers, layer)
         if len(node.input) > len(function.input) or any(node.output[len(function.output) :]):
@@ -173,7 +182,7 @@ class _Inliner:
         if again := [x for each in function.node for x in each.output if x in function.input]:
             raise ModelError(f"{caller} defines {again[0]!r}, which is already defined")
         actuals = itertools.chain((self._value(x, outer) for x in node.input), itertools.repeat(""))
-        call = _Call(
+        call = _FunctionCall(
             Origin((*caller.callers, caller), {**outer.origin.opsets, **opsets_of(function)}),
             ChainMap(dict(zip(function.input, actuals, strict=False))),
         )
@@ -181,7 +190,7 @@ class _Inliner:
         given = {each.name: found for each in node.attribute if (found := outer.resolved(each))}
         return replace(call, attributes=defaults | given)
 
-    def _share_constants(self, function: FunctionProto, call: _Call) -> None:
+    def _share_constants(self, function: FunctionProto, call: _FunctionCall) -> None:
         for node in filter(_is_constant, function.node):
             name = node.output[0]
             if (id(function), name) not in self._constants:
@@ -189,7 +198,7 @@ class _Inliner:
                 self._constants[id(function), name] = self._value(name, call)
             call.values[name] = self._constants[id(function), name]
 
-    def _value(self, name: str, call: _Call) -> str:
+    def _value(self, name: str, call: _FunctionCall) -> str:
         if not (name and call.origin.callers):
             return name
         if name not in call.values:

@@ -22,7 +22,7 @@ ABSENT: Name = ""
 SEED: Name = (-1, "seed")
 """A uint64 that no model declares, and that each call gives anew to the random nodes."""
 
-Value = Node | tuple[Node, ...] | None
+SourceValue = Node | tuple[Node, ...] | None
 """A tensor, a sequence of tensors, or nothing: an absent input or an empty optional."""
 
 
@@ -45,7 +45,7 @@ class ValueType(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownTensor:
     """A tensor that the importer has been told. It is equal to any other with the same bits."""
 
     dtype: DType
@@ -53,8 +53,8 @@ class Known:
     bits: bytes
 
     @staticmethod
-    def of(data: Data, dtype: DType) -> Known:
-        return Known(dtype, data.shape, data.tobytes())
+    def of(data: Data, dtype: DType) -> KnownTensor:
+        return KnownTensor(dtype, data.shape, data.tobytes())
 
     def as_constant(self) -> Node:
         data = np.frombuffer(self.bits, storage(self.dtype))
@@ -69,7 +69,7 @@ def numbers(value: Node) -> Any:
 @dataclass(frozen=True, eq=False)
 class SourceNode:
     source: Source
-    run: Callable[[Any, SourceNode], Sequence[Value] | None]
+    run: Callable[[Any, SourceNode], Sequence[SourceValue] | None]
     """Given the `Binder`, it gives the node's results, or schedules the work that defines them."""
     inputs: tuple[Name, ...]
     outputs: tuple[Name, ...]
@@ -84,8 +84,8 @@ class SourceNode:
     """The values with which a random node's draws change: `SEED`, and the trips around it."""
 
     @cached_property
-    def bodies(self) -> list[Body]:
-        return [value for value in self.attributes.values() if isinstance(value, Body)]
+    def bodies(self) -> list[SourceBody]:
+        return [value for value in self.attributes.values() if isinstance(value, SourceBody)]
 
     @cached_property
     def reads(self) -> frozenset[Name]:
@@ -95,7 +95,7 @@ class SourceNode:
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class SourceBody:
     """The main graph, a subgraph, or one of ONNX's functions."""
 
     inputs: tuple[Name, ...]

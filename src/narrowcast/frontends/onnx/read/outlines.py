@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from narrowcast.frontends.onnx.read.nodes import ABSENT, SEED, Body, Name, SourceNode
+from narrowcast.frontends.onnx.read.nodes import ABSENT, SEED, Name, SourceBody, SourceNode
 from narrowcast.ir import Block, Outline, Step
 
 _MEASURING = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
@@ -10,7 +10,7 @@ _CHOOSING = {"ArgMax", "ArgMin", "Less", "LessOrEqual", "Greater", "GreaterOrEqu
 """What these work out from data counts as an index, even if it is read as a size."""
 
 
-def outline_of(body: Body) -> Outline:
+def outline_of(body: SourceBody) -> Outline:
     steps: list[Step] = []
     blocks: list[Block] = []
     inputs, outputs = [*body.inputs, SEED], list(body.outputs)

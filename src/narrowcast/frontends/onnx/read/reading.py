@@ -18,7 +18,7 @@ import narrowcast.frontends.onnx.operators  # noqa: F401  (fills the table of op
 from narrowcast.errors import ModelError, UnsupportedError
 from narrowcast.frontends.onnx.read import functions
 from narrowcast.frontends.onnx.read.calls import operator_node
-from narrowcast.frontends.onnx.read.expansion import Function
+from narrowcast.frontends.onnx.read.expansion import StandardFunction
 from narrowcast.frontends.onnx.read.external import ExternalData
 from narrowcast.frontends.onnx.read.functions import (
     Opsets,
@@ -29,7 +29,7 @@ from narrowcast.frontends.onnx.read.functions import (
 )
 from narrowcast.frontends.onnx.read.inlining import Origin
 from narrowcast.frontends.onnx.read.layers import layer_of
-from narrowcast.frontends.onnx.read.nodes import ABSENT, Body, Name, SourceNode, needed
+from narrowcast.frontends.onnx.read.nodes import ABSENT, Name, SourceBody, SourceNode, needed
 from narrowcast.frontends.onnx.read.registry import OPERATORS, Definition, find_operator
 from narrowcast.frontends.onnx.read.streams import counters_of
 from narrowcast.frontends.onnx.read.tensors import (
@@ -42,18 +42,18 @@ from narrowcast.ir import Node, Source, TensorType
 
 OLDEST_OPSET = 7
 
-Scope = ChainMap[str, Name]
+VisibleNames = ChainMap[str, Name]
 
 
-class Reader:
+class GraphReader:
     def __init__(self, external: ExternalData | None, origins: Mapping[str, Origin]) -> None:
         self._external, self._origins = external, origins
         self._ids, self._scopes = itertools.count(), itertools.count()
-        self._shared: dict[object, Function] = {}
+        self._shared: dict[object, StandardFunction] = {}
         self._trips: list[Name] = []
         """Those of the repeated bodies around the node that is being read."""
 
-    def main_graph(self, model: onnx.ModelProto) -> Body:
+    def main_graph(self, model: onnx.ModelProto) -> SourceBody:
         opsets = opsets_of(model)
         if missing := self._missing(model.graph.node, opsets):
             listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
@@ -72,8 +72,8 @@ class Reader:
         return missing
 
     def _graph(
-        self, graph: GraphProto, opsets: Opsets, outer: Scope | None, holder: str = ""
-    ) -> Body:
+        self, graph: GraphProto, opsets: Opsets, outer: VisibleNames | None, holder: str = ""
+    ) -> SourceBody:
         """`holder` is the type of the node that has a subgraph."""
         number = None if outer is None else next(self._scopes)
         constants = initializers(graph, self._external)
@@ -87,16 +87,16 @@ class Reader:
         self._trips.pop()
         outputs = _outputs([value.name for value in graph.output], scope)
         if outer is None:  # Any inner value may be asked for, so nothing is dead.
-            return Body(tuple(inputs), known, nodes, outputs)
+            return SourceBody(tuple(inputs), known, nodes, outputs)
         declared = tuple(map(declared_type, graph.output))
         given = tuple(map(names.__getitem__, inputs))
-        return Body(given, known, needed(nodes, outputs), outputs, declared, trip=trip)
+        return SourceBody(given, known, needed(nodes, outputs), outputs, declared, trip=trip)
 
     def _nodes(
         self,
         nodes: Iterable[NodeProto],
         opsets: Opsets,
-        scope: Scope,
+        scope: VisibleNames,
         number: int | None,
         constants: dict[Name, Node],
     ) -> list[SourceNode]:
@@ -135,7 +135,7 @@ class Reader:
         inputs: tuple[Name, ...],
         outputs: tuple[Name, ...],
         opsets: Opsets,
-        scope: Scope,
+        scope: VisibleNames,
     ) -> SourceNode:
         attributes: dict[str, Any] = {
             each.name: self._graph(each.g, opsets, scope, node.op_type)
@@ -163,16 +163,16 @@ class Reader:
         given = tuple(name for name in outputs if name != ABSENT)
         return SourceNode(source, function.run, inputs, given, {}, function.positions)
 
-    def _function(self, schema: OpSchema, call: NodeProto, opsets: Opsets) -> Function:
+    def _function(self, schema: OpSchema, call: NodeProto, opsets: Opsets) -> StandardFunction:
         @lru_cache(maxsize=16)
-        def body_for(types: tuple[TensorType | None, ...]) -> Body:
+        def body_for(types: tuple[TensorType | None, ...]) -> SourceBody:
             opset = opsets.get(domain_name(call.domain), 1)
             function = functions.standard_function(schema, call, opset, types)
             attributes = [*functions.standard_defaults(schema), *call.attribute]
             # A reader of its own, since models are called from many threads.
-            return Reader(self._external, {})._body(function, call, attributes, opsets)
+            return GraphReader(self._external, {})._body(function, call, attributes, opsets)
 
-        return Function(call.op_type, body_for, functions.integer_inputs(schema))
+        return StandardFunction(call.op_type, body_for, functions.integer_inputs(schema))
 
     def _body(
         self,
@@ -180,7 +180,7 @@ class Reader:
         call: NodeProto,
         attributes: Iterable[AttributeProto],
         opsets: Opsets,
-    ) -> Body:
+    ) -> SourceBody:
         opsets, number = {**opsets, **opsets_of(function)}, next(self._scopes)
         protos = functions.filled_in(function, attributes)
         if missing := self._missing(protos, opsets):
@@ -192,7 +192,7 @@ class Reader:
         wanted = zip(function.output, call.output, strict=False)
         outputs = _outputs([name for name, given in wanted if given], scope)
         reads_bits = any(node.op_type == "BitCast" for node in every_node(protos))
-        return Body(inputs, constants, needed(nodes, outputs), outputs, reads_bits=reads_bits)
+        return SourceBody(inputs, constants, needed(nodes, outputs), outputs, reads_bits=reads_bits)
 
 
 def _definition(node: NodeProto, opsets: Opsets) -> Definition | OpSchema | None:
@@ -224,7 +224,7 @@ def _name(name: str, scope: int | None) -> Name:
     return name if scope is None or not name else (scope, name)
 
 
-def _outputs(names: Sequence[str], scope: Scope) -> tuple[Name, ...]:
+def _outputs(names: Sequence[str], scope: VisibleNames) -> tuple[Name, ...]:
     if undefined := [name for name in names if name not in scope]:
         raise ModelError(f"the output {undefined[0]!r} is defined by no node")
     return tuple(scope[name] for name in names)

@@ -24,7 +24,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, get_args
 
-from narrowcast.frontends.onnx.read.nodes import Value
+from narrowcast.frontends.onnx.read.nodes import SourceValue
 from narrowcast.trace import Operation, Tracer
 from narrowcast.trace.operation import Role
 
@@ -51,7 +51,7 @@ class Operator(Operation[Any]):
 class Structural(NamedTuple):
     """An operator that computes nothing itself: it directs the import, or arranges its values."""
 
-    function: Callable[..., Sequence[Value] | None]
+    function: Callable[..., Sequence[SourceValue] | None]
     positions: frozenset[int]
 
 
@@ -88,7 +88,7 @@ def operator(
 
 
 def structural(name: str, *, since: int = 7, positions: tuple[int, ...] = ()) -> Callable[[F], F]:
-    """Register a function of the `Binder`, a node's inputs as `Value`s, and its attributes.
+    """Register a function of the `Binder`, a node's inputs as `SourceValue`s, and its attributes.
 
     It returns the node's results, or None once it has scheduled the work that defines them.
     `positions` are the inputs that it reads only as shapes, indices or sizes.

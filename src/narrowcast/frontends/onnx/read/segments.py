@@ -15,7 +15,15 @@ from typing import TypeVar
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats import UINT64, Format
 from narrowcast.frontends.onnx.read.binding import Binder, Needed, substituted, tensor, tensors_in
-from narrowcast.frontends.onnx.read.nodes import SEED, Body, Known, Name, SourceNode, Value, needed
+from narrowcast.frontends.onnx.read.nodes import (
+    SEED,
+    KnownTensor,
+    Name,
+    SourceBody,
+    SourceNode,
+    SourceValue,
+    needed,
+)
 from narrowcast.ir import Graph, Node, Source, TensorType, ancestors, current_mode, placeholder
 
 SEGMENTS_KEPT = 256
@@ -31,7 +39,7 @@ class Split:
     """The values that `reader` needs."""
     carried: tuple[Node, ...]
     """The values that become the next segment's inputs."""
-    values: Mapping[Name, Value]
+    values: Mapping[Name, SourceValue]
     pending: Sequence[SourceNode]
     outputs: tuple[str, ...]
 
@@ -48,18 +56,20 @@ class Segment:
 Held = TypeVar("Held")
 """What the caller runs segments on: arrays, tracers, or something of its own."""
 
-Answer = Callable[[Split, list[Held]], Iterable[Known]]
+Answer = Callable[[Split, list[Held]], Iterable[KnownTensor]]
 """Tells the importer the values that a split has asked for."""
 
 
 class Segments:
     """The segments of one model that have been imported so far."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: SourceBody) -> None:
         self._first = lru_cache(SEGMENTS_KEPT)(lambda *key, mode: _start(body, *key))
         self._following = lru_cache(SEGMENTS_KEPT)(lambda *key, mode: _resume(*key))
 
-    def first(self, inputs: Mapping[str, TensorType | Known], outputs: tuple[str, ...]) -> Segment:
+    def first(
+        self, inputs: Mapping[str, TensorType | KnownTensor], outputs: tuple[str, ...]
+    ) -> Segment:
         """The graph has an input for each of `inputs`, in that order, even if it is known."""
         return self._first(tuple(inputs.items()), outputs, mode=current_mode())
 
@@ -79,12 +89,14 @@ class Segments:
 
 
 def _start(
-    body: Body, given: Sequence[tuple[str, TensorType | Known]], outputs: tuple[str, ...]
+    body: SourceBody,
+    given: Sequence[tuple[str, TensorType | KnownTensor]],
+    outputs: tuple[str, ...],
 ) -> Segment:
     inputs = {name: placeholder(x.dtype, x.shape) for name, x in given}
     values = dict(body.constants)
     values.update(
-        (name, x.as_constant() if isinstance(x, Known) else inputs[name]) for name, x in given
+        (name, x.as_constant() if isinstance(x, KnownTensor) else inputs[name]) for name, x in given
     )
     nodes = needed(body.nodes, outputs)
     defined = {*values, *(name for node in nodes for name in node.outputs if name)}
@@ -95,7 +107,7 @@ def _start(
     return _segment(Binder(values, nodes), tuple(inputs.values()), outputs)
 
 
-def _resume(split: Split, answers: Sequence[Known]) -> Segment:
+def _resume(split: Split, answers: Sequence[KnownTensor]) -> Segment:
     inputs = {node: placeholder(*node.type) for node in split.carried}
     new = inputs | {node: x.as_constant() for node, x in zip(split.asked, answers, strict=True)}
     for node in ancestors(tensors_in(split.values.values()), stop=new.__contains__):

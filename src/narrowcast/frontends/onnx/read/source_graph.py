@@ -13,7 +13,7 @@ from narrowcast.frontends.onnx.read.external import ExternalData, is_external
 from narrowcast.frontends.onnx.read.inlining import Origin, inline_functions
 from narrowcast.frontends.onnx.read.ordering import is_in_order, put_in_order
 from narrowcast.frontends.onnx.read.outlines import outline_of
-from narrowcast.frontends.onnx.read.reading import Reader
+from narrowcast.frontends.onnx.read.reading import GraphReader
 from narrowcast.frontends.onnx.read.segments import Segments
 from narrowcast.frontends.onnx.read.streams import name_draws, nameless_draws
 from narrowcast.frontends.onnx.read.tensors import byte_count, every_tensor, input_type
@@ -32,7 +32,7 @@ class SourceGraph:
         try:
             self.bare, origins = _flattened(proto)
             """The model as it is read: with no functions of its own, and its nodes in order."""
-            self.body = Reader(external, origins).main_graph(self.bare)
+            self.body = GraphReader(external, origins).main_graph(self.bare)
         except UnicodeError as error:
             raise ModelError(f"expected names in UTF-8: {error}") from None
         declared = {value.name: input_type(value) for value in proto.graph.input}

@@ -13,7 +13,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from narrowcast.errors import ModelError
 from narrowcast.formats import DType, Format
 from narrowcast.frontends.onnx.read.functions import domain_name, find_schema
-from narrowcast.frontends.onnx.read.nodes import Body, Name, SourceNode
+from narrowcast.frontends.onnx.read.nodes import Name, SourceBody, SourceNode
 from narrowcast.frontends.onnx.read.tensors import element_type
 from narrowcast.frontends.onnx.write.weights import numpy_type
 
@@ -30,7 +30,7 @@ FIXED_OUTPUTS = {
 
 
 class Types:
-    def __init__(self, model: onnx.ModelProto, body: Body) -> None:
+    def __init__(self, model: onnx.ModelProto, body: SourceBody) -> None:
         self._types: dict[Name, TypeProto] = {}
         self._graph(model.graph, body, [_shapeless(x.type) for x in model.graph.input], {})
 
@@ -40,7 +40,7 @@ class Types:
         return element_type(code) if code else None
 
     def _graph(
-        self, graph: GraphProto, body: Body, inputs: Sequence[TypeProto], outer: KnownTypes
+        self, graph: GraphProto, body: SourceBody, inputs: Sequence[TypeProto], outer: KnownTypes
     ) -> list[TypeProto]:
         """The types of its outputs."""
         given = {x.name: each for x, each in zip(graph.input, inputs, strict=False)}
@@ -69,7 +69,7 @@ class Types:
         return [_tensor(fixed.get(at, like)) for at in range(len(proto.output))]
 
 
-def with_protos(body: Body, graph: GraphProto) -> Iterator[tuple[SourceNode, NodeProto]]:
+def with_protos(body: SourceBody, graph: GraphProto) -> Iterator[tuple[SourceNode, NodeProto]]:
     """Each node that was read and gives anything, with the proto that it came from."""
     protos = {name: proto for proto in graph.node for name in proto.output}
     for node in body.nodes:

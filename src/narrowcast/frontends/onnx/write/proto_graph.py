@@ -12,7 +12,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 
 from narrowcast.formats import Format, widens
 from narrowcast.frontends.onnx.read.functions import domain_name, opsets_of
-from narrowcast.frontends.onnx.read.nodes import ABSENT, Body, Name, SourceNode
+from narrowcast.frontends.onnx.read.nodes import ABSENT, Name, SourceBody, SourceNode
 from narrowcast.frontends.onnx.read.registry import Structural, find_operator
 from narrowcast.frontends.onnx.read.source_graph import SourceGraph
 from narrowcast.frontends.onnx.write.builder import FreshNames
@@ -63,7 +63,7 @@ class ProtoNode:
 class ProtoScope:
     """The main graph or a subgraph."""
 
-    body: Body
+    body: SourceBody
     proto: GraphProto
     operations: list[ProtoNode]
 
@@ -151,7 +151,7 @@ class ProtoGraph:
         lists_all = all(x.name in self.defaults for x in self.main.proto.initializer)
         return weights if lists_all and len(weights) > 2 else set()
 
-    def _scope(self, body: Body, graph: GraphProto) -> ProtoScope:
+    def _scope(self, body: SourceBody, graph: GraphProto) -> ProtoScope:
         operations = []
         for node, proto in with_protos(body, graph):
             subgraphs = {
