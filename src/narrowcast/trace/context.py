@@ -1,4 +1,4 @@
-"""Whose code is running: the library's, or the user's and at which line. Errors say so."""
+"""Whose code is running, the library's or the user's, and the errors that name the user's line."""
 
 import os
 import sys

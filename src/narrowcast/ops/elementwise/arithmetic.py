@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BOOL, FLOAT64, DType, Format, kind
 from narrowcast.formats.dtypes import integer_limits
-from narrowcast.ops.core import common_float, common_type, primitive, require_kind, unify
+from narrowcast.ops.core import common_float, common_type, convert, primitive, require_kind, unify
 from narrowcast.trace import Tracer, implements, lift, operation
 
 
@@ -116,3 +117,13 @@ def numpy_clip(
 def at_least_int8(dtype: DType) -> DType:
     """NumPy has no bool loop for most integer arithmetic, and uses int8."""
     return np.dtype(np.int8) if dtype == BOOL else dtype
+
+
+@operation(np.deg2rad, np.radians)
+def deg2rad(x: Tracer) -> Tracer:
+    return convert(convert(x, FLOAT64) * (math.pi / 180), common_float(x))
+
+
+@operation(np.rad2deg, np.degrees)
+def rad2deg(x: Tracer) -> Tracer:
+    return convert(convert(x, FLOAT64) * (180 / math.pi), common_float(x))

@@ -18,11 +18,7 @@ from narrowcast.ops.core import convert, full, primitive, widen
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.whole_numbers import rint
 from narrowcast.ops.moving.shapes import along
-from narrowcast.ops.nn.interpolation import (
-    cubic_beyond_one,
-    cubic_within_one,
-    total_of,
-)
+from narrowcast.ops.nn.interpolation import cubic_beyond_one, cubic_within_one, total_of
 from narrowcast.ops.reducing.accumulation import mean_type
 from narrowcast.support.limits import MOST_UNROLLED, require_at_most, require_numbers
 from narrowcast.trace import Tracer, lift

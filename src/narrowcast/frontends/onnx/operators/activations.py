@@ -1,4 +1,4 @@
-"""Activation functions. A default is the float32 nearest to it, like every float attribute.
+"""Activations, and the softmaxes. A default is a float32, like every float attribute.
 
 ONNX defines most of them as functions, but only from opset 16 or 18 on, and with bodies that
 overflow (`log(1 + exp(x))`) or cancel (`exp(x) - 1`).

@@ -135,14 +135,14 @@ def lstm(
         cell = recurrent.LSTMCell(
             _LSTM_ORDER, gate, squash_input, squash_output, seen, bool(input_forget)
         )
-        cells.append(_quantizing(cell) if quantizes_state else cell)
+        cells.append(partial(_quantizing, cell) if quantizes_state else cell)
     return _layer(cells, x, w, r, bias, lengths, [hidden, memory], direction, layout)
 
 
-def _quantizing(cell: RecurrentCell) -> RecurrentCell:
-    return lambda recall, projected, old: cell(
-        recall, projected, [quantized_and_back(old[0]), old[1]]
-    )
+def _quantizing(
+    cell: RecurrentCell, recall: recurrent.Recall, projected: Tracer, states: Sequence[Tracer]
+) -> list[Tracer]:
+    return cell(recall, projected, [quantized_and_back(states[0]), states[1]])
 
 
 def _layer(

@@ -1,4 +1,8 @@
-"""Reductions and running totals. They work wide, round once, and keep their operand's type."""
+"""Reductions, running totals, and finding the largest or smallest elements.
+
+Sums and products work wide, round once, and keep their operand's type. Among equal elements, the
+lower index wins by default.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, DType, Format, wide
 from narrowcast.frontends.onnx.operators.arguments import Integers, single
 from narrowcast.frontends.onnx.read.registry import operator
-from narrowcast.ops.core import Axes, convert, normalize_axis, widen
+from narrowcast.ops.core import Axes, convert, normalize_axis, primitive, size_value, widen
 from narrowcast.ops.elementary import log
 from narrowcast.ops.moving.padding import padded
 from narrowcast.ops.moving.rearranging import flip
@@ -19,6 +24,7 @@ from narrowcast.ops.nn.layers import logsumexp
 from narrowcast.ops.reducing import reductions
 from narrowcast.ops.reducing.cumulative import running
 from narrowcast.ops.reducing.norms import vector_norm
+from narrowcast.ops.reducing.sorting import argmax, argmin, picked, sort_keys
 from narrowcast.trace import Tracer
 
 
@@ -102,3 +108,30 @@ def _running(
         rows = cut(padded(rows, [(1, 0)], value=identity), -1, 0, -1)
     totals = moveaxis(running(rows, combine, wide(x.dtype), -1), -1, axis)
     return convert(flip(totals, axis) if reverse else totals, x.dtype)
+
+
+def _position_of(find: Callable[..., Tracer]) -> Callable[..., Tracer]:
+    def apply(x: Tracer, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tracer:
+        if not select_last_index:
+            return find(x, axis, keepdims=bool(keepdims))
+        from_end = find(flip(x, axis), axis, keepdims=bool(keepdims))
+        return size_value(x.shape[axis] - 1) - from_end
+
+    return apply
+
+
+operator("ArgMax")(_position_of(argmax))
+operator("ArgMin")(_position_of(argmin))
+
+
+@operator("TopK", role="move")
+def top_k(
+    x: Tracer, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tracer, Tracer]:
+    """The result is always sorted, and NaN counts as the largest value."""
+    rows, k = moveaxis(x, axis, -1), single(k, "k")
+    if not 0 <= k <= rows.shape[-1]:
+        raise ShapeError(f"expected k from 0 to the {rows.shape[-1]} of axis {axis}; got {k}")
+    keys = sort_keys(rows)
+    indices = cut(primitive("sort", ~keys if largest else keys), -1, 0, k)
+    return moveaxis(picked(rows, indices), -1, axis), moveaxis(indices, -1, axis)

@@ -11,9 +11,7 @@ from narrowcast.frontends.onnx.operators.arguments import require_choice
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ops.core import normalize_axes
 from narrowcast.ops.nn import resizing
-from narrowcast.ops.nn.interpolation import (
-    CUBIC_SLOPE,
-)
+from narrowcast.ops.nn.interpolation import CUBIC_SLOPE
 from narrowcast.ops.nn.resizing import Rescaling
 from narrowcast.trace import Tracer
 
