@@ -117,7 +117,7 @@ def defined_in(graph: GraphProto) -> list[str]:
     return list(dict.fromkeys([*given_to(graph), *computed]))
 
 
-class FreshNames:
+class UnusedNames:
     """Makes names that are not in use."""
 
     def __init__(self, taken: Iterable[str]) -> None:

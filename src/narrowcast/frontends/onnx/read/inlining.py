@@ -16,8 +16,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from narrowcast.errors import ModelError
 from narrowcast.frontends.onnx.read.functions import (
-    FreshNames,
     Opsets,
+    UnusedNames,
     defined_in,
     domain_name,
     every_node,
@@ -100,8 +100,8 @@ class _Inliner:
         self._positions = itertools.count()
         nodes = list(every_node(model.graph.node))
         graphs = [model.graph, *(graph for node in nodes for graph in subgraphs_of(node))]
-        self._node_names = FreshNames(node.name for node in nodes)
-        self._value_names = FreshNames(name for graph in graphs for name in defined_in(graph))
+        self._node_names = UnusedNames(node.name for node in nodes)
+        self._value_names = UnusedNames(name for graph in graphs for name in defined_in(graph))
 
     def write(self, nodes: Iterable[NodeProto], call: _FunctionCall, graph: GraphProto) -> None:
         for node in nodes:

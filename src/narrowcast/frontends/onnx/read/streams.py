@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from onnx import GraphProto, NodeProto
 
-from narrowcast.frontends.onnx.read.functions import FreshNames, domain_name, every_node
+from narrowcast.frontends.onnx.read.functions import UnusedNames, domain_name, every_node
 from narrowcast.frontends.onnx.read.nodes import SEED, Name
 
 _ALWAYS_RANDOM = {
@@ -43,6 +43,6 @@ def nameless_draws(graph: GraphProto) -> list[NodeProto]:
 
 def name_draws(graph: GraphProto) -> None:
     """Name each after its result. A converter may rename that value, but keeps a node's name."""
-    names = FreshNames(node.name for node in every_node(graph.node))
+    names = UnusedNames(node.name for node in every_node(graph.node))
     for node in nameless_draws(graph):
         node.name = names.fresh(node.name or f"{node.op_type}#{next(iter(node.output), '')}")
