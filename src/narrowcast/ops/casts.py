@@ -14,7 +14,7 @@ from narrowcast.ir import Graph, Shape, subgraphs
 from narrowcast.ops.core import bitcast, convert, positions, primitive, require_kind, reshaped
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.trace import Indices, Tracer, lift, operation
-from narrowcast.trace.operand import operand_hooks
+from narrowcast.trace.tracer import tracer_hooks
 
 
 @operation(np.astype, role="cast")
@@ -104,4 +104,4 @@ def to_bits(x: Tracer) -> Tracer:
     return where(x == x, codes, lift(x.dtype.nan_code)) if x.dtype.has_nan else codes
 
 
-operand_hooks.to_bits = to_bits
+tracer_hooks.to_bits = to_bits

@@ -32,10 +32,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _OperandHooks:
-    """What has no NumPy function to be found by. The library sets these as it is imported."""
+    """What dispatch needs from the library, which lies above it and sets this as it is imported."""
 
-    to_bits: Callable[[Operand], Operand]
-    """In `ops.casts`."""
     into: Callable[..., Any]
     """The wrapper of every call that has `out=`. In `ops.numpy.assignment`."""
 
@@ -260,13 +258,6 @@ class Operand:
     base, flags, strides, data, ctypes = _of_memory("base flags strides data ctypes")
     tobytes, tofile, dump, dumps, byteswap = _of_memory("tobytes tofile dump dumps byteswap")
     getfield, setfield, setflags = _of_memory("getfield setfield setflags")
-
-    def to_bits(self) -> Any:
-        try:
-            return operand_hooks.to_bits(self)
-        except Error as error:
-            locate(error, "to_bits")
-            raise
 
     def __round__(self, ndigits: int = 0) -> Any:
         return dispatch(np.round, self, ndigits)

@@ -58,6 +58,8 @@ class _TracerHooks:
     python_operator: Callable[Concatenate[Callable[..., Any], ...], Any]
     fitting: Callable[[Tracer, Any, Source | None], Tracer]
     """Both are in `ops.numpy.python_numbers`."""
+    to_bits: Callable[[Tracer], Tracer]
+    """In `ops.casts`."""
 
 
 tracer_hooks = _TracerHooks()
@@ -130,6 +132,9 @@ class Tracer(Operand, metaclass=Disguised):
             return tracer_hooks.python_operator(round, self)
         function = round if _is_python_number(self) else np.round
         return dispatch(function, self, 0 if ndigits is None else operator.index(ndigits))
+
+    def to_bits(self) -> Tracer:
+        return tracer_hooks.to_bits(self)
 
     def _like(self, node: Node) -> Tracer:
         """A tracer of `node`, which has this one's type, that behaves as this one does."""
