@@ -8,7 +8,7 @@ import narrowcast as nc
 from benchmarks.elementwise import normal
 from benchmarks.harness import compare
 from narrowcast.backends.cpu.runtime.pool import thread_count
-from tests.exports import exported
+from tests.helpers.exports import exported
 
 
 def _against_onnxruntime(name, path, cases, tolerance):

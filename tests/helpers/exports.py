@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from paths import ROOT
+
+ROOT = Path(__file__).parents[2]  # The benchmarks import this too, without its folder on the path.
 
 
 def exported(name, exporter):

@@ -89,10 +89,6 @@ class Program(ABC):
         """The program before the last `narrowed`, and what that was asked, if it remembers."""
         return self, None
 
-    def prepared(self, sample: Any) -> Any:
-        """A user's sample, as the other methods take it."""
-        return sample
-
     def declared_formats(self) -> Mapping[int, Sequence[Format]] | None:
         """Of each operation that computes, if some may be missing from a sample's graphs."""
         return None

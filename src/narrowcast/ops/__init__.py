@@ -9,6 +9,6 @@ import importlib
 import pkgutil
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    # Of the layers, only convolution has functions of NumPy's. The rest wait for a front end.
+    # Of the layers, only convolution has functions of NumPy's. The rest are imported by name.
     if ".nn." not in _module.name or _module.name.endswith(".convolution"):
         importlib.import_module(_module.name)

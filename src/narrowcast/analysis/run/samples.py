@@ -18,7 +18,7 @@ def samples_of(program: Program, inputs: Any) -> Iterator[Any]:
     samples = iter([inputs] if is_one or not isinstance(inputs, Iterable) else inputs)
     if not (first := list(itertools.islice(samples, 1))):
         raise ArgumentError("expected at least one sample; got none")
-    return map(program.prepared, itertools.chain(first, samples))
+    return itertools.chain(first, samples)
 
 
 class SampleStore:

@@ -3,9 +3,9 @@
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
-
-import numpy as np
 
 from narrowcast.api.compiling.arguments import call_on_copies
 from narrowcast.api.compiling.jit import Jitted
@@ -16,8 +16,8 @@ from narrowcast.api.surroundings.effects import Before
 from narrowcast.api.surroundings.walk import Walk
 from narrowcast.api.transformations.staging import Closure, trace_closure
 from narrowcast.errors import ArgumentError, OperandTypeError
-from narrowcast.formats import Format
-from narrowcast.ir import Graph
+from narrowcast.formats import DType, Format
+from narrowcast.ir import Composite, Graph, Node, make, placeholder, replay, rewrite, with_subgraphs
 from narrowcast.ir.outline import outline_of
 from narrowcast.trace import Tracer
 from narrowcast.trace.tree import flatten, unflatten
@@ -41,13 +41,6 @@ class FunctionProgram(Program):
     def is_sample(self, inputs: Any) -> bool:
         return isinstance(inputs, Mapping | tuple)
 
-    def prepared(self, sample: Any) -> Any:
-        """Python's floats keep their precision beside arrays. With no array, they are the data."""
-        leaves, structure = flatten(sample)
-        if not all(isinstance(x, int | float) for x in leaves):
-            return sample
-        return unflatten((np.array(x) if isinstance(x, float) else x for x in leaves), structure)
-
     def feeds(self, sample: Any) -> Mapping[str, Any]:
         leaves, structure = flatten((_arguments(sample), {}))
         names = argument_names(self._jitted.function, structure)
@@ -58,10 +51,11 @@ class FunctionProgram(Program):
         walk = Walk(self._jitted.function)
         before = Before(walk, except_for=range(len(walk.arrays)))
         traced, arrays = self._jitted.trace(*_arguments(sample))
+        graph = _with_data(traced.graph)
         return Bound(
-            outline_of(traced.graph),
-            dict(zip(traced.graph.inputs, arrays, strict=True)),
-            lambda evaluator: evaluator.run(traced.graph, list(map(evaluator.given, arrays))),
+            outline_of(graph),
+            dict(zip(graph.inputs, arrays, strict=True)),
+            lambda evaluator: evaluator.run(graph, list(map(evaluator.given, arrays))),
             traced.structure,
             before.has_drawn(),
         )
@@ -98,13 +92,37 @@ def _call_narrowed(
         return call_on_copies(function, *inner_args, **inner_kwargs)
 
     graph, captured, outputs, weak = trace_closure(flat, tracers)
-    if _is_only_numbers(graph):  # They keep their precision beside arrays, but here are the data.
-        tracers = [Tracer(x.node, x.weak and not isinstance(x.dtype, Format)) for x in tracers]
-        graph, captured, outputs, weak = trace_closure(flat, tracers)
+    graph = _with_data(graph)
     graph = narrow(graph, narrowing.recipe(outline_of(graph)))
     return unflatten(Closure(graph, captured, outputs, weak)(tracers), outputs)
 
 
-def _is_only_numbers(graph: Graph) -> bool:
+def _with_data(graph: Graph) -> Graph:
+    """Python's floats keep their precision beside arrays. With no array, they are the data."""
     calls = [node["composite"] for node in graph.nodes if node.op == "call"]
-    return bool(calls) and all(each.weak and all(each.weak) for each in calls)
+    is_only_numbers = calls and all(each.weak and all(each.weak) for each in calls)
+    return _numbers_as_data(graph) if is_only_numbers else graph
+
+
+def _numbers_as_data(graph: Graph) -> Graph:
+    def rule(node: Node, inputs: list[Node]) -> Node:
+        if node.op != "call" or not all(node["composite"].weak):
+            return with_subgraphs(node, inputs, _numbers_as_data)
+        composite = _on_data(node["composite"], tuple(x.dtype for x in inputs))
+        return make("call", *inputs, composite=composite, source=node.source)
+
+    return rewrite(graph, rule)
+
+
+@lru_cache(maxsize=2048)
+def _on_data(composite: Composite, dtypes: tuple[DType, ...]) -> Composite:
+    """It takes floats of any format, and still computes as Python does."""
+    declared = composite.body.inputs
+    inputs = tuple(placeholder(dtype, x.shape) for dtype, x in zip(dtypes, declared, strict=True))
+    operands = [make("cast", x, dtype=old.dtype) for x, old in zip(inputs, declared, strict=True)]
+    return replace(
+        composite,
+        body=Graph(inputs, tuple(replay(composite.body, operands))),
+        weak=tuple(not isinstance(dtype, Format) for dtype in dtypes),
+        retrace=partial(_on_data, composite),
+    )
