@@ -46,8 +46,6 @@ UNLISTED = {
     # The CUDA provider leaves these to the CPU.
     "ArgMax select_last_index=1": ("f32 f16", "f32 f16", "f32 f16 bf16"),
     "ArgMin select_last_index=1": ("f32 f16", "f32 f16", "f32 f16 bf16"),
-    # Its function's constants are float32, so neither ONNX's checker nor the CPU can expand it.
-    "MeanVarianceNormalization": ("f32", "f32", "f32"),
     # The CUDA provider finds these by their constants, and does not read those in bf16.
     "fused GELU": ("f32 f16", "f32 f16", "f32 f16 bf16"),
     "fused inverse root": ("f32 f16", "f32 f16", "f32 f16 bf16"),

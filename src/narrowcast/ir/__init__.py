@@ -8,6 +8,7 @@ from narrowcast.ir.graph import (
     Shape,
     Source,
     TensorType,
+    Trait,
     ancestors,
 )
 from narrowcast.ir.mode import current_mode, math_mode
@@ -45,6 +46,7 @@ __all__ = [
     "Source",
     "Step",
     "TensorType",
+    "Trait",
     "ancestors",
     "constant",
     "current_mode",

@@ -6,6 +6,7 @@ inputs, so sorting by it gives an order of evaluation, and nothing recurses over
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,6 +28,44 @@ class TensorType(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+class Trait(enum.Flag):
+    """What an operation is, as it declares. Nothing may be concluded from its name."""
+
+    NONE = 0
+    CONTINUOUS = enum.auto()
+    """It means the same for a value between two of its format's, unlike `nextafter`."""
+    READS_FORMAT = enum.auto()
+    """In a wider format it would mean something else, rather than be more precise."""
+    EXACT_INTEGERS = enum.auto()
+    """It takes a Python integer whole, where others round it to their format."""
+    ABSORBS_MASKS = enum.auto()
+    """It matters little to its result just how hugely negative an operand is."""
+
+    SUM = enum.auto()
+    DIFFERENCE = enum.auto()
+    PRODUCT = enum.auto()
+    QUOTIENT = enum.auto()
+    POWER = enum.auto()
+    ROOT = enum.auto()
+    EXPONENTIAL = enum.auto()
+    PERIODIC = enum.auto()
+    SCALING = enum.auto()
+    """It multiplies each element by a fixed number, or by its own sign."""
+    WHOLE = enum.auto()
+    """It rounds to whole numbers, or to decimal places."""
+    COMPARISON = enum.auto()
+    CHOICE = enum.auto()
+    """Each element of its result is one of those that it was given."""
+    TOTAL = enum.auto()
+    RUNNING_TOTAL = enum.auto()
+    SAMPLING = enum.auto()
+    """Its later operands are places at which it reads the first."""
+    COUNT = enum.auto()
+    """It gives a length or a position."""
+    RAMP = enum.auto()
+    """It gives evenly spaced values, which may be floats."""
+
+
 class Source(NamedTuple):
     """An operation as the user wrote it: a NumPy call or an ONNX node."""
 
@@ -39,6 +78,7 @@ class Source(NamedTuple):
     """The calls of a model's own functions that it stands inside, the outermost first."""
     layer: str = ""
     """The path of the part of the model that it belongs to, such as `encoder/layer.2/output`."""
+    traits: Trait = Trait.NONE
 
     def __str__(self) -> str:
         return f"{self.op} at {self.name}" if self.name else self.op
@@ -124,6 +164,7 @@ class Composite:
     """The same operation for operands of other element types."""
     form: Any = None
     """The library's own description of the call, if the body was traced from one."""
+    traits: Trait = Trait.NONE
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from narrowcast.formats import BOOL
-from narrowcast.ir.graph import Graph, Node, Source
+from narrowcast.ir.graph import Graph, Node, Source, Trait
 from narrowcast.ir.primitives import subgraphs
 
 Values = tuple[Hashable, ...]
@@ -23,6 +23,10 @@ class Step(NamedTuple):
     measured: Values = ()
     """The values of which it reads only the shape or the type."""
     is_cast: bool = False
+
+    def has(self, traits: Trait) -> bool:
+        """Whether its operation has any of these."""
+        return self.source is not None and bool(self.source.traits & traits)
 
     @property
     def positions(self) -> Values:

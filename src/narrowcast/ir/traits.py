@@ -1,9 +1,9 @@
-"""What kind of operation a call is. That is read from its body, and never from its name."""
+"""What a call is, as far as its body shows. An operation declares the rest, as its `Trait`s."""
 
 from functools import lru_cache
 
 from narrowcast.formats import Format, kind
-from narrowcast.ir import Composite, Graph, Node, subgraphs
+from narrowcast.ir import Composite, Graph, Node, Trait, subgraphs
 
 
 @lru_cache(maxsize=2048)
@@ -47,8 +47,7 @@ def is_elementwise(composite: Composite) -> bool:
 def rounds_number(composite: Composite, at: int) -> bool:
     """Whether it would round a Python number to its format. Arithmetic takes an integer whole."""
     body = composite.body
-    is_arithmetic = composite.name in ("add", "subtract", "multiply", "divide")
-    is_whole = is_arithmetic and kind(body.inputs[at].dtype) in "iu"
+    is_whole = Trait.EXACT_INTEGERS in composite.traits and kind(body.inputs[at].dtype) in "iu"
     return not is_whole and any(kind(x.dtype) == "f" for x in body.outputs)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import UINT32, UINT64, Format, FormatLike, as_dtype, kind, widens
 from narrowcast.formats.rounding import ROUNDINGS
-from narrowcast.ir import Graph, Shape, subgraphs
+from narrowcast.ir import Graph, Shape, Trait, subgraphs
 from narrowcast.ops.core import bitcast, convert, positions, primitive, require_kind, reshaped
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.trace import Indices, Tracer, lift, operation
@@ -95,7 +95,7 @@ def _mix(state: Tracer) -> Tracer:
     return state ^ (state >> 31)
 
 
-@operation()
+@operation(traits=Trait.READS_FORMAT)
 def to_bits(x: Tracer) -> Tracer:
     """The codes of `x`. Every NaN has the same one."""
     require_kind(x.dtype, "f")

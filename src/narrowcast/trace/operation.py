@@ -37,6 +37,7 @@ from narrowcast.ir import (
     Node,
     Source,
     TensorType,
+    Trait,
     current_mode,
     make,
     math_mode,
@@ -73,6 +74,7 @@ class Operation(Generic[R]):
         in_numpy: Callable[..., Any] | None = None,
         reorders: bool = False,
         own_derivative: bool = False,
+        traits: Trait = Trait.NONE,
     ) -> None:
         functools.update_wrapper(self, function)
         self.in_numpy = in_numpy
@@ -80,7 +82,7 @@ class Operation(Generic[R]):
         self.reorders = reorders
         """Whether NumPy's result may be out of row-major order although no operand is."""
         self.function = function
-        self.role = role
+        self.role, self.traits = role, traits
         self.name = name or function.__name__.strip("_")
         self.own_derivative = own_derivative
         """Whether differentiating the body would be wrong. `autodiff.rules` then has its rule."""
@@ -173,14 +175,25 @@ def operation(
     role: Role = "compute",
     reorders: bool = False,
     own_derivative: bool = False,
+    traits: Trait = Trait.NONE,
 ) -> Callable[[Callable[..., R]], Operation[R]]:
     """Make a function an operation, which also implements the given NumPy functions."""
     in_numpy = next(filter(callable, numpy_functions), None)
     return lambda function: implements(*numpy_functions)(
         Operation(
-            function, role, in_numpy=in_numpy, reorders=reorders, own_derivative=own_derivative
+            function,
+            role,
+            in_numpy=in_numpy,
+            reorders=reorders,
+            own_derivative=own_derivative,
+            traits=traits,
         )
     )
+
+
+def traits_of(function: object) -> Trait:
+    """For an operation that only spells a library function differently."""
+    return function.traits if isinstance(function, Operation) else Trait.NONE
 
 
 def entrance_of(*operations: Operation[Any]) -> Callable[[Entrance], Entrance]:
@@ -243,7 +256,11 @@ class Form(NamedTuple):
         """Add this call to the graph, and return a tracer for its result or a tuple of them."""
         if in_body.get() and not self.operation.own_derivative:
             return self.evaluate(operands)
-        source = None if in_body.get() else source or new_source(self.operation.name)
+        source = (
+            None
+            if in_body.get()
+            else source or new_source(self.operation.name, self.operation.traits)
+        )
         types = tuple(operand.node.type for operand in operands)
         on_numbers = bool(source and operands) and self.operation.role == "compute"
         on_numbers = on_numbers and all(x.weak or x._from_numpy for x in operands)
@@ -270,14 +287,14 @@ def _numpy_number(node: Node) -> Tracer:
     return number
 
 
-def new_source(op: str) -> Source:
+def new_source(op: str, traits: Trait = Trait.NONE) -> Source:
     trace = active_trace()
     if trace is None:
         raise TraceError(
             f"{op} at {user_line()}: got a traced value after its function returned. "
             "Return the value from the function instead of storing it"
         )
-    return Source(next(trace.source_ids), op, user_line())
+    return Source(next(trace.source_ids), op, user_line(), traits=traits)
 
 
 @contextmanager
@@ -306,7 +323,9 @@ def _composite(
         return _composite(form, retyped, weak, mode, is_source)[0]
 
     operation = form.operation
-    composite = Composite(operation.name, body, operation.role, weak, form.indices, retrace, form)
+    composite = Composite(
+        operation.name, body, operation.role, weak, form.indices, retrace, form, operation.traits
+    )
     return composite, isinstance(result, tuple)
 
 

@@ -10,7 +10,9 @@ from onnx_models import model_of, node, relative_error
 
 import narrowcast as nc
 from narrowcast.api.program import program_of
-from narrowcast.transforms.precision.narrowing import WIDENING
+from narrowcast.formats import BFLOAT16, FLOAT16
+from narrowcast.transforms.precision.narrowing import WIDENING, Narrowing
+from narrowcast.transforms.precision.recipe import Precision
 
 X, Y = np.random.default_rng(0).normal(size=(2, 20, 30)).astype(np.float32)
 
@@ -254,3 +256,12 @@ def test_a_path_in_place_of_a_model():
         nc.narrow("model.onnx", "f16")
     with pytest.raises(nc.Error, match=r"narrowcast\.onnx\.load; got str"):
         nc.verify("model.onnx", {}, "f16")
+
+
+def test_one_layer_can_have_a_precision_of_its_own():
+    nodes = [node("Mul", "x x", "a", name="/first/Mul"), node("Div", "a x", "y", name="/last/Div")]
+    model = nc.onnx.load(model_of(nodes, {"x": ("float32", X.shape)}))
+    narrowing = Narrowing(BFLOAT16, overrides=(("/last/*", Precision(FLOAT16)),))
+    square = X.astype(bfloat16) * X.astype(bfloat16)
+    expected = square.astype(np.float32).astype(np.float16) / X.astype(np.float16)
+    assert_same_bits(model.narrowed(narrowing)({"x": X})["y"], expected.astype(np.float32))

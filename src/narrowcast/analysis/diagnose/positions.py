@@ -13,21 +13,11 @@ import numpy as np
 from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.api.program import Bound
 from narrowcast.formats import Data, kind
-from narrowcast.ir import Node, Outline, Step
+from narrowcast.ir import Node, Outline, Step, Trait
 
-# NumPy's and ONNX's names for these operations, in lower case.
-_PERIODIC = {"sin", "cos", "tan", "mod", "fmod", "remainder", "divmod"}
-_TO_WHOLE = {"floor", "ceil", "round", "rint", "trunc", "floor_divide"}
-_EXPONENTIAL = {"exp", "exp2", "softmax", "logsoftmax", "log_softmax", "attention"}
-_POWERS, _SAMPLING = {"pow", "power"}, {"gridsample", "roialign"}
-_COMPARING = {"equal", "not_equal", "less", "greater", "less_equal", "greater_equal"}
-_COMPARING |= {"lessorequal", "greaterorequal"}
-_DIFFERENCES, _QUOTIENTS = {"sub", "subtract"}, {"div", "divide"}
-_PRODUCTS, _TOTALS = {"mul", "multiply", "outer", "fma"}, {"sum", "reducesum", "count_nonzero"}
-_CARRYING = {"add", "neg", "negative", "abs", "absolute", "clip", "where", "cumsum", "deg2rad"}
-_CARRYING |= {"min", "max", "minimum", "maximum", *_DIFFERENCES, *_QUOTIENTS, *_PRODUCTS, *_TOTALS}
-_CARRYING |= _TO_WHOLE
-_COUNTING = {"shape", "size", "range", "argmax", "argmin", "nonzero"}
+_TOTALS, _SCALES = Trait.TOTAL | Trait.RUNNING_TOTAL, Trait.PRODUCT | Trait.QUOTIENT
+_CARRYING = Trait.SUM | Trait.DIFFERENCE | Trait.SCALING | Trait.CHOICE | Trait.WHOLE
+_CARRYING |= _TOTALS | _SCALES
 
 _LARGEST_COUNT = 2**31
 _SHORTEST_RAMP = 64
@@ -73,26 +63,26 @@ class _Growth:
             self._follow(step)
 
     def _follow(self, step: Step) -> None:
-        op, id_ = _op(step), step.source and step.source.id
+        divides, id_ = step.has(Trait.QUOTIENT), step.source and step.source.id
         computes = id_ in self._seen.operations
         data = [x for x in step.data if x in self._varying]
-        is_whole = self._whole.issuperset(data) and self._carries(step) and op not in _QUOTIENTS
-        if is_whole or op in _TO_WHOLE | _COMPARING | _COUNTING:
+        is_whole = self._whole.issuperset(data) and self._carries(step) and not divides
+        if is_whole or step.has(Trait.WHOLE | Trait.COMPARISON | Trait.COUNT):
             self._whole.update(step.results)
         passes_floats = id_ not in self._seen.deciding if computes else self._floats & {*data}
         is_ramp = id_ in self._seen.ramps and self._varying.issuperset(step.results)
-        if passes_floats or op == "range" or is_ramp:
+        if passes_floats or step.has(Trait.RAMP) or is_ramp:
             self._floats.update(step.results)
-        carried = step.data[:1] if op in _QUOTIENTS else step.data if self._carries(step) else ()
-        scales_data = (op in _PRODUCTS | _QUOTIENTS or id_ in self._seen.thin) and any(
+        carried = step.data[:1] if divides else step.data if self._carries(step) else ()
+        scales_data = (step.has(_SCALES) or id_ in self._seen.thin) and any(
             x in self._valued and x not in self._whole | self._counts for x in data
         )
-        is_tally = data and is_whole and (op in _TOTALS or op == "cumsum")
-        starts = op in _COUNTING or is_tally or is_ramp
+        is_tally = data and is_whole and step.has(_TOTALS)
+        starts = step.has(Trait.COUNT) or is_tally or is_ramp
         if starts or not (scales_data or self._counts.isdisjoint(carried)):
             self._counts.update(step.results)
             self._growing.update(step.results)
-        elif op == "cumsum" or not self._growing.isdisjoint(carried):
+        elif step.has(Trait.RUNNING_TOTAL) or not self._growing.isdisjoint(carried):
             self._growing.update(step.results)
 
     def _carries(self, step: Step) -> bool:
@@ -100,29 +90,30 @@ class _Growth:
         if step.source is None or step.is_cast or step.source.id in self._seen.thin:
             return True
         is_known = step.source.id in self._seen.operations
-        return _op(step) in _CARRYING or not (is_known or _op(step) in _COMPARING)
+        return step.has(_CARRYING) or not (is_known or step.has(Trait.COMPARISON))
 
     def needed_by(self, step: Step) -> set[Hashable]:
         """The growing floats of which a step needs every digit."""
         operation = self._seen.operations.get(step.source.id) if step.source else None
-        op, floats = _op(step), self._floats.intersection(step.data)
+        floats = self._floats.intersection(step.data)
         counts = floats & self._counts
         if operation is None:
             return set()
-        if op in _PERIODIC:
+        if step.has(Trait.PERIODIC):
             return floats & self._growing
-        if op in _TO_WHOLE | _EXPONENTIAL or operation.id in self._seen.deciding:
+        if step.has(Trait.WHOLE | Trait.EXPONENTIAL) or operation.id in self._seen.deciding:
             return counts
-        if op in _DIFFERENCES and len(counts) > 1:
+        if step.has(Trait.DIFFERENCE) and len(counts) > 1:
             return counts
-        if op in _POWERS | _SAMPLING:
+        if step.has(Trait.POWER | Trait.SAMPLING):
             return counts.intersection(step.data[1:])
         can_overflow = operation.fmt is not None and operation.fmt.max < _LARGEST_COUNT
-        return counts.intersection(step.data[1:]) if can_overflow and op in _QUOTIENTS else set()
+        is_at_risk = can_overflow and step.has(Trait.QUOTIENT)
+        return counts.intersection(step.data[1:]) if is_at_risk else set()
 
     def chain(self, end: Step, values: Set[Hashable]) -> set[int]:
         """`end`, all that works out `values`, and what they are scaled by, unless that is data."""
-        growing = self._growing if _op(end) in _PERIODIC else self._counts
+        growing = self._growing if end.has(Trait.PERIODIC) else self._counts
         casts = {x for step in self._outline.steps if step.is_cast for x in step.results}
 
         def through(step: Step) -> tuple[Hashable, ...]:
@@ -137,10 +128,6 @@ class _Growth:
 
         assert end.source
         return {end.source.id} | self._outline.writers(self._outline.before(values, through))
-
-
-def _op(step: Step) -> str:
-    return step.source.op.lower() if step.source else ""
 
 
 def _counters(outline: Outline, bound: Bound) -> Iterator[Hashable]:

@@ -8,7 +8,7 @@ scores so that an exponential makes them zero, which the format's largest value 
 from collections.abc import Hashable, Iterator, Mapping
 
 from narrowcast.analysis.report.records import Operation
-from narrowcast.ir import Outline, Step
+from narrowcast.ir import Outline, Step, Trait
 
 HEADROOM = 2.0
 """How many times larger than in the samples a narrow value may become."""
@@ -18,14 +18,8 @@ HEADROOM_AFTERWARD = 32.0
 their squares can be fifteen times larger on the next input."""
 
 _SMALLEST_MASK = 1e4
-_CHOOSE = {"Where", "Min", "Max", "Clip"}
-_CARRY_MASKS = {*_CHOOSE, "Add", "Sub", "Sum", "Mul", "Cast", "CastLike"}
-_ABSORB_MASKS = {
-    *("Softmax", "LogSoftmax", "Hardmax", "Exp", "Sigmoid", "ReduceLogSumExp"),
-    *("Attention", "MultiHeadAttention"),
-    *("Max", "Clip", "ReduceMax", "MaxPool", "ArgMax", "TopK"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf", "IsNaN"),
-}
+_CARRY_MASKS = Trait.CHOICE | Trait.SUM | Trait.DIFFERENCE | Trait.PRODUCT
+_ABSORB_MASKS = Trait.ABSORBS_MASKS | Trait.COMPARISON
 
 
 def near_the_limit(
@@ -44,11 +38,11 @@ def near_the_limit(
         own_limit = largest / HEADROOM_AFTERWARD if follows else limit
         if max(operation.peak, operation.operand_peak) > own_limit and (
             reads_large
-            or _grows(operation, limit)
+            or _grows(step, operation, limit)
             or not _hides_masks(step, operation, exposed, limit)
         ):
             # A root undoes the squaring that made the values vary so much.
-            result_limit = limit if operation.op == "Sqrt" else own_limit
+            result_limit = limit if step.has(Trait.ROOT) else own_limit
             large.update(step.results if operation.peak > result_limit else ())
             yield operation
 
@@ -59,12 +53,14 @@ def masks(outline: Outline, operations: Mapping[int, Operation]) -> set[int]:
     return {x for x, each in operations.items() if each.peak * HEADROOM > _SMALLEST_MASK} - large
 
 
-def _grows(operation: Operation, limit: float) -> bool:
+def _grows(step: Step, operation: Operation, limit: float) -> bool:
     """Whether it computes a large value from small ones, and not by applying a huge constant."""
-    if operation.operand_peak > limit or operation.op in _CHOOSE:
+    if operation.operand_peak > limit or step.has(Trait.CHOICE):
         return False
-    adds_constant = operation.op in ("Add", "Sub") and operation.peak > 2 * operation.operand_peak
-    scales_flags = operation.op == "Mul" and operation.operand_peak == 1
+    adds_constant = (
+        step.has(Trait.SUM | Trait.DIFFERENCE) and operation.peak > 2 * operation.operand_peak
+    )
+    scales_flags = step.has(Trait.PRODUCT) and operation.operand_peak == 1
     return not (adds_constant or scales_flags)
 
 
@@ -82,5 +78,6 @@ def _exposed(outline: Outline, operations: Mapping[int, Operation], limit: float
 
 def _hides_masks(step: Step, operation: Operation, exposed: set[Hashable], limit: float) -> bool:
     if operation.peak <= limit:
-        return operation.op in _ABSORB_MASKS
-    return operation.op in _CARRY_MASKS | _ABSORB_MASKS and exposed.isdisjoint(step.results)
+        return step.has(_ABSORB_MASKS)
+    carries = step.is_cast or step.has(_CARRY_MASKS | _ABSORB_MASKS)
+    return carries and exposed.isdisjoint(step.results)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Set
 
-from narrowcast.ir import Source
+from narrowcast.ir import Source, Trait
 
 
 class Units:
@@ -30,6 +30,6 @@ def stays_whole(
 ) -> bool:
     """Fusion is not worth a wide product. And an RMS norm whose squares overflow gets only their
     mean wide, as such models' own code has it."""
-    ops = {sources[x].op for x in unit}
-    is_rms_norm = "Sqrt" in ops and "Sub" not in ops
+    traits = {trait for x in unit for trait in sources[x].traits}
+    is_rms_norm = Trait.ROOT in traits and Trait.DIFFERENCE not in traits
     return unit.isdisjoint(products) and not (is_rms_norm and unit & large)

@@ -27,7 +27,7 @@ from narrowcast.analysis.run.versions import CONTROL, HUGE, Versions, held, iden
 from narrowcast.api.compiling.programs import Traced
 from narrowcast.errors import FileError, UnsupportedError
 from narrowcast.formats import Data, Format
-from narrowcast.ir import Graph, Node, math_mode, placeholder
+from narrowcast.ir import Graph, Node, Trait, math_mode, placeholder
 from narrowcast.ir.traits import computes, primitives_in, product_work
 from narrowcast.ops.casts import cast
 from narrowcast.trace import Stored, Tracer, stored, tracing
@@ -35,7 +35,7 @@ from narrowcast.trace.tree import unflatten
 from narrowcast.transforms.autodiff.reverse import pull_back
 
 _SMALL = 4096
-_STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign"}
+_STEPS = Trait.WHOLE | Trait.COMPARISON
 """Their slope is zero, and yet an error in their operand can be a whole step in their result."""
 
 
@@ -191,7 +191,7 @@ class _Backward:
             for at, slot in enumerate(slots)
         )
         decides = node.source is not None and (
-            node.source.id in self._seen.deciding or node.source.op.lower() in _STEPS
+            node.source.id in self._seen.deciding or bool(node.source.traits & _STEPS)
         )
         if not any(active) or not (decides or any(x is not None for x in gradients)):
             return

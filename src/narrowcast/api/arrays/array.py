@@ -96,7 +96,7 @@ class Array(Operand):
     def _convert_and_apply(form: Form, operands: list[Any]) -> Any:
         device = device_of(operands)
         arguments = stored_on(device, operands)
-        source = Source(0, form.operation.name, "")
+        source = Source(0, form.operation.name, "", traits=form.operation.traits)
 
         def trace() -> Any:
             return trace_function(partial(form.record, source=source), arguments, as_numpy=True)

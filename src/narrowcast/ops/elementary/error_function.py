@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from narrowcast.formats import Format
+from narrowcast.ir import Trait
 from narrowcast.ops.core import common_float, format_of
 from narrowcast.ops.elementary.coefficients import ERF, ERF_RANGES, ERFC
 from narrowcast.ops.elementary.evaluation import SINGLE, evaluate
@@ -22,7 +23,7 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(own_derivative=True)
+@operation(own_derivative=True, traits=Trait.CONTINUOUS)
 def erf(x: Tracer) -> Tracer:
     """The error function."""
     return evaluate(partial(_erf, result=common_float(x)), x, SINGLE)

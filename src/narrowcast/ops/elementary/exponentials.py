@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from narrowcast.formats import FLOAT32, Format
+from narrowcast.ir import Trait
 from narrowcast.ops.core import common_float, format_of
 from narrowcast.ops.elementary.coefficients import EXP, LN_2, LOG2_E
 from narrowcast.ops.elementary.evaluation import SINGLE, evaluate
@@ -26,22 +27,24 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.exp, own_derivative=True)
+@operation(
+    np.exp, own_derivative=True, traits=Trait.EXPONENTIAL | Trait.ABSORBS_MASKS | Trait.CONTINUOUS
+)
 def exp(x: Tracer) -> Tracer:
     return evaluate(partial(_exp, result=common_float(x)), x, SINGLE)
 
 
-@operation(np.exp2, own_derivative=True)
+@operation(np.exp2, own_derivative=True, traits=Trait.EXPONENTIAL | Trait.CONTINUOUS)
 def exp2(x: Tracer) -> Tracer:
     return evaluate(partial(_exp2, result=common_float(x)), x, SINGLE)
 
 
-@operation(np.expm1, own_derivative=True)
+@operation(np.expm1, own_derivative=True, traits=Trait.CONTINUOUS)
 def expm1(x: Tracer) -> Tracer:
     return evaluate(_expm1, x)
 
 
-@operation(own_derivative=True)
+@operation(own_derivative=True, traits=Trait.ABSORBS_MASKS | Trait.CONTINUOUS)
 def sigmoid(x: Tracer) -> Tracer:
     """`1 / (1 + exp(-x))`, with no overflow on the way."""
     return evaluate(partial(_sigmoid, result=common_float(x)), x, [FLOAT32])

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from narrowcast.ir import Trait
 from narrowcast.ops.elementary.coefficients import SINH, TANH
 from narrowcast.ops.elementary.evaluation import SINGLE, evaluate
 from narrowcast.ops.elementary.exponentials import exp_near_zero, reduce_by_ln_2
@@ -38,7 +39,7 @@ def cosh(x: Tracer) -> Tracer:
     return evaluate(_cosh, x)
 
 
-@operation(np.tanh, own_derivative=True)
+@operation(np.tanh, own_derivative=True, traits=Trait.CONTINUOUS)
 def tanh(x: Tracer) -> Tracer:
     return evaluate(_tanh, x, SINGLE)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from narrowcast.ir import Trait
 from narrowcast.ops.core import format_of
 from narrowcast.ops.elementary.coefficients import LN_2, LOG, LOG2_E, LOG10_2, LOG10_E
 from narrowcast.ops.elementary.evaluation import SINGLE, evaluate
@@ -25,22 +26,22 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.log, own_derivative=True)
+@operation(np.log, own_derivative=True, traits=Trait.CONTINUOUS)
 def log(x: Tracer) -> Tracer:
     return evaluate(_log, x, SINGLE)
 
 
-@operation(np.log2, own_derivative=True)
+@operation(np.log2, own_derivative=True, traits=Trait.CONTINUOUS)
 def log2(x: Tracer) -> Tracer:
     return evaluate(_log2, x, SINGLE)
 
 
-@operation(np.log10, own_derivative=True)
+@operation(np.log10, own_derivative=True, traits=Trait.CONTINUOUS)
 def log10(x: Tracer) -> Tracer:
     return evaluate(_log10, x, SINGLE)
 
 
-@operation(np.log1p, own_derivative=True)
+@operation(np.log1p, own_derivative=True, traits=Trait.CONTINUOUS)
 def log1p(x: Tracer) -> Tracer:
     return evaluate(log_of_one_plus, x, SINGLE)
 

@@ -15,6 +15,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BFLOAT16, BOOL, FLOAT32, FLOAT64, DType, Format, kind
 from narrowcast.formats.dtypes import integer_limits
+from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     bits_of,
     broadcast,
@@ -70,7 +71,7 @@ def float_power(x: Tracer, y: Tracer) -> Tracer:
     return traced_power(convert(x, FLOAT64), y if kind(y.dtype) in "iu" else convert(y, FLOAT64))
 
 
-@partial(Operation, name="power", own_derivative=True)
+@partial(Operation, name="power", own_derivative=True, traits=Trait.POWER | Trait.CONTINUOUS)
 def static_power(x: Tracer, exponent: float, is_float: bool) -> Tracer:
     """`is_float` tells 2.0 from 2, which are one key to the cache of traced operations."""
     number = lift(float(exponent) if is_float else exponent)
@@ -90,7 +91,7 @@ def static_power(x: Tracer, exponent: float, is_float: bool) -> Tracer:
     return _rounded(_repeated_product(base if count > 0 else 1 / base, abs(count)), fmt)
 
 
-@partial(Operation, name="power", own_derivative=True)
+@partial(Operation, name="power", own_derivative=True, traits=Trait.POWER | Trait.CONTINUOUS)
 def traced_power(x: Tracer, y: Tracer) -> Tracer:
     dtype = at_least_int8(common_type(x, y))
     if not isinstance(dtype, Format):

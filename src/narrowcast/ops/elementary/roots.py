@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from narrowcast.formats import FLOAT32, FLOAT64
+from narrowcast.ir import Trait
 from narrowcast.ops.core import common_float, convert, unify
 from narrowcast.ops.elementary.coefficients import CBRT
 from narrowcast.ops.elementary.evaluation import SINGLE, evaluate
@@ -28,7 +29,7 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(own_derivative=True)
+@operation(own_derivative=True, traits=Trait.CONTINUOUS)
 def rsqrt(x: Tracer) -> Tracer:
     """`1 / sqrt(x)`, as one operation."""
     return evaluate(lambda x: 1 / sqrt(x), x, SINGLE)

@@ -12,7 +12,7 @@ from functools import cache, partial
 import numpy as np
 
 from narrowcast.formats import FLOAT32, FLOAT64, Format
-from narrowcast.ir import Node, constant
+from narrowcast.ir import Node, Trait, constant
 from narrowcast.ops.core import bitcast, bits_of, common_float, primitive
 from narrowcast.ops.elementary.coefficients import COS, HALF_PI, SIN, TWO_OVER_PI
 from narrowcast.ops.elementary.evaluation import evaluate
@@ -31,17 +31,17 @@ from narrowcast.ops.elementary.floats import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.sin, own_derivative=True)
+@operation(np.sin, own_derivative=True, traits=Trait.PERIODIC | Trait.CONTINUOUS)
 def sin(x: Tracer) -> Tracer:
     return evaluate(partial(_sin, source=common_float(x)), x)
 
 
-@operation(np.cos, own_derivative=True)
+@operation(np.cos, own_derivative=True, traits=Trait.PERIODIC | Trait.CONTINUOUS)
 def cos(x: Tracer) -> Tracer:
     return evaluate(partial(_cos, source=common_float(x)), x)
 
 
-@operation(np.tan, own_derivative=True)
+@operation(np.tan, own_derivative=True, traits=Trait.PERIODIC)
 def tan(x: Tracer) -> Tracer:
     return evaluate(partial(_tan, source=common_float(x)), x)
 

@@ -10,55 +10,56 @@ import numpy as np
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BOOL, FLOAT64, DType, Format, kind
 from narrowcast.formats.dtypes import integer_limits
+from narrowcast.ir import Trait
 from narrowcast.ops.core import common_float, common_type, convert, primitive, require_kind, unify
 from narrowcast.trace import Tracer, implements, lift, operation
 
 
-@operation(np.add)
+@operation(np.add, traits=Trait.SUM | Trait.EXACT_INTEGERS | Trait.CONTINUOUS)
 def add(x: Tracer, y: Tracer) -> Tracer:
     return primitive("or" if common_type(x, y) == BOOL else "add", *unify(x, y))
 
 
-@operation(np.subtract)
+@operation(np.subtract, traits=Trait.DIFFERENCE | Trait.EXACT_INTEGERS | Trait.CONTINUOUS)
 def subtract(x: Tracer, y: Tracer) -> Tracer:
     require_kind(common_type(x, y), "fiu")
     return primitive("subtract", *unify(x, y))
 
 
-@operation(np.multiply)
+@operation(np.multiply, traits=Trait.PRODUCT | Trait.EXACT_INTEGERS | Trait.CONTINUOUS)
 def multiply(x: Tracer, y: Tracer) -> Tracer:
     return primitive("and" if common_type(x, y) == BOOL else "multiply", *unify(x, y))
 
 
-@operation(np.divide)
+@operation(np.divide, traits=Trait.QUOTIENT | Trait.EXACT_INTEGERS | Trait.CONTINUOUS)
 def divide(x: Tracer, y: Tracer) -> Tracer:
     dtype = common_type(x, y)
     return primitive("divide", *unify(x, y, dtype=dtype if isinstance(dtype, Format) else FLOAT64))
 
 
-@operation()
+@operation(traits=Trait.PRODUCT | Trait.CONTINUOUS)
 def fma(x: Tracer, y: Tracer, z: Tracer) -> Tracer:
     """`x * y + z`, exact and then rounded once."""
     return primitive("fma", *unify(x, y, z, dtype=common_float(x, y, z)))
 
 
-@operation(np.sqrt)
+@operation(np.sqrt, traits=Trait.ROOT | Trait.CONTINUOUS)
 def sqrt(x: Tracer) -> Tracer:
     return primitive("sqrt", *unify(x, dtype=common_float(x)))
 
 
-@operation(np.square)
+@operation(np.square, traits=Trait.CONTINUOUS)
 def square(x: Tracer) -> Tracer:
     (x,) = unify(x, dtype=at_least_int8(x.dtype))
     return x * x
 
 
-@operation(np.reciprocal)
+@operation(np.reciprocal, traits=Trait.CONTINUOUS)
 def reciprocal(x: Tracer) -> Tracer:
     return primitive("divide", *unify(lift(1), x, dtype=at_least_int8(x.dtype)))
 
 
-@operation(np.negative)
+@operation(np.negative, traits=Trait.SCALING | Trait.CONTINUOUS)
 def negative(x: Tracer) -> Tracer:
     require_kind(x.dtype, "fiu")
     return primitive("negate", x)
@@ -75,24 +76,24 @@ def conjugate(x: Tracer) -> Tracer:
     return unify(x, dtype=at_least_int8(x.dtype))[0]
 
 
-@operation(np.absolute)
+@operation(np.absolute, traits=Trait.SCALING | Trait.CONTINUOUS)
 def absolute(x: Tracer) -> Tracer:
     return x if x.dtype == BOOL else primitive("absolute", x)
 
 
-@operation(np.minimum)
+@operation(np.minimum, traits=Trait.CHOICE | Trait.CONTINUOUS)
 def minimum(x: Tracer, y: Tracer) -> Tracer:
     """NaN if either is NaN; -0 is below +0."""
     return primitive("minimum", *unify(x, y))
 
 
-@operation(np.maximum)
+@operation(np.maximum, traits=Trait.CHOICE | Trait.ABSORBS_MASKS | Trait.CONTINUOUS)
 def maximum(x: Tracer, y: Tracer) -> Tracer:
     """NaN if either is NaN; -0 is below +0."""
     return primitive("maximum", *unify(x, y))
 
 
-@operation()
+@operation(traits=Trait.CHOICE | Trait.ABSORBS_MASKS)
 def clip(a: Tracer, lower: Tracer | None = None, upper: Tracer | None = None) -> Tracer:
     a = a if lower is None else maximum(a, lower)
     return a if upper is None else minimum(a, upper)
@@ -119,7 +120,7 @@ def at_least_int8(dtype: DType) -> DType:
     return np.dtype(np.int8) if dtype == BOOL else dtype
 
 
-@operation(np.deg2rad, np.radians)
+@operation(np.deg2rad, np.radians, traits=Trait.SCALING)
 def deg2rad(x: Tracer) -> Tracer:
     return convert(convert(x, FLOAT64) * (math.pi / 180), common_float(x))
 

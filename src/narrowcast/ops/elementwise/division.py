@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from narrowcast.formats import FLOAT32, FLOAT64, Format
+from narrowcast.ir import Trait
 from narrowcast.ops.core import common_type, convert, primitive, unify
 from narrowcast.ops.elementwise.arithmetic import at_least_int8, fma
 from narrowcast.ops.elementwise.logic import where
@@ -20,13 +21,13 @@ from narrowcast.ops.elementwise.whole_numbers import floor
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.fmod)
+@operation(np.fmod, traits=Trait.PERIODIC)
 def fmod(x: Tracer, y: Tracer) -> Tracer:
     """The remainder with the sign of `x`, as in C."""
     return primitive("remainder", *_operands(x, y))
 
 
-@operation(np.remainder, own_derivative=True)
+@operation(np.remainder, own_derivative=True, traits=Trait.PERIODIC)
 def remainder(x: Tracer, y: Tracer) -> Tracer:
     """The remainder with the sign of `y`, as in Python."""
     x, y = _operands(x, y)
@@ -42,7 +43,7 @@ def remainder(x: Tracer, y: Tracer) -> Tracer:
     return convert(result, dtype)
 
 
-@operation(np.floor_divide, own_derivative=True)
+@operation(np.floor_divide, own_derivative=True, traits=Trait.WHOLE)
 def floor_divide(x: Tracer, y: Tracer) -> Tracer:
     """The floor of the exact quotient. As in NumPy, Inf gives NaN unless the divisor is zero."""
     x, y = _operands(x, y)
@@ -64,7 +65,7 @@ def floor_divide(x: Tracer, y: Tracer) -> Tracer:
     return where(isfinite(quotient) & (quotient != 0), _corrected(estimate, x, y, fmt), result)
 
 
-@operation(np.divmod, own_derivative=True)
+@operation(np.divmod, own_derivative=True, traits=Trait.PERIODIC)
 def divmod_(x: Tracer, y: Tracer) -> tuple[Tracer, Tracer]:
     return floor_divide(x, y), remainder(x, y)
 

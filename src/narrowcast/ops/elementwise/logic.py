@@ -6,6 +6,7 @@ import numpy as np
 
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BOOL, INT64, UINT64, Format, kind
+from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     bitcast,
     broadcast,
@@ -19,34 +20,34 @@ from narrowcast.ops.elementwise.arithmetic import at_least_int8
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.less)
+@operation(np.less, traits=Trait.COMPARISON)
 def less(x: Tracer, y: Tracer) -> Tracer:
     return _compare("less", x, y, "down", "up")
 
 
-@operation(np.less_equal)
+@operation(np.less_equal, traits=Trait.COMPARISON)
 def less_equal(x: Tracer, y: Tracer) -> Tracer:
     return _compare("less_equal", x, y, "up", "down")
 
 
-@operation(np.greater)
+@operation(np.greater, traits=Trait.COMPARISON)
 def greater(x: Tracer, y: Tracer) -> Tracer:
     return less(y, x)
 
 
-@operation(np.greater_equal)
+@operation(np.greater_equal, traits=Trait.COMPARISON)
 def greater_equal(x: Tracer, y: Tracer) -> Tracer:
     return less_equal(y, x)
 
 
-@operation(np.equal)
+@operation(np.equal, traits=Trait.COMPARISON)
 def equal(x: Tracer, y: Tracer) -> Tracer:
     if x.weak or y.weak:
         return less_equal(x, y) & less_equal(y, x)
     return _compare("equal", x, y, "up", "up")
 
 
-@operation(np.not_equal)
+@operation(np.not_equal, traits=Trait.COMPARISON)
 def not_equal(x: Tracer, y: Tracer) -> Tracer:
     return ~equal(x, y)
 
@@ -82,7 +83,7 @@ def _compare_integers(op: str, x: Tracer, y: Tracer) -> Tracer:
     return as_unsigned & (y >= 0) if kind(y.dtype) == "i" else as_unsigned
 
 
-@operation(np.where)
+@operation(np.where, traits=Trait.CHOICE)
 def where(condition: Tracer, x: Tracer | None = None, y: Tracer | None = None) -> Tracer:
     if x is None or y is None:
         raise UnsupportedError("expected a condition and two values to choose between")

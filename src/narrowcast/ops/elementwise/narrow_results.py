@@ -25,6 +25,8 @@ from narrowcast.ops.elementwise.arithmetic import fma, sqrt
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.specials import isfinite
 from narrowcast.trace import Operation, Tracer, lift
+from narrowcast.trace.operand import implementation
+from narrowcast.trace.operation import traits_of
 
 _SPARE_BITS = 2
 """A tie ends in this many zero bits of the working format, so it can move without passing one."""
@@ -54,7 +56,7 @@ def rounded_once(
 
 
 ROUNDED_ONCE = {
-    ufunc: Operation(rounded_once, name=ufunc.__name__)
+    ufunc: Operation(rounded_once, name=ufunc.__name__, traits=traits_of(implementation(ufunc)))
     for ufunc in (np.add, np.subtract, np.multiply, np.square, np.divide, np.reciprocal, np.sqrt)
 }
 

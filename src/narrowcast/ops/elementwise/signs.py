@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from narrowcast.formats import kind
+from narrowcast.ir import Trait
 from narrowcast.ops.core import bits_of, common_float, convert, full, require_kind, unify, widen
 from narrowcast.ops.elementwise.logic import equal, where
 from narrowcast.trace import Tracer, operation
@@ -26,12 +27,12 @@ def copysign(x: Tracer, y: Tracer) -> Tracer:
     return where(signbit(y), -magnitude, magnitude)
 
 
-@operation(np.fabs)
+@operation(np.fabs, traits=Trait.SCALING | Trait.CONTINUOUS)
 def fabs(x: Tracer) -> Tracer:
     return abs(convert(x, common_float(x)))
 
 
-@operation(np.sign, own_derivative=True)
+@operation(np.sign, own_derivative=True, traits=Trait.COMPARISON)
 def sign(x: Tracer) -> Tracer:
     """-1, +0 or 1, and NaN for NaN."""
     require_kind(x.dtype, "fiu")

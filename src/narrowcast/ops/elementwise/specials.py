@@ -8,18 +8,19 @@ import numpy as np
 
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BOOL, Format
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, full, unify
 from narrowcast.ops.elementwise.arithmetic import maximum, minimum
 from narrowcast.ops.elementwise.logic import equal, where
 from narrowcast.trace import Tracer, lift, operation
 
 
-@operation(np.isnan)
+@operation(np.isnan, traits=Trait.COMPARISON)
 def isnan(x: Tracer) -> Tracer:
     return ~equal(x, x)
 
 
-@operation(np.isinf)
+@operation(np.isinf, traits=Trait.COMPARISON)
 def isinf(x: Tracer) -> Tracer:
     return isposinf(abs(x))
 

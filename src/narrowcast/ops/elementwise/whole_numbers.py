@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from narrowcast.formats import BOOL, FLOAT32, FLOAT64, INT64, UINT64, kind
+from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     common_float,
     convert,
@@ -28,23 +29,23 @@ from narrowcast.ops.elementwise.specials import isfinite, isinf
 from narrowcast.trace import Tracer, lift, operation
 
 
-@operation(np.rint, own_derivative=True)
+@operation(np.rint, own_derivative=True, traits=Trait.WHOLE)
 def rint(x: Tracer) -> Tracer:
     """The nearest integer, with ties to even."""
     return _whole(convert(x, common_float(x)), _nearest)
 
 
-@operation(np.floor, own_derivative=True)
+@operation(np.floor, own_derivative=True, traits=Trait.WHOLE)
 def floor(x: Tracer) -> Tracer:
     return _whole(x, _below)
 
 
-@operation(np.ceil, own_derivative=True)
+@operation(np.ceil, own_derivative=True, traits=Trait.WHOLE)
 def ceil(x: Tracer) -> Tracer:
     return _whole(x, lambda value: _below(-value))
 
 
-@operation(np.trunc, np.fix, own_derivative=True)
+@operation(np.trunc, np.fix, own_derivative=True, traits=Trait.WHOLE)
 def trunc(x: Tracer) -> Tracer:
     return _whole(x, lambda value: _below(abs(value)))
 
@@ -59,7 +60,7 @@ def modf(x: Tracer) -> tuple[Tracer, Tracer]:
     return convert(fraction, fmt), convert(whole, fmt)
 
 
-@operation(np.round, np.around, own_derivative=True)
+@operation(np.round, np.around, own_derivative=True, traits=Trait.WHOLE)
 def round_(a: Tracer, decimals: int = 0) -> Tracer:
     """NumPy's formula, `rint(a * 10**decimals) / 10**decimals`, but with no overflow on the way.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from narrowcast.errors import ArgumentError
+from narrowcast.ir import Trait
 from narrowcast.ops.core import common_float, convert, format_of, widen
 from narrowcast.ops.elementary import exp, expm1, log1p, sigmoid
 from narrowcast.ops.elementary.floats import (
@@ -26,7 +27,7 @@ _SATURATED = 30.0
 """Beyond this, the gate of GELU's approximate form is 0 or 1 even in float64."""
 
 
-@operation()
+@operation(traits=Trait.CONTINUOUS)
 def gelu(x: Tracer, *, approximate: bool = False) -> Tracer:
     """`x` times the normal distribution at `x`, or with `approximate` its usual tanh form.
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import BOOL, Format, FormatLike
+from narrowcast.ir import Trait
 from narrowcast.ops.core import full, integer, integers, reshaped, widen
 from narrowcast.ops.moving.padding import Widths, padded, windows
 from narrowcast.ops.moving.rearranging import flip
@@ -18,7 +19,7 @@ from narrowcast.ops.reducing.reductions import sum_
 from narrowcast.trace import Tracer, operation
 
 
-@operation()
+@operation(traits=Trait.CONTINUOUS)
 def conv(
     x: Tracer,
     w: Tracer,

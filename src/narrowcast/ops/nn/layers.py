@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from narrowcast.errors import ShapeError
 from narrowcast.formats import DType, Format
+from narrowcast.ir import Trait
 from narrowcast.ops.core import Axes, common_float, common_shape, convert, normalize_axes, widen
 from narrowcast.ops.elementary import exp, log, log1p, rsqrt
 from narrowcast.ops.elementwise.logic import where
@@ -14,7 +15,7 @@ from narrowcast.ops.reducing.reductions import max_, mean, sum_
 from narrowcast.trace import Tracer, lift, operation
 
 
-@operation()
+@operation(traits=Trait.EXPONENTIAL | Trait.ABSORBS_MASKS | Trait.CONTINUOUS)
 def softmax(x: Tracer, axis: Axes = -1) -> Tracer:
     """`exp(x)`, divided by its sum along `axis`. A row that is all -Inf, or has +Inf, is NaN."""
     fmt = common_float(x)
@@ -23,7 +24,7 @@ def softmax(x: Tracer, axis: Axes = -1) -> Tracer:
     return convert(weights * (1 / sum_(weights, axis, keepdims=True)), fmt)
 
 
-@operation()
+@operation(traits=Trait.EXPONENTIAL | Trait.ABSORBS_MASKS | Trait.CONTINUOUS)
 def log_softmax(x: Tracer, axis: Axes = -1) -> Tracer:
     """The logarithm of `softmax`, which is finite even where that underflows."""
     fmt = common_float(x)
@@ -35,7 +36,7 @@ def log_softmax(x: Tracer, axis: Axes = -1) -> Tracer:
     return convert(shifted - log1p(rest), fmt)
 
 
-@operation()
+@operation(traits=Trait.ABSORBS_MASKS | Trait.CONTINUOUS)
 def logsumexp(x: Tracer, axis: Axes = -1, *, keepdims: bool = False) -> Tracer:
     """`log(sum(exp(x)))` along `axis`, without overflow. An empty or all -Inf row gives -Inf."""
     fmt = common_float(x)
@@ -51,7 +52,7 @@ def _peak(x: Tracer, axis: Axes) -> Tracer:
     return max_(stop_gradient(x), axis, keepdims=True, initial=None if x.size else 0)
 
 
-@operation()
+@operation(traits=Trait.CONTINUOUS)
 def layer_norm(
     x: Tracer,
     weight: Tracer | None = None,
@@ -71,7 +72,7 @@ def layer_norm(
     return _affine(centred * inverse_rms(centred, axis, eps), weight, bias, axis, fmt)
 
 
-@operation()
+@operation(traits=Trait.CONTINUOUS)
 def rms_norm(
     x: Tracer, weight: Tracer | None = None, *, axis: Axes = -1, eps: Tracer | float = 1e-5
 ) -> Tracer:

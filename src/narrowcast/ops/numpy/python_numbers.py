@@ -15,6 +15,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError, UnsupportedError
 from narrowcast.formats import BOOL, FLOAT64, INT64, UINT64, kind
 from narrowcast.formats.dtypes import integer_limits
+from narrowcast.ir import Trait
 from narrowcast.ops.calls import type_of
 from narrowcast.ops.core import convert, full, required
 from narrowcast.ops.elementary.powers import not_negative, traced_power
@@ -22,7 +23,8 @@ from narrowcast.ops.elementwise.arithmetic import fma, minimum
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.whole_numbers import ceil, floor, rint, round_
 from narrowcast.trace import Operation, Tracer, implements
-from narrowcast.trace.operand import dispatch
+from narrowcast.trace.operand import dispatch, implementation
+from narrowcast.trace.operation import traits_of
 from narrowcast.trace.tracer import tracer_hooks
 
 _DIVISIONS = (np.divide, np.floor_divide, np.remainder)
@@ -74,7 +76,7 @@ def _result(function: Any, numbers: Sequence[Any]) -> Any:
 @cache
 def _as_operation(body: Callable[..., Tracer], function: Any) -> Operation[Tracer]:
     """It has the name of the operator's function, for errors and reports."""
-    return Operation(body, name=function.__name__)
+    return Operation(body, name=function.__name__, traits=traits_of(implementation(function)))
 
 
 def _not_zero(n: Tracer) -> Tracer:
@@ -127,7 +129,7 @@ def _round_integer(n: Tracer, places: int) -> Tracer:
     return required(rounded, fits, IntegerRangeError, _TOO_LARGE)
 
 
-@partial(Operation, name="round", own_derivative=True)
+@partial(Operation, name="round", own_derivative=True, traits=Trait.WHOLE)
 def round_float(x: Tracer, places: int) -> Tracer:
     """Python rounds the exact value: 0.35 is below 0.35, although ten times it rounds to 3.5.
 

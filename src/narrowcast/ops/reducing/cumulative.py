@@ -6,6 +6,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BOOL, DType, FormatLike
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, integer, normalize_axis, stretch, widen
 from narrowcast.ops.moving.shapes import as_arrays, concatenate, cut, moveaxis, ravel, with_rank
 from narrowcast.ops.reducing.accumulation import accumulation, combined, total_type
@@ -18,7 +19,7 @@ def running(x: Tracer, combine: str, accumulator: DType, axis: int | None) -> Tr
     return moveaxis(combined("cumulative", moveaxis(x, axis, -1), combine, accumulator), -1, axis)
 
 
-@operation(np.cumsum)
+@operation(np.cumsum, traits=Trait.RUNNING_TOTAL)
 def cumsum(
     a: Tracer,
     axis: int | None = None,

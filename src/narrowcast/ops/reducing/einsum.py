@@ -14,6 +14,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import DType, FormatLike
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, integer, reshaped
 from narrowcast.ops.moving.diagonals import diagonal
 from narrowcast.ops.moving.shapes import as_arrays, transpose
@@ -66,7 +67,7 @@ def _in_numpy(operands: list[Any], subscripts: str, optimize: bool) -> Any:
     return np.einsum(subscripts, *operands, optimize=optimize)
 
 
-@partial(Operation, name="einsum", in_numpy=_in_numpy, reorders=True)
+@partial(Operation, name="einsum", in_numpy=_in_numpy, reorders=True, traits=Trait.CONTINUOUS)
 def contraction(
     operands: Sequence[Tracer], subscripts: str, optimize: bool, dtype: FormatLike | None = None
 ) -> Tracer:

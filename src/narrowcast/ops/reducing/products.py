@@ -9,6 +9,7 @@ import numpy as np
 
 from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, INT64, FormatLike
+from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     common_shape,
     common_type,
@@ -35,7 +36,7 @@ from narrowcast.ops.reducing.accumulation import accumulation
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.matmul, np.linalg.matmul)
+@operation(np.matmul, np.linalg.matmul, traits=Trait.CONTINUOUS)
 def matmul(
     a: Tracer, b: Tracer, *, dtype: FormatLike | None = None, accumulate: FormatLike | None = None
 ) -> Tracer:
@@ -65,7 +66,7 @@ def matmul(
     return reshaped(convert(product, result), shape)
 
 
-@operation(np.dot)
+@operation(np.dot, traits=Trait.CONTINUOUS)
 def dot(a: Tracer, b: Tracer) -> Tracer:
     a, b = as_arrays(a, b)
     return tensordot(a, b, (-1, -min(b.ndim, 2))) if a.ndim and b.ndim else a * b
@@ -82,7 +83,7 @@ def vdot(a: Tracer, b: Tracer) -> Tracer:
     return inner(*map(ravel, as_arrays(a, b)))
 
 
-@operation(np.tensordot, np.linalg.tensordot)
+@operation(np.tensordot, np.linalg.tensordot, traits=Trait.CONTINUOUS)
 def tensordot(a: Tracer, b: Tracer, axes: Any = 2) -> Tracer:
     if not isinstance(axes, tuple):
         axes = range(-integer(axes, "a number of axes"), 0), range(axes)
@@ -123,7 +124,7 @@ def vecmat(x1: Tracer, x2: Tracer, *, dtype: FormatLike | None = None) -> Tracer
     return squeeze(matmul(x1[..., None, :], x2, dtype=dtype), -2)
 
 
-@operation(np.outer)
+@operation(np.outer, traits=Trait.PRODUCT)
 def outer(a: Tracer, b: Tracer) -> Tracer:
     a, b = as_arrays(a, b)
     return along(a, 0, 2) * along(b, 1, 2)

@@ -6,6 +6,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BOOL, INT64, FormatLike, wide
+from narrowcast.ir import Trait
 from narrowcast.ops.core import Axes, convert, widen
 from narrowcast.ops.reducing.accumulation import (
     Accumulation,
@@ -19,7 +20,7 @@ from narrowcast.ops.reducing.accumulation import (
 from narrowcast.trace import Tracer, operation
 
 
-@operation(np.sum)
+@operation(np.sum, traits=Trait.TOTAL | Trait.CONTINUOUS)
 def sum_(
     a: Tracer,
     axis: Axes = None,
@@ -67,7 +68,7 @@ def _total(
     return convert(reduce(terms, combine, types.accumulator, axis, keepdims, start), types.result)
 
 
-@operation(np.mean)
+@operation(np.mean, traits=Trait.CONTINUOUS)
 def mean(
     a: Tracer,
     axis: Axes = None,
@@ -84,7 +85,7 @@ def mean(
     return convert(total / count(a, axis, keepdims, where), result)
 
 
-@operation(np.max, np.amax)
+@operation(np.max, np.amax, traits=Trait.CHOICE | Trait.ABSORBS_MASKS | Trait.CONTINUOUS)
 def max_(
     a: Tracer,
     axis: Axes = None,
@@ -96,7 +97,7 @@ def max_(
     return _extreme("maximum", a, axis, keepdims, initial, where)
 
 
-@operation(np.min, np.amin)
+@operation(np.min, np.amin, traits=Trait.CHOICE | Trait.CONTINUOUS)
 def min_(
     a: Tracer,
     axis: Axes = None,
@@ -139,6 +140,6 @@ def all_(
     return reduce(masked(convert(a, BOOL), where, True), "multiply", BOOL, axis, keepdims)
 
 
-@operation(np.count_nonzero)
+@operation(np.count_nonzero, traits=Trait.TOTAL)
 def count_nonzero(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> Tracer:
     return reduce(convert(a, BOOL), "add", INT64, axis, keepdims)

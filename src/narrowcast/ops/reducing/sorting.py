@@ -8,6 +8,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError, ShapeError, UnsupportedError
 from narrowcast.formats import FLOAT64, INT64, UINT64, Format
+from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     bitcast,
     bits_of,
@@ -82,13 +83,13 @@ def sort(
     return moveaxis(picked(rows, argsort(rows, -1, kind, order)), -1, axis)
 
 
-@operation(np.argmax)
+@operation(np.argmax, traits=Trait.COUNT | Trait.ABSORBS_MASKS)
 def argmax(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
     """The position of the first NaN, or else of the first of the largest elements."""
     return _first_extreme(max_, a, axis, keepdims)
 
 
-@operation(np.argmin)
+@operation(np.argmin, traits=Trait.COUNT)
 def argmin(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
     """The position of the first NaN, or else of the first of the smallest elements."""
     return _first_extreme(min_, a, axis, keepdims)

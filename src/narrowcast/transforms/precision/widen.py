@@ -5,6 +5,7 @@ from narrowcast.ir import (
     Graph,
     Node,
     Rewritten,
+    Trait,
     make,
     placeholder,
     replay,
@@ -74,15 +75,11 @@ def widened_call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
     is_plain_cast = composite.role == "cast" and first.op in ("cast", "input") and not others
     if is_plain_cast and isinstance(first.dtype, Format):
         return (_cast(inputs[0], first.dtype.wide),)
-    if composite.name in _READ_THE_FORMAT:
+    if Trait.READS_FORMAT in composite.traits:
         inputs = [_cast(new, old.dtype) for new, old in zip(inputs, call.inputs, strict=True)]
     retraced = composite.retrace(tuple(x.dtype for x in inputs))
     values = results(make("call", *inputs, composite=retraced, source=call.source))
     return tuple(_cast(x, wide_type(x.dtype)) for x in values)
-
-
-_READ_THE_FORMAT = ("to_bits", "BitCast")
-"""These would mean something else in a wider format, rather than be more precise."""
 
 
 def wide_throughout(graph: Graph) -> Graph:

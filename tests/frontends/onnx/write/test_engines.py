@@ -30,7 +30,6 @@ FEEDS = {"x": np.abs(normal(1, 4, 4, 4))}
     [
         (node("Relu", "x", "y"), BFLOAT16, []),
         (node("Log", "x", "y"), FLOAT16, []),
-        (node("MeanVarianceNormalization", "x", "y"), FLOAT16, [CPU, CUDA, TENSORRT]),
         (node("Log", "x", "y"), BFLOAT16, [CUDA]),
         (node("Clip", "x", "y"), BFLOAT16, [CUDA]),
         (node("MaxPool", "x", "y", kernel_shape=[2, 2]), BFLOAT16, [CUDA]),
@@ -120,3 +119,11 @@ def test_what_an_engine_lacks_altogether(fmt, operands, engine, message):
     check_writable(narrowing)
     with pytest.raises(nc.Error, match=message):
         check_writable(narrowing, engine)
+
+
+@pytest.mark.parametrize("engine", [None, CPU, CUDA, TENSORRT])
+def test_a_function_with_float32_constants_stays_wide(engine):
+    normalizing = node("MeanVarianceNormalization", "x", "y")
+    proto = model_of([normalizing], {"x": (np.float32, [2, 2, 2, 2])})
+    assert unwritable(nc.onnx.load(proto), FLOAT16, engine).keys() == {0}
+    checked(proto, {"x": normal(2, 2, 2, 2)}, engine=engine)

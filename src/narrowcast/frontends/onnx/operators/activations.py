@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from narrowcast.frontends.onnx.operators.arguments import require_choice
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, normalize_axis, positions, reshaped
 from narrowcast.ops.elementwise.arithmetic import maximum
 from narrowcast.ops.elementwise.logic import where
@@ -20,7 +21,7 @@ from narrowcast.ops.reducing.sorting import argmax
 from narrowcast.trace import Tracer
 
 
-@operator("Relu")
+@operator("Relu", traits=Trait.CONTINUOUS)
 def relu(x: Tracer) -> Tracer:
     return maximum(x, 0)
 
@@ -62,24 +63,24 @@ def shrink(x: Tracer, *, bias: float = 0.0, lambd: float = 0.5) -> Tracer:
     return activations.shrink(x, lambd, bias)
 
 
-@operator("Gelu", since=20)
+@operator("Gelu", since=20, traits=Trait.CONTINUOUS)
 def gelu(x: Tracer, *, approximate: str = "none") -> Tracer:
     require_choice("approximate", approximate, ("none", "tanh"))
     return activations.gelu(x, approximate=approximate == "tanh")
 
 
-operator("Softplus")(activations.softplus)
+operator("Softplus", traits=Trait.CONTINUOUS)(activations.softplus)
 operator("Softsign")(activations.softsign)
 
 
-def _along_rows(name: str, function: Callable[[Tracer, int], Tracer]) -> None:
+def _along_rows(name: str, function: Callable[[Tracer, int], Tracer], traits: Trait) -> None:
     """From opset 13 a row is one axis. Before, it is all the axes from that one on."""
 
-    @operator(name, since=13)
+    @operator(name, since=13, traits=traits)
     def along_one_axis(x: Tracer, *, axis: int = -1) -> Tracer:
         return function(x, normalize_axis(axis, x.ndim))
 
-    @operator(name)
+    @operator(name, traits=traits)
     def along_all_from_axis(x: Tracer, *, axis: int = 1) -> Tracer:
         return on_rows(function, x, normalize_axis(axis, x.ndim))
 
@@ -96,6 +97,6 @@ def _hardmax(x: Tracer, axis: int) -> Tracer:
     return convert(places == argmax(x, axis, keepdims=True), x.dtype)
 
 
-_along_rows("Softmax", layers.softmax)
-_along_rows("LogSoftmax", layers.log_softmax)
-_along_rows("Hardmax", _hardmax)
+_along_rows("Softmax", layers.softmax, layers.softmax.traits)
+_along_rows("LogSoftmax", layers.log_softmax, layers.log_softmax.traits)
+_along_rows("Hardmax", _hardmax, Trait.ABSORBS_MASKS)

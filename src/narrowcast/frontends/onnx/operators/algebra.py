@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, wide
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.control import loop
 from narrowcast.ops.core import convert, full, positions, require_kind, widen
 from narrowcast.ops.elementwise.logic import where
@@ -19,12 +20,12 @@ from narrowcast.ops.reducing.sorting import argmax
 from narrowcast.trace import Tracer
 
 
-@operator("MatMul")
+@operator("MatMul", traits=Trait.CONTINUOUS)
 def matmul(a: Tracer, b: Tracer) -> Tracer:
     return a @ b
 
 
-@operator("Gemm")
+@operator("Gemm", traits=Trait.CONTINUOUS)
 def gemm(
     a: Tracer,
     b: Tracer,
@@ -49,7 +50,7 @@ def _times(x: Tracer, factor: float) -> Tracer:
     return x if factor == 1 else x * factor
 
 
-@operator("Einsum")
+@operator("Einsum", traits=Trait.CONTINUOUS)
 def contraction(operands: Sequence[Tracer], *, equation: str) -> Tracer:
     return einsum(equation, *operands)
 

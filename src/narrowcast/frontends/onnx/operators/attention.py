@@ -8,6 +8,7 @@ from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import FLOAT64, DType
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.frontends.onnx.read.tensors import element_type
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, positions, reshaped
 from narrowcast.ops.moving.indexing import take
 from narrowcast.ops.moving.padding import padded
@@ -27,7 +28,7 @@ def after_past(
     return concatenate([past_key, key], 2), concatenate([past_value, value], 2), past_key.shape[2]
 
 
-@operator("Attention", since=23)
+@operator("Attention", since=23, traits=Trait.EXPONENTIAL | Trait.ABSORBS_MASKS)
 def attention(
     query: Tracer,
     key: Tracer,

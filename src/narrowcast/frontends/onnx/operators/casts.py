@@ -8,6 +8,7 @@ from narrowcast.formats.dtypes import UINT8, bit_width
 from narrowcast.frontends.onnx.operators.arguments import require_choice
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.frontends.onnx.read.tensors import element_type
+from narrowcast.ir import Trait
 from narrowcast.ops.casts import cast, to_bits
 from narrowcast.ops.core import bitcast, convert, widen
 from narrowcast.ops.elementwise.logic import where
@@ -69,7 +70,7 @@ def cast_like_before_24(
     return _converted_before_24(x, input_types[1], saturate)
 
 
-@operator("BitCast", since=26, role="move")
+@operator("BitCast", since=26, role="move", traits=Trait.READS_FORMAT)
 def bit_cast(x: Tracer, *, to: int, input_types: InputTypes) -> Tracer:
     """Every NaN gives the same code, and every byte but 0 gives True."""
     source, dtype = input_types[0], element_type(to)

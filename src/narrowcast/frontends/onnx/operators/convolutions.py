@@ -12,6 +12,7 @@ from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import DType, wide
 from narrowcast.frontends.onnx.operators.arguments import Integers
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, reshaped, widen
 from narrowcast.ops.nn import convolution
 from narrowcast.ops.nn.layers import with_bias
@@ -96,7 +97,7 @@ def kernel_of(w: Tracer, kernel_shape: Integers) -> Integers:
     return w.shape[2:]
 
 
-@operator("Conv")
+@operator("Conv", traits=Trait.CONTINUOUS)
 def conv(
     x: Tracer,
     w: Tracer,

@@ -13,6 +13,7 @@ from narrowcast.frontends.onnx.operators.arguments import Integers, require_choi
 from narrowcast.frontends.onnx.operators.attention import after_past
 from narrowcast.frontends.onnx.operators.fused_layers import MICROSOFT, biased
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, full, positions, widen
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.shapes import along, cut_into, stack
@@ -21,7 +22,7 @@ from narrowcast.ops.reducing.products import matmul
 from narrowcast.trace import Indices, Tracer
 
 
-@operator("Attention", domain=MICROSOFT, since=1)
+@operator("Attention", domain=MICROSOFT, since=1, traits=Trait.EXPONENTIAL | Trait.ABSORBS_MASKS)
 def projecting_attention(
     x: Tracer,
     weights: Tracer,
@@ -72,7 +73,7 @@ def attend_projected(
     return (output, stack([key, value])) if key.shape == value.shape else (output,)
 
 
-@operator("MultiHeadAttention", domain=MICROSOFT, since=1)
+@operator("MultiHeadAttention", domain=MICROSOFT, since=1, traits=Trait.ABSORBS_MASKS)
 def multi_head_attention(
     query: Tracer,
     key: Tracer | None = None,

@@ -7,6 +7,7 @@ from narrowcast.formats import INT32, wide
 from narrowcast.frontends.onnx.operators.normalizations import EPSILON, axes_from, rms_normalization
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.frontends.onnx.read.tensors import element_type
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, full, positions, widen
 from narrowcast.ops.elementary import sigmoid
 from narrowcast.ops.moving.indexing import take
@@ -52,13 +53,13 @@ def _turned(x: Tracer, rows_come_first: int, is_transposed: int) -> Tracer:
     return swapaxes(x, -1, -2) if is_transposed and x.ndim > 1 else x
 
 
-@operator("Gelu", domain=MICROSOFT, since=1)
-@operator("BiasGelu", domain=MICROSOFT, since=1)
+@operator("Gelu", domain=MICROSOFT, since=1, traits=Trait.CONTINUOUS)
+@operator("BiasGelu", domain=MICROSOFT, since=1, traits=Trait.CONTINUOUS)
 def exact_gelu(x: Tracer, bias: Tracer | None = None) -> Tracer:
     return convert(gelu(biased(x, bias)), x.dtype)
 
 
-@operator("FastGelu", domain=MICROSOFT, since=1)
+@operator("FastGelu", domain=MICROSOFT, since=1, traits=Trait.CONTINUOUS)
 def fast_gelu(x: Tracer, bias: Tracer | None = None) -> Tracer:
     return convert(gelu(biased(x, bias), approximate=True), x.dtype)
 

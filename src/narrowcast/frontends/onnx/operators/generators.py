@@ -7,6 +7,7 @@ from narrowcast.formats import FLOAT32, FLOAT64, INT64, Format
 from narrowcast.frontends.onnx.operators.arguments import Integers, single
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.frontends.onnx.read.tensors import element_type
+from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     common_type,
     convert,
@@ -45,7 +46,7 @@ def _range_length(start: Tracer, limit: Tracer, delta: Tracer, *, stash_type: in
     return reshaped(maximum(length, 0), (1,))
 
 
-@operator("Range", role="move", sizes=_range_length)
+@operator("Range", role="move", sizes=_range_length, traits=Trait.COUNT | Trait.RAMP)
 def range_(
     start: Indices, limit: Indices, delta: Indices, *, stash_type: int = 1, sizes: Integers
 ) -> Tracer:

@@ -6,6 +6,7 @@ from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats import FLOAT64
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.frontends.onnx.read.tensors import element_type
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, normalize_axis, reshaped, widen
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.padding import padded, windows
@@ -21,7 +22,7 @@ EPSILON = 9.999999747378752e-06
 """ONNX's default: 1e-5 in float32."""
 
 
-@operator("LayerNormalization")
+@operator("LayerNormalization", traits=Trait.CONTINUOUS)
 def layer_normalization(
     x: Tracer,
     scale: Tracer,
@@ -41,7 +42,7 @@ def layer_normalization(
     return result, *(convert(each, element_type(stash_type)) for each in statistics)
 
 
-@operator("RMSNormalization", since=23)
+@operator("RMSNormalization", since=23, traits=Trait.CONTINUOUS)
 def rms_normalization(
     x: Tracer, scale: Tracer, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1
 ) -> Tracer:
@@ -80,7 +81,7 @@ def instance_normalization(
     return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
 
 
-@operator("BatchNormalization", since=14)
+@operator("BatchNormalization", since=14, traits=Trait.CONTINUOUS)
 def batch_normalization(
     x: Tracer,
     scale: Tracer,
@@ -103,7 +104,7 @@ def batch_normalization(
     return reshaped(result, x.shape), *running
 
 
-@operator("BatchNormalization")
+@operator("BatchNormalization", traits=Trait.CONTINUOUS)
 def batch_normalization_for_inference(
     x: Tracer,
     scale: Tracer,

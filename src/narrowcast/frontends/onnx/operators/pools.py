@@ -8,6 +8,7 @@ from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.frontends.onnx.operators.arguments import Integers
 from narrowcast.frontends.onnx.operators.convolutions import slides_of
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.core import full, positions, reshaped
 from narrowcast.ops.moving.indexing import scatter, take
 from narrowcast.ops.moving.shapes import sizes_of, transpose
@@ -17,7 +18,7 @@ from narrowcast.ops.reducing.reductions import max_, mean
 from narrowcast.trace import Indices, Tracer
 
 
-@operator("MaxPool")
+@operator("MaxPool", traits=Trait.ABSORBS_MASKS)
 def max_pool(
     x: Tracer,
     *,

@@ -15,6 +15,7 @@ from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, DType, Format, wide
 from narrowcast.frontends.onnx.operators.arguments import Integers, single
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.core import Axes, convert, normalize_axis, primitive, size_value, widen
 from narrowcast.ops.elementary import log
 from narrowcast.ops.moving.padding import padded
@@ -28,7 +29,9 @@ from narrowcast.ops.reducing.sorting import argmax, argmin, picked, sort_keys
 from narrowcast.trace import Tracer
 
 
-def _reduction(name: str) -> Callable[[Callable[..., Tracer]], Callable[..., Tracer]]:
+def _reduction(
+    name: str, traits: Trait = Trait.NONE
+) -> Callable[[Callable[..., Tracer]], Callable[..., Tracer]]:
     """Make an operator of a function `(x, axes, *, keepdims)`."""
 
     def register(function: Callable[..., Tracer]) -> Callable[..., Tracer]:
@@ -38,15 +41,15 @@ def _reduction(name: str) -> Callable[[Callable[..., Tracer]], Callable[..., Tra
             chosen = None if axes == () and not noop_with_empty_axes else axes
             return convert(function(x, chosen, keepdims=bool(keepdims)), x.dtype)
 
-        return operator(name)(apply)
+        return operator(name, traits=traits)(apply)
 
     return register
 
 
-_reduction("ReduceLogSumExp")(logsumexp)
-_reduction("ReduceMean")(reductions.mean)
+_reduction("ReduceLogSumExp", Trait.ABSORBS_MASKS)(logsumexp)
+_reduction("ReduceMean", Trait.CONTINUOUS)(reductions.mean)
 _reduction("ReduceProd")(reductions.prod)
-_reduction("ReduceSum")(reductions.sum_)
+_reduction("ReduceSum", Trait.TOTAL | Trait.CONTINUOUS)(reductions.sum_)
 
 
 @_reduction("ReduceL1")
@@ -69,13 +72,13 @@ def log_of_sum(x: Tracer, axes: Axes, *, keepdims: bool) -> Tracer:
     return log(reductions.sum_(widen(x), axes, keepdims=keepdims))
 
 
-@_reduction("ReduceMax")
+@_reduction("ReduceMax", Trait.CHOICE | Trait.ABSORBS_MASKS)
 def largest(x: Tracer, axes: Axes, *, keepdims: bool) -> Tracer:
     lowest, _ = _limits(x.dtype)
     return reductions.max_(x, axes, keepdims=keepdims, initial=None if x.size else lowest)
 
 
-@_reduction("ReduceMin")
+@_reduction("ReduceMin", Trait.CHOICE)
 def smallest(x: Tracer, axes: Axes, *, keepdims: bool) -> Tracer:
     _, highest = _limits(x.dtype)
     return reductions.min_(x, axes, keepdims=keepdims, initial=None if x.size else highest)
@@ -89,7 +92,7 @@ def _limits(dtype: DType) -> tuple[float, float]:
     return (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-@operator("CumSum")
+@operator("CumSum", traits=Trait.RUNNING_TOTAL)
 def running_sum(x: Tracer, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tracer:
     return _running(x, "add", 0, axis, exclusive, reverse)
 
@@ -120,11 +123,11 @@ def _position_of(find: Callable[..., Tracer]) -> Callable[..., Tracer]:
     return apply
 
 
-operator("ArgMax")(_position_of(argmax))
-operator("ArgMin")(_position_of(argmin))
+operator("ArgMax", traits=argmax.traits)(_position_of(argmax))
+operator("ArgMin", traits=argmin.traits)(_position_of(argmin))
 
 
-@operator("TopK", role="move")
+@operator("TopK", role="move", traits=Trait.ABSORBS_MASKS)
 def top_k(
     x: Tracer, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tracer, Tracer]:

@@ -11,6 +11,7 @@ from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, INT64, wide
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.control import loop
 from narrowcast.ops.core import convert, full, positions, widen
 from narrowcast.ops.elementwise.arithmetic import clip, maximum
@@ -35,7 +36,7 @@ class _Bins(NamedTuple):
     """How many places in each bin are read."""
 
 
-@operator("RoiAlign", since=16)
+@operator("RoiAlign", since=16, traits=Trait.SAMPLING)
 def roi_align(
     x: Tracer,
     rois: Tracer,
@@ -72,7 +73,7 @@ def roi_align(
 
 
 # Before opset 16 there is no such attribute, and regions are not shifted by half a pixel.
-operator("RoiAlign", since=10)(
+operator("RoiAlign", since=10, traits=Trait.SAMPLING)(
     functools.update_wrapper(
         functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel"), roi_align
     )

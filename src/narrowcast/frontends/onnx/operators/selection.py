@@ -12,6 +12,7 @@ from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, INT64
 from narrowcast.frontends.onnx.operators.arguments import Integers
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.control import loop
 from narrowcast.ops.core import convert, full, normalize_axis, positions, primitive, reshaped
 from narrowcast.ops.elementwise.logic import where
@@ -40,7 +41,7 @@ def coordinates_of(flat: Tracer, shape: Integers) -> list[Tracer]:
     return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
-@operator("NonZero", role="move", sizes=count_true)
+@operator("NonZero", role="move", sizes=count_true, traits=Trait.COUNT)
 def nonzero(x: Indices, *, sizes: Integers) -> Tracer:
     if not x.ndim:
         return full((0, *sizes), 0, INT64)

@@ -10,6 +10,7 @@ import numpy as np
 from narrowcast.errors import ShapeError
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice, single
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     common_shape,
     common_type,
@@ -30,12 +31,12 @@ def identity(x: Tracer) -> Tracer:
     return x
 
 
-@operator("Shape", role="move")
+@operator("Shape", role="move", traits=Trait.COUNT)
 def shape(x: Indices, *, start: int = 0, end: int | None = None) -> Tracer:
     return lift(np.array(x.shape[start:end], np.int64))
 
 
-@operator("Size", role="move")
+@operator("Size", role="move", traits=Trait.COUNT)
 def size(x: Indices) -> Tracer:
     return lift(np.array(x.size, np.int64))
 

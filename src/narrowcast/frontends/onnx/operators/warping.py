@@ -11,6 +11,7 @@ from narrowcast.errors import ShapeError
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice
 from narrowcast.frontends.onnx.operators.convolutions import kernel_of, slides_of
 from narrowcast.frontends.onnx.read.registry import operator
+from narrowcast.ir import Trait
 from narrowcast.ops.core import convert, positions, reshaped, widen
 from narrowcast.ops.moving.shapes import along, moveaxis, sizes_of, swapaxes
 from narrowcast.ops.nn.interpolation import (
@@ -30,7 +31,7 @@ from narrowcast.support.limits import require_numbers
 from narrowcast.trace import Tracer, lift
 
 
-@operator("GridSample", since=16)
+@operator("GridSample", since=16, traits=Trait.SAMPLING)
 def grid_sample(
     x: Tracer,
     grid: Tracer,

@@ -32,7 +32,7 @@ def operator_node(
     if isinstance(operator, Structural):
         direct = partial(_structure, operator)
         return SourceNode(source, direct, inputs, outputs, attributes, operator.positions)
-    parameters = list(operator.positional)
+    source, parameters = source._replace(traits=operator.traits), list(operator.positional)
     if parameters and parameters[-1] in operator.sequences:
         parameters += parameters[-1:] * len(inputs)
     if any(inputs[len(parameters) :]):

@@ -25,6 +25,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from narrowcast.frontends.onnx.read.nodes import SourceValue
+from narrowcast.ir import Trait
 from narrowcast.trace import Operation, Tracer
 from narrowcast.trace.operation import Role
 
@@ -37,9 +38,10 @@ class Operator(Operation[Any]):
         function: Callable[..., Any],
         role: Role,
         name: str,
-        sizes: Callable[..., Tracer] | None = None,
+        sizes: Callable[..., Tracer] | None,
+        traits: Trait,
     ) -> None:
-        super().__init__(function, role, name)
+        super().__init__(function, role, name, traits=traits)
         self.sizes = sizes and Operation(sizes, role, name)
 
     @cached_property
@@ -69,6 +71,7 @@ def operator(
     role: Role | Callable[[Mapping[str, Any]], Role] = "compute",
     domain: str = "",
     sizes: Callable[..., Tracer] | None = None,
+    traits: Trait = Trait.NONE,
 ) -> Callable[[F], F]:
     """Register a function as an operator. Its `role` may be a function of the node's attributes.
 
@@ -78,7 +81,7 @@ def operator(
 
     def register(function: F) -> F:
         roles = get_args(Role) if callable(role) else [role]
-        in_role = {each: Operator(function, each, name, sizes) for each in roles}
+        in_role = {each: Operator(function, each, name, sizes, traits) for each in roles}
         OPERATORS[domain, name][since] = lambda attributes: in_role[
             role(attributes) if callable(role) else role
         ]

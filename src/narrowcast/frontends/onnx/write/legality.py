@@ -128,6 +128,8 @@ class Legality:
         inputs = [at for at, x in enumerate(node.inputs) if x in data and at not in node.positions]
         read = [x for x in results if x in original.read]
         outputs = [at for at, x in enumerate(operation.outputs) if x in read]
+        if proto.op_type == "MeanVarianceNormalization":  # Its function's constants are float32.
+            return False
         schema = None if operation.domain else find_schema("", proto.op_type, opset)
         if schema is None:  # For onnxruntime's own operators, the table stands in for a schema.
             fixed = FIXED_OUTPUTS.get(proto.op_type, {})
