@@ -32,7 +32,7 @@ def test_a_depthwise_convolution_keeps_the_written_order(fmt, image, kernel, opt
     assert_same_bits(nc.jit(lambda x: depthwise(x, w))(x), expected)
     from_constants = nc.jit(lambda zero: depthwise(nc.stop_gradient(x), w) - zero)
     assert_same_bits(from_constants(0), expected)
-    assert ("depthwise" in nc.jit(depthwise).lower(x, w).graph) == ("accumulate" not in options)
+    assert ("[depthwise]" in nc.jit(depthwise).lower(x, w).graph) == ("accumulate" not in options)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float64])

@@ -13,13 +13,13 @@ from narrowcast.api.arrays.functions import fma, matmul
 from narrowcast.api.compiling.jit import jit
 from narrowcast.formats import FLOAT32, DType
 from narrowcast.ir import Shape
-from narrowcast.schedule.plans import PAIRS, Plan
+from narrowcast.schedule.plans import ProductPlan
 
 _BEYOND_CACHE = 2**25
 _LONG_ENOUGH = 0.004
 """Seconds, after which the cost of a call no longer shows."""
 _CHAINS, _LINKS = 6, 14
-_TERMS_PER_INSTRUCTION = {"float32": 1, PAIRS: 2}
+_TERMS_PER_INSTRUCTION = {"float32": 1, "bf16 pairs": 2}
 """The compute types whose instruction issues as often as a float32 fused multiply-add."""
 
 
@@ -29,7 +29,7 @@ def bandwidth(device: str) -> float:
     return 4 * _BEYOND_CACHE * max(1 / _seconds(np.sum, x), 2 / _seconds(np.negative, x))
 
 
-def peak(plan: Plan, device: str) -> float:
+def peak(plan: ProductPlan, device: str) -> float:
     """Multiply-adds a second, in a plan's arithmetic.
 
     That is the better of independent chains of fused multiply-adds, and of a large product, since

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from narrowcast.cli import machine
 from narrowcast.ir import Source
-from narrowcast.schedule.plans import Plan
+from narrowcast.schedule.plans import ProductPlan
 from narrowcast.schedule.stages import Branch, Loop, walk
 from narrowcast.schedule.work import Work
 from narrowcast.support.text import printable
@@ -71,7 +71,7 @@ def _entries(runs: Sequence[Timings]) -> list[_Entry]:
 
 
 def _shares(
-    work: Work | None, seconds: float, bandwidth: float, peaks: dict[Plan, float]
+    work: Work | None, seconds: float, bandwidth: float, peaks: dict[ProductPlan, float]
 ) -> tuple[str, str]:
     if work is None:
         return "", ""
@@ -79,7 +79,7 @@ def _shares(
     return f"{work.nbytes / seconds / bandwidth:.0%}", of_peak
 
 
-def _description(entry: _Entry, plans: list[Plan]) -> Text:
+def _description(entry: _Entry, plans: list[ProductPlan]) -> Text:
     heading, work = _operators(entry.sources), entry.work
     heading += f" [{'x'.join(map(str, work.shape))}]" if work else " (loop or branch)"
     heading += f" plan {plans.index(work.plan) + 1}" if work and work.plan else ""

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
+from narrowcast.backends.cpu import methods as cpu
 from narrowcast.backends.cpu.export import Export, Names
-from narrowcast.backends.gpu import schedule as gpu
 from narrowcast.backends.gpu.codegen import kernel_module
+from narrowcast.backends.gpu.schedule import program as gpu
 from narrowcast.backends.llvm import machine_code
 from narrowcast.backends.stablehlo import to_stablehlo
 from narrowcast.driver.pipeline import prepare
 from narrowcast.errors import UnsupportedError
-from narrowcast.ir import Graph, print_graph
+from narrowcast.ir import Graph
 from narrowcast.schedule.access import Strides
 from narrowcast.schedule.products import plan_products
 from narrowcast.support.float_mode import in_default_mode
@@ -33,7 +34,9 @@ class Lowered:
     @in_default_mode
     def graph(self) -> str:
         """The graph of primitives, after inlining and simplification, with products' plans."""
-        return print_graph(plan_products(self._graph, self._target))
+        return str(
+            plan_products(self._graph, (gpu if self._target.dialect else cpu).METHODS, self._target)
+        )
 
     @cached_property
     @in_default_mode

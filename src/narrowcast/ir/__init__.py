@@ -1,5 +1,6 @@
 """The intermediate representation: an immutable graph of strict primitives."""
 
+from narrowcast.ir.contraction import Windows
 from narrowcast.ir.graph import (
     Composite,
     Constant,
@@ -11,7 +12,7 @@ from narrowcast.ir.graph import (
     Trait,
     ancestors,
 )
-from narrowcast.ir.mode import current_mode, math_mode
+from narrowcast.ir.mode import Mode, current_mode, math_mode
 from narrowcast.ir.outline import Block, Outline, Step
 from narrowcast.ir.primitives import (
     ARITHMETIC,
@@ -27,7 +28,7 @@ from narrowcast.ir.primitives import (
     subgraphs,
 )
 from narrowcast.ir.printer import print_graph
-from narrowcast.ir.rewrite import Rewritten, replay, rewrite, with_subgraphs
+from narrowcast.ir.rewrite import Rewritten, replay, retyped, rewrite, with_subgraphs
 from narrowcast.ir.verify import verify
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "Composite",
     "Constant",
     "Graph",
+    "Mode",
     "Node",
     "Outline",
     "Rewritten",
@@ -47,6 +49,7 @@ __all__ = [
     "Step",
     "TensorType",
     "Trait",
+    "Windows",
     "ancestors",
     "constant",
     "current_mode",
@@ -58,6 +61,7 @@ __all__ = [
     "print_graph",
     "replay",
     "results",
+    "retyped",
     "rewrite",
     "subgraphs",
     "verify",

@@ -16,6 +16,7 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from narrowcast.formats import Data, DType
+from narrowcast.ir.mode import Mode
 
 Shape = tuple[int, ...]
 
@@ -103,8 +104,10 @@ class Node:
     attributes: Mapping[str, Any]
     dtype: DType
     shape: Shape
-    mode: str
+    mode: Mode
     source: Source | None = None
+    loose: bool = False
+    """Whether fusion may skip the rounding between this node and another loose one."""
     serial: int = field(default_factory=itertools.count().__next__, init=False)
 
     @property
@@ -127,14 +130,16 @@ class Node:
             return self
         if self.op == "const":
             return self.dtype, self.shape, self["value"].key
-        return self.op, inputs, tuple(self.attributes.items()), self.mode
+        return self.op, inputs, tuple(self.attributes.items()), self.mode, self.loose
 
     def with_inputs(self, inputs: Sequence[Node], source: Source | None = None) -> Node:
         """The same operation on other inputs of the same types."""
         inputs, source = tuple(inputs), source or self.source
         if inputs == self.inputs and source == self.source:
             return self
-        return Node(self.op, inputs, self.attributes, self.dtype, self.shape, self.mode, source)
+        return Node(
+            self.op, inputs, self.attributes, self.dtype, self.shape, self.mode, source, self.loose
+        )
 
 
 @dataclass(frozen=True, eq=False)

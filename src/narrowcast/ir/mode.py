@@ -1,37 +1,45 @@
 """The math mode: how much freedom the compiler has with rounding and with the order of sums.
 
-A mode is a string, precision included, so whatever is keyed by the mode is keyed by both.
+A mode includes its precision, so whatever is keyed by the mode is keyed by both.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import StrEnum
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, DType, Format, FormatLike, as_format
 from narrowcast.formats.format import TF32
 
-MODES = ("pedantic", "default", "fast")
 
-LOOSE = "loose"
-"""The mode that a pass gives to the fast nodes between which fusion may skip a rounding."""
+class Mode(StrEnum):
+    """Each is its own spelling, and so hashes as fast as a string. Every call looks one up."""
 
-_PRECISIONS = {"fast:tf32": TF32, "fast:bf16": BFLOAT16, "fast:f16": FLOAT16}
+    PEDANTIC = "pedantic"
+    DEFAULT = "default"
+    FAST = "fast"
+    FAST_TF32 = "fast:tf32"
+    FAST_BF16 = "fast:bf16"
+    FAST_F16 = "fast:f16"
 
-mode_variable = ContextVar("math_mode", default="default")
+    @property
+    def is_fast(self) -> bool:
+        return self is Mode.FAST or self in _PRECISIONS
+
+    def precision(self, operand: DType, accumulator: DType) -> Format | None:
+        """The format to which a product rounds an operand of this type first, if it does."""
+        return _PRECISIONS.get(self) if operand == accumulator == FLOAT32 else None
 
 
-def current_mode() -> str:
+_PLAIN = (Mode.PEDANTIC, Mode.DEFAULT, Mode.FAST)
+_PRECISIONS = {Mode.FAST_TF32: TF32, Mode.FAST_BF16: BFLOAT16, Mode.FAST_F16: FLOAT16}
+
+mode_variable = ContextVar("math_mode", default=Mode.DEFAULT)
+
+
+def current_mode() -> Mode:
     return mode_variable.get()
-
-
-def is_fast(mode: str) -> bool:
-    return mode.startswith("fast")
-
-
-def product_precision(mode: str, operand: DType, accumulator: DType) -> Format | None:
-    """The format to which a product rounds an operand of this type first, if it does."""
-    return _PRECISIONS.get(mode) if operand == accumulator == FLOAT32 else None
 
 
 @contextmanager
@@ -46,25 +54,25 @@ def math_mode(mode: str, *, precision: FormatLike | None = None) -> Iterator[Non
     With `precision`, which is tf32, bf16 or f16, `"fast"` rounds the float32 operands of matrix
     products and convolutions to that format. `"fast:tf32"` says the same in one word.
     """
-    token = mode_variable.set(_spelled(mode, precision))
+    token = mode_variable.set(_parsed(mode, precision))
     try:
         yield
     finally:
         mode_variable.reset(token)
 
 
-def _spelled(mode: str, precision: FormatLike | None) -> str:
+def _parsed(mode: str, precision: FormatLike | None) -> Mode:
     name, colon, suffix = mode.partition(":") if isinstance(mode, str) else (None, "", "")
-    if name not in MODES:
-        raise ArgumentError(f"math mode must be one of {', '.join(MODES)}; got {mode!r}")
+    if name not in _PLAIN:
+        raise ArgumentError(f"math mode must be one of {', '.join(_PLAIN)}; got {mode!r}")
     if precision is None and not colon:
-        return mode
+        return Mode(mode)
     if precision is not None and colon:
         raise ArgumentError(f"expected one precision; got {mode!r} and precision={precision!r}")
     if name != "fast":
         raise ArgumentError(f"expected the math mode 'fast' with a precision; got {name!r}")
     fmt = as_format(suffix if precision is None else precision)
-    for spelling, known in _PRECISIONS.items():
+    for found, known in _PRECISIONS.items():
         if fmt == known:
-            return spelling
+            return found
     raise ArgumentError(f"precision must be one of tf32, bf16, f16; got {fmt}")

@@ -2,6 +2,7 @@
 
 Primitives are strict: nothing broadcasts or promotes. `make` applies the rule, so a node that
 exists is well typed. A rule that fails is a bug in its caller, which checks the user's input.
+The product, `dot`, is in `contraction.py`.
 """
 
 import math
@@ -15,8 +16,8 @@ from narrowcast.formats import BOOL, INT64, UINT32, Data, DType, Format, kind, s
 from narrowcast.ir.graph import Composite, Constant, Graph, Node, Shape, Source, TensorType
 from narrowcast.ir.mode import current_mode
 
-Rule = Callable[..., TensorType]
-RULES: dict[str, Rule] = {}
+TypeRule = Callable[..., TensorType]
+RULES: dict[str, TypeRule] = {}
 
 ARITHMETIC = {
     # Each float result is exact and then rounded once; `saturate=True` clamps an overflow.
@@ -116,23 +117,23 @@ def index_error(check: Node, index: int) -> Error:
     return error
 
 
-def _require(condition: bool, expectation: str, *nodes: Node) -> None:
+def require(condition: bool, expectation: str, *nodes: Node) -> None:
     if not condition:
         raise CompilerError(f"a primitive expected {expectation}; got {list(nodes)}")
 
 
-def _primitive(rule: Rule) -> Rule:
+def type_rule(rule: TypeRule) -> TypeRule:
     RULES[rule.__name__.lstrip("_")] = rule
     return rule
 
 
-def _elementwise(arity: int, kinds: str, result: DType | None = None) -> Rule:
+def _elementwise(arity: int, kinds: str, result: DType | None = None) -> TypeRule:
     expectation = f"{arity} operands of one type, of kind {kinds}"
 
     def rule(first: Node, *others: Node, saturate: bool = False) -> TensorType:
         alike = all(other.type == first.type for other in others)
         fits = alike and len(others) + 1 == arity and kind(first.dtype) in kinds
-        _require(fits, expectation, first, *others)
+        require(fits, expectation, first, *others)
         return TensorType(first.dtype if result is None else result, first.shape)
 
     return rule
@@ -142,96 +143,96 @@ RULES |= {op: _elementwise(*signature) for op, signature in (ARITHMETIC | BITWIS
 RULES |= {op: _elementwise(2, "fiub", BOOL) for op in COMPARISONS}
 
 
-@_primitive
+@type_rule
 def _input(*, dtype: DType, shape: Shape) -> TensorType:
     return TensorType(dtype, shape)
 
 
-@_primitive
+@type_rule
 def _const(*, value: Constant, dtype: DType) -> TensorType:
-    _require(value.data.dtype == storage(dtype), "a constant in its stored form")
+    require(value.data.dtype == storage(dtype), "a constant in its stored form")
     return TensorType(dtype, value.data.shape)
 
 
-@_primitive
+@type_rule
 def _iota(*, start: int, length: int) -> TensorType:
     """Consecutive integers. Kernels receive `start` at run time, so it can also carry a size."""
     return TensorType(INT64, (length,))
 
 
-@_primitive
+@type_rule
 def _select(condition: Node, if_true: Node, if_false: Node) -> TensorType:
     fits = condition.type == (BOOL, if_true.shape) and if_true.type == if_false.type
-    _require(fits, "a condition and two choices of one type", condition, if_true, if_false)
+    require(fits, "a condition and two choices of one type", condition, if_true, if_false)
     return if_true.type
 
 
-@_primitive
+@type_rule
 def _cast(
     x: Node, *noise: Node, dtype: DType, rounding: str = "nearest_even", saturate: bool = False
 ) -> TensorType:
     """One rounding. Stochastic rounding goes away from zero if noise < fraction * 2**32."""
     expected = [(UINT32, x.shape)] * (rounding == "stochastic")
-    _require([draw.type for draw in noise] == expected, "noise if stochastic", x, *noise)
+    require([draw.type for draw in noise] == expected, "noise if stochastic", x, *noise)
     return TensorType(dtype, x.shape)
 
 
-@_primitive
+@type_rule
 def _bitcast(x: Node, *, dtype: DType) -> TensorType:
     """The same stored bits under another type. Which NaN code a float NaN has is unspecified."""
     fits = storage(x.dtype).itemsize == storage(dtype).itemsize and BOOL not in (x.dtype, dtype)
-    _require(fits, f"a number stored in the width of {dtype}", x)
+    require(fits, f"a number stored in the width of {dtype}", x)
     return TensorType(dtype, x.shape)
 
 
-@_primitive
+@type_rule
 def _reshape(x: Node, *, shape: Shape) -> TensorType:
-    _require(math.prod(shape) == x.size, f"as many elements as {shape}", x)
+    require(math.prod(shape) == x.size, f"as many elements as {shape}", x)
     return TensorType(x.dtype, shape)
 
 
-@_primitive
+@type_rule
 def _transpose(x: Node, *, axes: tuple[int, ...]) -> TensorType:
-    _require(sorted(axes) == list(range(len(x.shape))), f"the axes {axes}", x)
+    require(sorted(axes) == list(range(len(x.shape))), f"the axes {axes}", x)
     return TensorType(x.dtype, tuple(x.shape[axis] for axis in axes))
 
 
-@_primitive
+@type_rule
 def _broadcast(x: Node, *, shape: Shape) -> TensorType:
     """Repeats axes of size 1, and adds leading axes."""
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     fits = len(x.shape) <= len(shape) and all(old in (1, new) for old, new in pairs)
-    _require(fits, f"an array that stretches to {shape}", x)
+    require(fits, f"an array that stretches to {shape}", x)
     return TensorType(x.dtype, shape)
 
 
-@_primitive
+@type_rule
 def _slice(x: Node, *, ranges: tuple[range, ...]) -> TensorType:
     fits = len(ranges) == len(x.shape) and all(
         not picked or (0 <= picked[0] < size and 0 <= picked[-1] < size)
         for picked, size in zip(ranges, x.shape, strict=True)
     )
-    _require(fits, f"an array that contains {ranges}", x)
+    require(fits, f"an array that contains {ranges}", x)
     return TensorType(x.dtype, tuple(map(len, ranges)))
 
 
-@_primitive
+@type_rule
 def _window(x: Node, *, axis: int, size: int, step: int, dilation: int) -> TensorType:
     """`axis` comes to count windows, `step` apart, and a new last axis runs within each."""
     spare = x.shape[axis] - ((size - 1) * dilation + 1)
-    _require(axis >= 0 and min(size, step, dilation) >= 1 and spare >= 0, "room for a window", x)
+    require(axis >= 0 and min(size, step, dilation) >= 1 and spare >= 0, "room for a window", x)
     return TensorType(x.dtype, (*x.shape[:axis], spare // step + 1, *x.shape[axis + 1 :], size))
 
 
-@_primitive
+@type_rule
 def _concat(*parts: Node, axis: int) -> TensorType:
     rest = {(part.dtype, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
-    _require(len(rest) == 1, f"parts that differ only along axis {axis}", *parts)
+    require(len(rest) == 1, f"parts that differ only along axis {axis}", *parts)
     dtype, before, after = rest.pop()
     return TensorType(dtype, (*before, sum(part.shape[axis] for part in parts), *after))
 
 
-@_primitive
+@type_rule
 def _check_index(
     indices: Node, *, size: int, failure: tuple[type[Error], str] | None = None
 ) -> TensorType:
@@ -239,18 +240,18 @@ def _check_index(
 
     That is an `IndexError`, unless `failure` gives another type and message.
     """
-    _require(indices.dtype == INT64, "int64 indices", indices)
+    require(indices.dtype == INT64, "int64 indices", indices)
     return indices.type
 
 
-@_primitive
+@type_rule
 def _take(x: Node, indices: Node, *, axis: int) -> TensorType:
     """NumPy's `take`, with indices clamped to the axis. An empty axis gives zero bits."""
-    _require(indices.dtype == INT64 and 0 <= axis < len(x.shape), "int64 indices", x, indices)
+    require(indices.dtype == INT64 and 0 <= axis < len(x.shape), "int64 indices", x, indices)
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@_primitive
+@type_rule
 def _scatter(x: Node, indices: Node, updates: Node, *, combine: str) -> TensorType:
     """`x`, with each row of `updates` in turn combined into the row that its index names.
 
@@ -259,63 +260,54 @@ def _scatter(x: Node, indices: Node, updates: Node, *, combine: str) -> TensorTy
     fits = indices.type == (INT64, updates.shape[:1]) and len(indices.shape) == 1 <= len(x.shape)
     fits = fits and (updates.dtype, updates.shape[1:]) == (x.dtype, x.shape[1:])
     fits = fits and (combine == "set" or kind(x.dtype) in ARITHMETIC[combine][1])
-    _require(fits, f"an index for each row to {combine}", x, indices, updates)
+    require(fits, f"an index for each row to {combine}", x, indices, updates)
     return x.type
 
 
-@_primitive
+@type_rule
 def _sort(keys: Node) -> TensorType:
     """The positions that put the last axis in ascending order. Equal keys keep their order."""
-    _require(keys.dtype == INT64 and len(keys.shape) > 0, "rows of int64 keys", keys)
+    require(keys.dtype == INT64 and len(keys.shape) > 0, "rows of int64 keys", keys)
     return keys.type
 
 
-@_primitive
+@type_rule
 def _cumulative(x: Node, *, combine: str, accumulator: DType) -> TensorType:
     """The running totals of the last axis, from left to right."""
-    _require(len(x.shape) > 0 and _accumulates(accumulator, x), f"rows for {accumulator}", x)
+    require(len(x.shape) > 0 and accumulates(accumulator, x), f"rows for {accumulator}", x)
     return TensorType(accumulator, x.shape)
 
 
-@_primitive
+@type_rule
 def _reduce(x: Node, *, combine: str, accumulator: DType) -> TensorType:
     """Combines the last axis in the written order, by `add`, `multiply`, `minimum` or `maximum`."""
     fits = combine in ("add", "multiply") or (combine in ("minimum", "maximum") and x.shape[-1] > 0)
-    _require(fits and _accumulates(accumulator, x), f"elements to {combine} in {accumulator}", x)
+    require(fits and accumulates(accumulator, x), f"elements to {combine} in {accumulator}", x)
     return TensorType(accumulator, x.shape[:-1])
 
 
-@_primitive
-def _dot(a: Node, b: Node, *, accumulator: DType) -> TensorType:
-    """[..., m, k] times [..., k, n], in the written order."""
-    fits = len(a.shape) == len(b.shape) >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
-    fits = fits and _accumulates(accumulator, a) and _accumulates(accumulator, b)
-    _require(fits, f"matrices to multiply in {accumulator}", a, b)
-    return TensorType(accumulator, (*a.shape[:-1], b.shape[-1]))
-
-
-def _accumulates(accumulator: DType, x: Node) -> bool:
+def accumulates(accumulator: DType, x: Node) -> bool:
     """Floats of any format enter a float accumulator exactly; integers must fit theirs."""
     if isinstance(accumulator, Format) or isinstance(x.dtype, Format):
         return kind(accumulator) == kind(x.dtype)
     return accumulator != BOOL and np.can_cast(x.dtype, accumulator)
 
 
-@_primitive
+@type_rule
 def _call(*operands: Node, composite: Composite) -> TensorType:
-    _require(_types(*operands) == _types(*composite.body.inputs), composite.name, *operands)
+    require(_types(*operands) == _types(*composite.body.inputs), composite.name, *operands)
     return _NO_VALUE
 
 
-@_primitive
+@type_rule
 def _cond(condition: Node, *operands: Node, if_true: Graph, if_false: Graph) -> TensorType:
     fits = _types(*operands) == _types(*if_true.inputs) == _types(*if_false.inputs)
     fits = fits and _types(*if_true.outputs) == _types(*if_false.outputs)
-    _require(fits and condition.type == (BOOL, ()), "two branches alike", condition, *operands)
+    require(fits and condition.type == (BOOL, ()), "two branches alike", condition, *operands)
     return _NO_VALUE
 
 
-@_primitive
+@type_rule
 def _loop(
     go: Node, *operands: Node, body: Graph, carries: int, scanned: int, trips: int | None
 ) -> TensorType:
@@ -327,18 +319,18 @@ def _loop(
     """
     types = _types(*operands)
     for position in range(carries, carries + scanned):
-        _require(operands[position].shape[:1] == (trips,), f"{trips} rows", operands[position])
+        require(operands[position].shape[:1] == (trips,), f"{trips} rows", operands[position])
         types[position] = TensorType(operands[position].dtype, operands[position].shape[1:])
     fits = _types(*body.inputs) == [(INT64, ()), *types] and go.type == (BOOL, ())
     fits = fits and _types(*body.outputs[: carries + 1]) == _types(go, *operands[:carries])
     fits = fits and (trips is not None or len(body.outputs) == carries + 1)
-    _require(fits, "a body that keeps the carried types", go, *operands)
+    require(fits, "a body that keeps the carried types", go, *operands)
     return _NO_VALUE
 
 
-@_primitive
+@type_rule
 def _result(bundle: Node, *, index: int) -> TensorType:
-    _require(bundle.op in BUNDLES, "a call, cond or loop", bundle)
+    require(bundle.op in BUNDLES, "a call, cond or loop", bundle)
     if bundle.op != "loop":
         return subgraphs(bundle)[0].outputs[index].type
     dtype, shape = bundle["body"].outputs[1 + index].type

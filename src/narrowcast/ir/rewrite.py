@@ -1,6 +1,7 @@
 """The one traversal that graph-to-graph passes are written with."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from narrowcast.ir.graph import Graph, Node
 from narrowcast.ir.mode import mode_variable
@@ -47,6 +48,12 @@ def _in_mode(rule: Rule, node: Node, inputs: list[Node]) -> Rewritten:
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
     return Graph(graph.inputs, tuple(replay(graph, graph.inputs, rule)))
+
+
+def retyped(node: Node, *inputs: Node) -> Node:
+    """The operation of `node` on inputs of other types."""
+    new = make(node.op, *inputs, source=node.source, **node.attributes)
+    return replace(new, loose=True) if node.loose else new
 
 
 def with_subgraphs(node: Node, inputs: Sequence[Node], transform: Callable[[Graph], Graph]) -> Node:

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from narrowcast.formats import Format, kind
 from narrowcast.ir import Composite, Graph, Node, Trait, subgraphs
+from narrowcast.ir.contraction import matrix_sizes
 
 
 @lru_cache(maxsize=2048)
@@ -19,7 +20,7 @@ def _work(graph: Graph, given: set[Node]) -> int:
     work = 0
     for node in graph.nodes:
         if node.op == "dot" and given.issuperset(node.inputs):
-            work += node.size * node.inputs[0].shape[-1]
+            work += node.size * matrix_sizes(node).depth
         for inner in subgraphs(node):
             pairs = zip(inner.inputs, node.inputs, strict=False)
             passed = {new for new, old in pairs if old in given or node.op != "call"}

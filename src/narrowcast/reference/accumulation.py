@@ -1,10 +1,13 @@
 """Reductions, running totals, scatters and products, in the written order."""
 
+import math
+
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from narrowcast.formats import Data, DType, Format
 from narrowcast.formats.rounding import round_to
-from narrowcast.ir import order
+from narrowcast.ir import Windows, order
 from narrowcast.reference.elementwise import operate
 
 _IDENTITIES = {"add": 0.0, "multiply": 1.0, "minimum": np.inf, "maximum": -np.inf}
@@ -80,3 +83,18 @@ def dot(a: Data, b: Data, *, accumulator: DType) -> Data:
             partial = operate("fma", [a[..., :, k, None], b[..., k, None, :], partial], accumulator)
         total = operate("add", [total, partial], accumulator) if start else partial
     return total
+
+
+def convolve(filters: Data, image: Data, windows: Windows, *, accumulator: DType) -> Data:
+    padding, strides, dilations, groups = windows
+    rank, batch, count = len(strides), len(image), len(filters)
+    padded = np.pad(image, [(0, 0), (0, 0), *padding])
+    space = tuple(range(2, 2 + rank))
+    every = sliding_window_view(padded, windows.spans(filters.shape), space)
+    patches = every[:, :, *(slice(None, None, step) for step in (*strides, *dilations))]
+    places, depth = patches.shape[2 : 2 + rank], math.prod(filters.shape[1:])
+    terms = np.moveaxis(patches, space, range(-rank, 0))
+    a = filters.reshape(groups, count // groups, depth)
+    b = terms.reshape(batch, groups, depth, math.prod(places))
+    totals = dot(np.broadcast_to(a, (batch, *a.shape)), b, accumulator=accumulator)
+    return totals.reshape(batch, count, *places)

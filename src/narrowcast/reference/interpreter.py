@@ -10,9 +10,9 @@ import numpy as np
 from narrowcast.formats import Data, storage
 from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node, index_error
-from narrowcast.ir.mode import product_precision
+from narrowcast.ir.contraction import matrix_sizes, windows_of
 from narrowcast.ir.primitives import result_types
-from narrowcast.reference.accumulation import cumulative, dot, reduce, scatter
+from narrowcast.reference.accumulation import convolve, cumulative, dot, reduce, scatter
 from narrowcast.reference.elementwise import elementwise
 from narrowcast.support.limits import require_numbers
 
@@ -53,6 +53,10 @@ def _largest(node: Node) -> int:
     """The elements of the largest array that a node reads or makes."""
     if node.op == "loop":
         return sum(math.prod(shape) for _, shape in result_types(node))
+    if windows := windows_of(node):
+        batch, _, depth, columns = matrix_sizes(node)
+        copies = (*batch, depth, columns), windows.padded(node.inputs[1].shape)
+        return max(node.size, node.inputs[0].size, *map(math.prod, copies))
     return max(each.size for each in (node, *node.inputs))
 
 
@@ -85,8 +89,10 @@ def _take(node: Node, x: Data, indices: Data) -> Data:
 
 
 def _dot(node: Node, *operands: Data) -> Data:
-    precisions = (product_precision(node.mode, x.dtype, node.dtype) for x in node.inputs)
+    precisions = (node.mode.precision(x.dtype, node.dtype) for x in node.inputs)
     a, b = (round_to(x, fmt) if fmt else x for x, fmt in zip(operands, precisions, strict=True))
+    if windows := windows_of(node):
+        return convolve(a, b, windows, accumulator=node.dtype)
     return dot(a, b, accumulator=node.dtype)
 
 

@@ -6,19 +6,17 @@ readers see a load.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from narrowcast.formats import BOOL, INT64, DType
 from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, order
-from narrowcast.ir.mode import LOOSE
 from narrowcast.ir.primitives import result_types
 from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
-from narrowcast.schedule.loose import loosened
 from narrowcast.schedule.placement import find_buffered, find_weights, is_free
-from narrowcast.schedule.products import plan_products
+from narrowcast.schedule.products import MethodChoice, PlannedGraph
 from narrowcast.schedule.stages import (
     Branch,
     DotStage,
@@ -28,31 +26,28 @@ from narrowcast.schedule.stages import (
     SortStage,
     StageStep,
 )
-from narrowcast.schedule.terms import Term, counting, literal, load
-from narrowcast.schedule.vector_products import depthwise_total, terms_to_reduce
-from narrowcast.targets import Target
+from narrowcast.schedule.terms import Term, counting, literal, load, loosened
 
 
-def fuse(
-    graph: Graph, strides: Sequence[Strides], target: Target, keep_weights: bool
-) -> list[StageStep]:
-    """The steps that compute `graph`, whose inputs have the given strides.
+def fuse(planned: PlannedGraph, strides: Sequence[Strides], keep_weights: bool) -> list[StageStep]:
+    """The steps that compute a graph whose inputs have the given strides.
 
     With `keep_weights`, what depends on constants alone is left to the weight store.
     """
+    graph, choices = planned
     arguments = [
         load(Access(Buffer(node.dtype, node.size, "input", position), 0, steps))
         for position, (node, steps) in enumerate(zip(graph.inputs, strides, strict=True))
     ]
     outputs = [Buffer(x.dtype, x.size, "output", at) for at, x in enumerate(graph.outputs)]
-    return _Fusion(keep_weights).run(plan_products(graph, target), arguments, outputs)
+    return _Fusion(choices, keep_weights).run(graph, arguments, outputs)
 
 
 class _Fusion:
     """Fuses one graph: the whole program, a branch, or the body of a loop."""
 
-    def __init__(self, keep_weights: bool) -> None:
-        self.keep_weights = keep_weights
+    def __init__(self, choices: Mapping[Node, MethodChoice], keep_weights: bool) -> None:
+        self.choices, self.keep_weights = choices, keep_weights
         self.steps: list[StageStep] = []
         self.terms: dict[Node, Term] = {}
         self.bundles: dict[Node, list[Buffer]] = {}
@@ -72,7 +67,7 @@ class _Fusion:
                 weight = Buffer(node.dtype, node.size, "weight", weight=node)
                 self.terms[node] = load(whole(weight, node.shape))
             elif node in buffered:
-                home = homes.get(node) or Buffer(_written_type(node), node.size)
+                home = homes.get(node) or Buffer(self._written_type(node), node.size)
                 self._compute_into(node, whole(home, node.shape))
                 self.terms[node] = load(whole(home, node.shape)).cast(node.dtype)
             else:
@@ -88,13 +83,13 @@ class _Fusion:
         if node.op == "result":
             return load(whole(self.bundles[node.inputs[0]][node["index"]], node.shape))
         operands = tuple(self.terms[operand] for operand in node.inputs)
-        if node.op == "cast" and _written_type(node.inputs[0]) != node.inputs[0].dtype:
+        if node.op == "cast" and self._is_written_rounded(node.inputs[0]):
             return operands[0].operands[0]  # A vendor's routine has done this cast.
         if node.op in ELEMENTWISE:
             attributes = tuple(node.attributes.items())
             source = None if is_free(node) else node.source  # A free cast is often shared.
             term = Term(node.op, node.dtype, operands, attributes, source=source)
-            return loosened(term) if node.mode == LOOSE else term
+            return loosened(term) if node.loose else term
         match node.op:
             case "input":
                 return self.terms[node]
@@ -180,22 +175,25 @@ class _Fusion:
             self._store(self._term(node), node.shape, destination, source=node.source, check=check)
 
     def _dot(self, node: Node, destination: Access) -> None:
-        a, b = map(self._in_memory, node.inputs)
-        depth, geometry = node.inputs[0].shape[-1], node.attributes.get("geometry")
-        if node.attributes.get("depthwise"):
-            assert destination.buffer is not None
-            total, shape = depthwise_total(node, a, b)
-            self._store(total, shape, whole(destination.buffer, shape), source=node.source)
-            return
-        if terms := terms_to_reduce(node, a, b):
-            self._reduce(node, "add", terms, (*node.shape, depth), destination)
-            return
-        product = Term("product", node.dtype).cast(_written_type(node))
+        (plan, methods), (a, b) = self.choices[node], map(self._in_memory, node.inputs)
+        product = Term("product", node.dtype).cast(self._written_type(node))
         tail = Term("store", product.dtype, (product,), access=destination)
-        stage = DotStage(
-            node.shape, depth, a, b, node.dtype, tail, node.source, node["plan"], geometry
-        )
-        self.steps.append(stage)
+        general = DotStage(node, a, b, tail, plan)
+        stage = next(filter(None, (method.lower(general) for method in methods)))
+        if isinstance(stage, ReduceStage):  # It may be longer than one block.
+            self._reduce(node, stage.combine, stage.term, stage.shape, destination)
+        else:
+            self.steps.append(stage)
+
+    def _written_type(self, node: Node) -> DType:
+        """The type of a node's buffer. A vendor's routine may round for the cast that reads it."""
+        choice = self.choices.get(node)
+        return choice.plan.result if choice and choice.plan.is_vendor else node.dtype
+
+    def _is_written_rounded(self, node: Node) -> bool:
+        while node.op == "reshape":
+            node = node.inputs[0]
+        return self._written_type(node) != node.dtype
 
     def _scatter(self, node: Node, destination: Access) -> None:
         (x, indices, updates), shape = (self.terms[x] for x in node.inputs), node.inputs[2].shape
@@ -268,7 +266,7 @@ class _Fusion:
         flag, *operands = (self.terms[operand] for operand in node.inputs)
         outputs = [Buffer(dtype, math.prod(shape)) for dtype, shape in result_types(node)]
         if_true, if_false = (
-            _Fusion(self.keep_weights).run(node[name], operands, outputs)
+            _Fusion(self.choices, self.keep_weights).run(node[name], operands, outputs)
             for name in ("if_true", "if_false")
         )
         self.steps.append(Branch(self._copy(flag, ()), if_true, if_false))
@@ -287,7 +285,7 @@ class _Fusion:
         carried = [whole(self._copy(self.terms[x], x.shape), x.shape) for x in node.inputs[1:count]]
         stacks = [self._copy(literal(0, x.dtype), (trips, *x.shape)) for x in body.outputs[count:]]
 
-        inner = _Fusion(self.keep_weights)
+        inner = _Fusion(self.choices, self.keep_weights)
         end = count + node["scanned"]
         rows = [self._row(operand, counter) for operand in node.inputs[count:end]]
         invariant = [self.terms[operand] for operand in node.inputs[end:]]
@@ -311,12 +309,6 @@ class _Fusion:
         access = self._in_memory(node)
         row = access._replace(strides=access.strides[1:], lookup=(access.strides[0], node.shape[0]))
         return load(row, load(counter.stretched((), node.shape[1:]))).cast(node.dtype)
-
-
-def _written_type(node: Node) -> DType:
-    """The type of a node's buffer. A vendor's routine may round for the cast that reads it."""
-    plan = node.attributes.get("plan")
-    return plan.result if plan and plan.is_vendor else node.dtype
 
 
 def _empty_total(node: Node) -> Term:

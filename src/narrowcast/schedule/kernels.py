@@ -142,13 +142,15 @@ class DotKernel:
     """The hardware type that holds both operands and the accumulator."""
     width: int
     """The columns of a register tile."""
-    method: Literal["tiles", "pairs", "single_row"]
+    single_row: bool
+    multiplier: type[Any]
+    """The class that emits its innermost loops, which its method names."""
 
     @property
     def scratch_elements(self) -> tuple[int, int, int]:
         """The packed rows of `a`, a panel of `b` or a row of partial sums, and the totals."""
         depth = order.PRODUCT_BLOCK + PADDING
-        if self.method == "single_row":
+        if self.single_row:
             return depth, VECTOR_COLUMNS, VECTOR_COLUMNS
         return BLOCK_ROWS * depth, self.width * depth, BLOCK_ROWS * (BLOCK_COLUMNS + PADDING)
 

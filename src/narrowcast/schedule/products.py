@@ -1,88 +1,131 @@
-"""Give every product of a graph its plan, and put the plan's conversions into the graph.
+"""Choose each product's method from a back end's table, and give the graph what it asks for.
 
-There they are fused like any other cast, and those of weights are done once, by the weight store.
-The result is for fusion and for printing only: its dots have attributes that no primitive has.
+That is the form of a convolution, and the casts of a precision. In the graph they are fused like
+any other node, and those of weights are done once, by the weight store. The choices are kept beside
+the graph, which is as well typed as before.
 """
 
-import math
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from narrowcast.formats import FLOAT32, FLOAT64, DType, widens
-from narrowcast.ir import VIEWS, Graph, Node, is_widening, make, rewrite, with_subgraphs
-from narrowcast.schedule.convolutions import Convolution, as_convolution
-from narrowcast.schedule.plans import Plan, Product, choose_plan
+from narrowcast.formats import DType
+from narrowcast.ir import (
+    BUNDLES,
+    VIEWS,
+    Graph,
+    Node,
+    is_widening,
+    make,
+    print_graph,
+    replay,
+    rewrite,
+    with_subgraphs,
+)
+from narrowcast.ir.contraction import windows_of, written_out
+from narrowcast.schedule.methods import Method
+from narrowcast.schedule.plans import Product, ProductPlan
 from narrowcast.targets import Target
 
-MOST_TAPS = 32
-"""The longest depthwise filter that is written out. Compilation grows with it."""
+
+class MethodChoice(NamedTuple):
+    plan: ProductPlan
+    methods: list[Method]
+    """The rows that fit. The plan is the first one's."""
 
 
-def plan_products(graph: Graph, target: Target) -> Graph:
-    """`graph` with a `plan` on each dot that has terms.
+class PlannedGraph(NamedTuple):
+    graph: Graph
+    choices: dict[Node, MethodChoice]
+    """For each dot that has terms, those in loops and branches too."""
 
-    A dot for cuDNN also has a `geometry`, and its operands are then the filters and the image.
-    Those of a `depthwise` one are the filters and the windows.
-    """
-    if not any(node.op in ("dot", "cond", "loop") for node in graph.nodes):
-        return graph
-    readers: defaultdict[Node, list[Node | None]] = defaultdict(list)
-    for output in graph.outputs:
-        readers[output].append(None)
-    varying = set(graph.inputs)
-    for node in graph.nodes:
-        for operand in node.inputs:
-            readers[operand].append(node)
-            if operand in varying:
-                varying.add(node)
+    def __str__(self) -> str:
+        def notes(node: Node) -> list[str]:
+            choice = self.choices.get(node)
+            return [f"plan=[{choice.plan}]", f"method=[{choice.methods[0].name}]"] if choice else []
 
-    def rule(node: Node, inputs: list[Node]) -> Node:
-        is_matrix_product = node.op == "dot" and "depthwise" not in node.attributes
-        if not is_matrix_product or not all(operand.size for operand in inputs):
-            return with_subgraphs(node, inputs, lambda inner: plan_products(inner, target))
-        # The weight store may compute a product of constants on another machine than the target.
-        machine = target if node in varying else replace(target, dialect=None)
-        return _planned(node.with_inputs(inputs), _result(node, readers[node]), machine)
-
-    return rewrite(graph, rule)
+        return print_graph(self.graph, notes)
 
 
-def _planned(dot: Node, result: DType, target: Target) -> Node:
-    a, b = dot.inputs
-    convolution = as_convolution(dot)
-    counts = [math.prod(dot.shape[:-2]), *dot.shape[-2:], a.shape[-1]]
-    if convolution:
-        counts += [convolution.filters.size, convolution.image.size, dot.size]
-    product = Product(
-        "convolution" if convolution else "matmul",
-        operands=(a.dtype, b.dtype),
-        stored=(_stored(a), _stored(b)),
-        accumulator=dot.dtype,
-        result=result,
-        mode=dot.mode,
-        depth=a.shape[-1],
-        columns=b.shape[-1],
-        largest=max(counts),
-    )
-    plan = choose_plan(product, target)
-    attributes = {**dot.attributes, "plan": plan}
-    if convolution and plan.engine == "cuDNN":
-        a, b, attributes["geometry"], _ = convolution
-    elif convolution and _is_small_depthwise(convolution, plan):
-        a, b, attributes["depthwise"] = convolution.filters, convolution.windows, True
-    operands = tuple(
-        operand if rounded == stored else _rounded(operand, rounded, dot)
-        for operand, stored, rounded in zip((a, b), plan.stored, plan.rounded, strict=True)
-    )
-    return replace(dot, inputs=operands, attributes=attributes)
+def choose_method(product: Product, methods: Sequence[Method]) -> MethodChoice:
+    fitting = [method for method in methods if method.fits(product)]
+    return MethodChoice(fitting[0].plan(product), fitting)
 
 
-def _is_small_depthwise(convolution: Convolution, plan: Plan) -> bool:
-    """Whether each channel has one short filter of its own. Copying its windows would cost most."""
-    (count, within, *kernel), channels = convolution.filters.shape, convolution.image.shape[1]
-    is_plain = plan.rounded == plan.stored and plan.accumulator in (FLOAT32, FLOAT64)
-    is_plain &= all(widens(stored, plan.accumulator) for stored in plan.stored)
-    return is_plain and (count, within) == (channels, 1) and math.prod(kernel) <= MOST_TAPS
+def plan_products(graph: Graph, methods: Sequence[Method], target: Target) -> PlannedGraph:
+    choices: dict[Node, MethodChoice] = {}
+
+    def planned(graph: Graph) -> Graph:
+        if not any(node.op in ("dot", "cond", "loop") for node in graph.nodes):
+            return graph
+        planner = _Planner(graph, methods, target, choices)
+
+        def rule(node: Node, inputs: list[Node]) -> Node:
+            if node.op in BUNDLES:
+                return with_subgraphs(node, inputs, planned)
+            if node.op == "dot":
+                return planner.product(node, inputs)
+            return planner.shared(node.with_inputs(inputs))
+
+        return rewrite(graph, rule)
+
+    return PlannedGraph(planned(graph), choices)
+
+
+class _Planner:
+    """Plans one graph: the whole program, a branch, or the body of a loop."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        methods: Sequence[Method],
+        target: Target,
+        choices: dict[Node, MethodChoice],
+    ) -> None:
+        self._methods, self._target, self._choices = methods, target, choices
+        self._results, self._varying = _results(graph), set(graph.inputs)
+        for node in graph.nodes:
+            if not self._varying.isdisjoint(node.inputs):
+                self._varying.add(node)
+        self._has_windows = any(map(windows_of, graph.nodes))
+        self._known: dict[object, Node] = {}
+
+    def shared(self, node: Node) -> Node:
+        """Convolutions of one image share their copies of it, with their derivatives too."""
+        return self._known.setdefault(node.key(node.inputs), node) if self._has_windows else node
+
+    def product(self, original: Node, inputs: list[Node]) -> Node:
+        dot = original.with_inputs(inputs)
+        choice = self._choose(dot, original)
+        if not windows_of(dot):
+            return self._noted(dot, choice)
+
+        def rule(node: Node, operands: list[Node]) -> Node:
+            new = node.with_inputs(operands, dot.source)
+            if new.op != "dot":
+                return self.shared(new)
+            return self._noted(new, choice or self._choose(new, original))  # Padding has terms too.
+
+        form = choice.methods[0].convolution if choice else written_out
+        return replay(form(dot), inputs, rule)[0]
+
+    def _choose(self, dot: Node, original: Node) -> MethodChoice | None:
+        if not all(operand.size for operand in dot.inputs):
+            return None
+        a, b = map(_stored, dot.inputs)
+        if (windows := windows_of(dot)) and any(map(any, windows.padding)):
+            b = dot.inputs[1].dtype  # A padded copy has the image's own type.
+        result, is_constant = self._results.get(original, dot.dtype), original not in self._varying
+        return choose_method(Product(dot, self._target, (a, b), result, is_constant), self._methods)
+
+    def _noted(self, dot: Node, choice: MethodChoice | None) -> Node:
+        if choice:
+            types = zip(dot.inputs, choice.plan.stored, choice.plan.rounded, strict=True)
+            operands = (x if old == new else _rounded(x, new, dot) for x, old, new in types)
+            dot = replace(dot, inputs=tuple(operands))
+            self._choices[dot] = choice
+        return dot
 
 
 def _stored(node: Node) -> DType:
@@ -94,11 +137,18 @@ def _stored(node: Node) -> DType:
     return node.dtype
 
 
-def _result(dot: Node, readers: list[Node | None]) -> DType:
-    first, *others = readers
-    if first and not others and first.op == "cast" and first.attributes.keys() == {"dtype"}:
-        return first.dtype
-    return dot.dtype
+def _results(graph: Graph) -> dict[Node, DType]:
+    """The type of the plain cast that is all that reads a node, directly or through a reshape."""
+    reads = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+    results: dict[Node, DType] = {}
+    for node in graph.nodes:
+        if node.op == "cast" and node.attributes.keys() == {"dtype"}:
+            (read,) = node.inputs
+            if read.op == "reshape" and reads[read] == 1:
+                (read,) = read.inputs
+            if reads[read] == 1:
+                results[read] = node.dtype
+    return results
 
 
 def _rounded(node: Node, dtype: DType, dot: Node) -> Node:

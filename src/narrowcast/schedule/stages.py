@@ -9,9 +9,9 @@ from typing import Any, Generic, Literal, TypeVar
 
 from narrowcast.formats import DType
 from narrowcast.ir import Node, Shape, Source
+from narrowcast.ir.contraction import matrix_sizes
 from narrowcast.schedule.access import Access, Buffer
-from narrowcast.schedule.convolutions import Geometry
-from narrowcast.schedule.plans import Plan
+from narrowcast.schedule.plans import ProductPlan
 from narrowcast.schedule.terms import Term
 
 
@@ -62,19 +62,32 @@ class ReduceStage:
 
 @dataclass(frozen=True, eq=False)
 class DotStage:
-    """Multiplies `a` by `b` into `shape`, then evaluates `term`, a store, at each element."""
+    """Computes `dot` from its operands, then evaluates `term`, a store, at each element."""
 
-    shape: Shape
-    depth: int
+    dot: Node
     a: Access
     b: Access
-    accumulator: DType
     term: Term
-    source: Source | None
-    plan: Plan
-    """With a vendor's engine, `term` only stores the product, in row-major order."""
-    geometry: Geometry | None = None
-    """Set for cuDNN. Then `a` is the filters and `b` the image, each with its own axes."""
+    """With a vendor's engine, it only stores the product, in row-major order."""
+    plan: ProductPlan
+    emitter: Any = None
+    """What its method gave the back end to carry it out with."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.dot.shape
+
+    @property
+    def depth(self) -> int:
+        return matrix_sizes(self.dot).depth
+
+    @property
+    def accumulator(self) -> DType:
+        return self.dot.dtype
+
+    @property
+    def source(self) -> Source | None:
+        return self.dot.source
 
     @property
     def destination(self) -> Access:

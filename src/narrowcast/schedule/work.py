@@ -7,7 +7,7 @@ from typing import NamedTuple
 from narrowcast.formats import storage
 from narrowcast.ir import Shape
 from narrowcast.schedule.access import Access, Buffer
-from narrowcast.schedule.plans import Plan
+from narrowcast.schedule.plans import ProductPlan
 from narrowcast.schedule.stages import DotStage, Stage
 
 
@@ -17,7 +17,7 @@ class Work(NamedTuple):
     nbytes: int
     """The least that it must move: each buffer's part once."""
     multiply_adds: int
-    plan: Plan | None
+    plan: ProductPlan | None
 
 
 def work_of(stages: Iterable[Stage], in_cache: Container[Buffer] = ()) -> Work:
@@ -28,11 +28,7 @@ def work_of(stages: Iterable[Stage], in_cache: Container[Buffer] = ()) -> Work:
         loops = [(access, stage.shape) for access in stage.accesses()]
         shape = max(stage.shape, shape, key=math.prod)
         if isinstance(stage, DotStage):
-            *batch, rows, columns = stage.shape
-            factors = (*batch, rows, stage.depth), (*batch, stage.depth, columns)
-            if stage.geometry:
-                factors = stage.geometry.filters, stage.geometry.image
-            loops[:2] = zip((stage.a, stage.b), factors, strict=True)
+            loops[:2] = zip((stage.a, stage.b), (x.shape for x in stage.dot.inputs), strict=True)
             shape, plan = (*stage.shape, stage.depth), stage.plan
             multiply_adds += math.prod(shape)
         for access, sizes in loops:

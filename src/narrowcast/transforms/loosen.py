@@ -1,6 +1,6 @@
 """Fast mode: mark the roundings between operations that fusion may skip.
 
-The last rounding of an operation and the first readers in the next one become `LOOSE`. Where both
+The last rounding of an operation and the first readers in the next one become loose. Where both
 land in one kernel, the reader takes the float32 value. Nothing else changes: a rounding inside an
 operation may be what the operation is for, so only the operations listed here take part.
 """
@@ -25,7 +25,6 @@ from narrowcast.ir import (
     subgraphs,
     with_subgraphs,
 )
-from narrowcast.ir.mode import LOOSE, is_fast
 
 _CONTINUOUS = frozenset(
     """
@@ -45,7 +44,7 @@ def loosen(graph: Graph) -> Graph:
 
 def _has_fast(graph: Graph) -> bool:
     return any(
-        is_fast(node.mode) or (node.op in ("cond", "loop") and any(map(_has_fast, subgraphs(node))))
+        node.mode.is_fast or (node.op in ("cond", "loop") and any(map(_has_fast, subgraphs(node))))
         for node in graph.nodes
     )
 
@@ -69,7 +68,7 @@ def _with_loose_body(node: Node, inputs: list[Node]) -> Node:
     if node.op != "call":
         return with_subgraphs(node, inputs, _loosened)
     name = node.source.op if node.source else node["composite"].name
-    if not is_fast(node.mode) or name.lower().replace("_", "") not in _CONTINUOUS:
+    if not node.mode.is_fast or name.lower().replace("_", "") not in _CONTINUOUS:
         return node.with_inputs(inputs)
     return make("call", *inputs, composite=_loose_body(node["composite"]), source=node.source)
 
@@ -108,4 +107,4 @@ def _is_narrow(dtype: DType) -> bool:
 
 
 def _loose(node: Node) -> Node:
-    return replace(node, mode=LOOSE)
+    return replace(node, loose=True)

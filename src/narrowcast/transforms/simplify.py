@@ -15,6 +15,7 @@ from narrowcast.ir import (
     constant,
     is_widening,
     make,
+    retyped,
     rewrite,
     with_subgraphs,
 )
@@ -43,18 +44,13 @@ def simplify(graph: Graph) -> Graph:
         if _changes_nothing(node):
             return first
         if (node.op == first.op == "reshape") or (node.op == "cast" and _is_widening(first)):
-            return simplest(_on(node, first.inputs[0], *node.inputs[1:]))
+            return simplest(retyped(node, first.inputs[0], *node.inputs[1:]))
         if node.op in ELEMENTWISE and all(map(_is_splat, node.inputs)):
-            scalar = share(simplest(_on(node, *(splat.inputs[0] for splat in node.inputs))))
+            scalar = share(simplest(retyped(node, *(splat.inputs[0] for splat in node.inputs))))
             return make("broadcast", scalar, shape=node.shape)
         return _folded(node)
 
     return rewrite(graph, rule)
-
-
-def _on(node: Node, *inputs: Node) -> Node:
-    """The operation of `node` on inputs of other types."""
-    return make(node.op, *inputs, source=node.source, **node.attributes)
 
 
 def _changes_nothing(node: Node) -> bool:

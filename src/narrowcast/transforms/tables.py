@@ -7,7 +7,7 @@ that anyway, but an exported one need only hold what the rows become.
 from collections import defaultdict
 
 from narrowcast.formats import storage
-from narrowcast.ir import ELEMENTWISE, Graph, Node, make, rewrite
+from narrowcast.ir import ELEMENTWISE, Graph, Node, make, retyped, rewrite
 
 
 def shrink_tables(graph: Graph) -> Graph:
@@ -33,7 +33,7 @@ def shrink_tables(graph: Graph) -> Graph:
                 tables[x] if x in takes else make("broadcast", *x.inputs, shape=shape)
                 for x in node.inputs
             )
-            tables[node] = make(node.op, *operands, source=node.source, **node.attributes)
+            tables[node] = retyped(node, *operands)
         return make("take", tables[node], indices[take], source=take.source, **take.attributes)
 
     return rewrite(graph, rule)

@@ -14,7 +14,6 @@ from narrowcast.analysis.report.records import Finding, Kind, Operation
 from narrowcast.formats import Format
 from narrowcast.formats.rounding import round_to
 from narrowcast.ir import Source, current_mode
-from narrowcast.ir.mode import is_fast
 from narrowcast.support.text import counted, grouped_by, most_common
 from narrowcast.transforms.precision.narrowing import Narrowing
 
@@ -189,7 +188,7 @@ def harmless(hazards: Iterable[Hazard], narrowing: Narrowing | None) -> list[str
 
 def assumptions(narrowing: Narrowing | None, has_reference: bool) -> str:
     accumulator = narrowing.accumulate if narrowing else None
-    unless = ", unless it is fused with the next" if is_fast(current_mode()) else ""
+    unless = ", unless it is fused with the next" if current_mode().is_fast else ""
     clauses = [f"each operation rounds its operands and its result once{unless}"]
     clauses += [f"sums and products add up in {accumulator or 'float32 or wider'}"]
     if narrowing is None and not has_reference:

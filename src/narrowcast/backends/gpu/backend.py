@@ -9,8 +9,8 @@ from narrowcast.backends.gpu.probe import require_exact_arithmetic
 from narrowcast.backends.gpu.runtime import open_device
 from narrowcast.backends.gpu.runtime.device import Device
 from narrowcast.backends.gpu.runtime.executable import GpuExecutable, Linked
-from narrowcast.backends.gpu.schedule import schedule
 from narrowcast.backends.gpu.schedule.kernels import Kernel
+from narrowcast.backends.gpu.schedule.program import schedule
 from narrowcast.backends.llvm.disk_cache import compile_described
 from narrowcast.backends.weights import WeightStore
 from narrowcast.formats import Data

@@ -14,8 +14,7 @@ from narrowcast.backends.stablehlo.syntax import listed
 from narrowcast.backends.stablehlo.tensors import Tensor
 from narrowcast.formats import BOOL, DType, Format, wide, widens
 from narrowcast.formats.dtypes import integer_limits
-from narrowcast.ir import Node, Shape, order
-from narrowcast.ir.mode import product_precision
+from narrowcast.ir import Mode, Node, Shape, order
 
 _IDENTITIES = {"add": 0, "multiply": 1}
 
@@ -24,7 +23,7 @@ def _takes_any_order(node: Node) -> bool:
     if not isinstance(node.dtype, Format):
         return True
     exact = all(widens(operand.dtype, node.dtype) for operand in node.inputs)
-    return node.mode != "pedantic" and exact and not order.is_sequential(node.dtype)
+    return node.mode is not Mode.PEDANTIC and exact and not order.is_sequential(node.dtype)
 
 
 def _cast(x: Tensor, source: DType, result: DType) -> Tensor:
@@ -147,7 +146,7 @@ def dot(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _at_precision(node: Node, x: Tensor, dtype: DType) -> Tensor:
-    precision = product_precision(node.mode, dtype, node.dtype)
+    precision = node.mode.precision(dtype, node.dtype)
     return _cast(_cast(x, dtype, precision), precision, dtype) if precision else x
 
 

@@ -10,6 +10,7 @@ from narrowcast.backends.stablehlo.elementwise import compute
 from narrowcast.backends.stablehlo.syntax import element_type
 from narrowcast.backends.stablehlo.tensors import Function, Tensor
 from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node
+from narrowcast.ir.contraction import windows_of, written_out
 
 
 def to_stablehlo(graph: Graph) -> str:
@@ -39,6 +40,8 @@ def _emit_node(function: Function, node: Node, operands: list[Any]) -> Tensor | 
     if node.op in ELEMENTWISE:
         dtypes = [operand.dtype for operand in node.inputs]
         return compute(node.op, operands, dtypes, node.dtype, **node.attributes)
+    if windows_of(node):
+        return _emit(function, written_out(node), operands)[0]
     if node.op == "const":
         return movement.constant(function, node["value"].data, node.dtype)
     if node.op == "iota":

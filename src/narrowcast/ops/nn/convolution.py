@@ -1,20 +1,20 @@
-"""Convolution, as one matrix product that reads its right operand through sliding windows."""
+"""Convolution, as one product that reads its image through sliding windows."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import BOOL, Format, FormatLike
-from narrowcast.ir import Trait
-from narrowcast.ops.core import full, integer, integers, reshaped, widen
+from narrowcast.ir import Trait, Windows
+from narrowcast.ir.primitives import check_shape
+from narrowcast.ops.core import convert, full, integer, integers, primitive, widen
 from narrowcast.ops.moving.padding import Widths, padded, windows
 from narrowcast.ops.moving.rearranging import flip
-from narrowcast.ops.moving.shapes import as_arrays, moveaxis, ravel, sizes_of, with_rank
-from narrowcast.ops.reducing.products import matmul
+from narrowcast.ops.moving.shapes import as_arrays, ravel, sizes_of, with_rank
+from narrowcast.ops.reducing.products import factors
 from narrowcast.ops.reducing.reductions import sum_
 from narrowcast.trace import Tracer, operation
 
@@ -38,25 +38,30 @@ def conv(
     also have a (before, after) pair. `accumulate` and `dtype` are as in `matmul`; the terms of each
     sum run through the channels, and for each channel through the kernel in row-major order.
     """
-    _check_shapes(x, w, integer(groups, "the number of groups"))
-    (batch, _, *space), (filters, _, *kernel) = x.shape, w.shape
-    rank = len(space)
+    groups = integer(groups, "the number of groups")
+    _check_shapes(x, w, groups)
+    rank = x.ndim - 2
     steps = integers(_for_each_axis(stride, rank, "stride"), "a stride")
     dilations = integers(_for_each_axis(dilation, rank, "dilation"), "a dilation")
     x, w = as_arrays(x, w)
     if isinstance(x.dtype, Format) and not x.dtype.zero:
         x = widen(x)  # The padding needs a zero.
 
-    patches = windows(padded(x, _widths(padding, rank)), kernel, steps, dilations)
-    places, depth = patches.shape[2 : 2 + rank], math.prod(w.shape[1:])
-    patches = moveaxis(patches, range(-rank, 0), range(2, 2 + rank))
-    product = matmul(
-        reshaped(w, (groups, filters // groups, depth)),
-        reshaped(patches, (batch, groups, depth, math.prod(places))),
-        dtype=w.dtype if dtype is None else dtype,
-        accumulate=accumulate,
-    )
-    return reshaped(product, (batch, filters, *places))
+    prologue = Windows(tuple(_widths(padding, rank)), tuple(steps), tuple(dilations), groups)
+    _check_room(x, w, prologue)
+    w, x, accumulator, result = factors(w, x, w.dtype if dtype is None else dtype, accumulate)
+    return convert(primitive("dot", w, x, accumulator=accumulator, prologue=prologue), result)
+
+
+def _check_room(x: Tracer, w: Tracer, prologue: Windows) -> None:
+    sizes = prologue.padded(x.shape)[2:], prologue.spans(w.shape)
+    axes = zip(prologue.strides, prologue.dilations, *sizes, strict=True)
+    for axis, (step, dilation, length, span) in enumerate(axes, start=2):
+        if step < 1 or dilation < 1:
+            raise ArgumentError(f"expected strides and dilations above 0; got {step}, {dilation}")
+        if span > length:
+            raise ShapeError(f"expected a window within the {length} of axis {axis}; got {span}")
+    check_shape(prologue.padded(x.shape))
 
 
 def _check_shapes(x: Tracer, w: Tracer, groups: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.errors import ShapeError
-from narrowcast.formats import BOOL, INT64, FormatLike
+from narrowcast.formats import BOOL, INT64, DType, FormatLike
 from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     common_shape,
@@ -49,12 +49,10 @@ def matmul(
         raise ShapeError(
             f"expected shapes (..., m, k) and (..., k, n); got {a.shape} and {b.shape}"
         )
-    common = common_type(a, b)
-    operand, accumulator, result = accumulation(common, common, dtype, accumulate)
+    a, b, accumulator, result = factors(a, b, dtype, accumulate)
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     # A vector has no rows, or no columns, to give to the result.
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
-    a, b = (convert(convert(x, common), operand) for x in (a, b))
 
     depth, columns = a.shape[-1], b.shape[-1] if b.ndim > 1 else 1
     if math.prod(b.shape[:-2]) == 1:  # One matrix on the right: all the rows on the left share it.
@@ -62,8 +60,17 @@ def matmul(
     else:
         a = stretch(a, (*batch, *(a.shape[-2:-1] or (1,)), depth))
         b = stretch(b, (*batch, depth, columns))
-    product = primitive("dot", a, b, accumulator=INT64 if accumulator == BOOL else accumulator)
-    return reshaped(convert(product, result), shape)
+    return reshaped(convert(primitive("dot", a, b, accumulator=accumulator), result), shape)
+
+
+def factors(
+    a: Tracer, b: Tracer, dtype: FormatLike | None, accumulate: FormatLike | None
+) -> tuple[Tracer, Tracer, DType, DType]:
+    """The operands as `dot` takes them, its accumulator, and the type that its result is given."""
+    common = common_type(a, b)
+    operand, accumulator, result = accumulation(common, common, dtype, accumulate)
+    a, b = (convert(convert(x, common), operand) for x in (a, b))
+    return a, b, INT64 if accumulator == BOOL else accumulator, result
 
 
 @operation(np.dot, traits=Trait.CONTINUOUS)

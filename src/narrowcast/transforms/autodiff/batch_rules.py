@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from narrowcast.ir import ELEMENTWISE, Node
+from narrowcast.ir.contraction import matrix_sizes
 from narrowcast.ops.core import positions, primitive, reshaped, stretch
 from narrowcast.ops.elementwise.arithmetic import clip
 from narrowcast.ops.moving.shapes import moveaxis
@@ -27,7 +28,7 @@ class Value(NamedTuple):
 def batch_primitive(node: Node, operands: Sequence[Value], size: int) -> Tracer:
     if node.op == "take":
         return _take(node["axis"], *operands)
-    if node.op == "dot" and not operands[1].batched and len(node.shape) == 2:
+    if node.op == "dot" and shares_right_operand(node, operands):
         rows = primitive("dot", _merged(operands[0].tracer), operands[1].tracer, **node.attributes)
         return reshaped(rows, (size, *node.shape))
     x, *others = (operand.whole(size) for operand in operands)
@@ -49,6 +50,11 @@ def batch_primitive(node: Node, operands: Sequence[Value], size: int) -> Tracer:
         case _:
             assert node.op in _UNCHANGED, node
     return primitive(node.op, x, *others, **attributes)
+
+
+def shares_right_operand(dot: Node, operands: Sequence[Value]) -> bool:
+    """Whether the rows, or the filters, of all elements can be those of one product."""
+    return not operands[1].batched and not matrix_sizes(dot).batch
 
 
 def aligned(x: Tracer, rank: int) -> Tracer:

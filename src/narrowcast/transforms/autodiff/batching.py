@@ -12,12 +12,18 @@ from typing import NamedTuple, TypeVar
 
 from narrowcast.formats import BOOL, INT64, DType, kind
 from narrowcast.ir import Composite, Graph, Node, make, math_mode, placeholder, results, subgraphs
+from narrowcast.ir.contraction import windows_of, written_out
 from narrowcast.ops import control
 from narrowcast.ops.core import convert, full, primitive, reshaped, stretch
 from narrowcast.ops.gradients import straight_through
 from narrowcast.trace import Tracer, trace_nested
 from narrowcast.trace.operation import inside_body
-from narrowcast.transforms.autodiff.batch_rules import Value, aligned, batch_primitive
+from narrowcast.transforms.autodiff.batch_rules import (
+    Value,
+    aligned,
+    batch_primitive,
+    shares_right_operand,
+)
 from narrowcast.transforms.autodiff.changes import Changes, packed, present, unpacked
 from narrowcast.transforms.autodiff.custom import (
     CustomBackward,
@@ -82,6 +88,8 @@ class Batch(NamedTuple):
                 return self._cond(node, operands)
             case "loop":
                 return self._loop(node, operands)
+            case "dot" if windows_of(node) and not shares_right_operand(node, operands):
+                return self.run_whole(written_out(node), operands)
             case "check_index" if self.live is not None:
                 operands = [Value(_masked(self.live, operands[0].whole(self.size)), True)]
         with inside_body():  # The library adds primitives here, not source operations.

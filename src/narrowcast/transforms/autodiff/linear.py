@@ -1,11 +1,13 @@
 """The derivatives of the linear primitives: views, `take`, sums and products.
 
-Forward mode applies them to tangents, and reverse mode applies their transposes.
+Forward mode applies them to tangents, and reverse mode applies their transposes. It writes a
+convolution out first, so only a product of matrices is transposed here.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,9 @@ def apply_linear(node: Node, operands: Sequence[Tracer], tangents: Changes) -> T
     if node.op == "dot":
         (a, b), (da, db) = operands, tangents
         pairs = [(da, b), (a, db)]
-        return total([_dot(x, y) for x, y in pairs if x is not None and y is not None])
+        return total(
+            [_dot(x, y, **node.attributes) for x, y in pairs if x is not None and y is not None]
+        )
     work = promote(*(wide(g.dtype) for g in packed(tangents)))
     arguments = [convert(g, work) for g in map(or_zeros, tangents, operands)]
     if node.op in ("take", "scatter"):
@@ -74,8 +78,9 @@ def unbroadcast(g: Tracer, shape: Shape) -> Tracer:
     return reshaped(sum_(g, axes) if axes else g, shape)
 
 
-def _dot(a: Tracer, b: Tracer) -> Tracer:
-    return primitive("dot", a, b, accumulator=promote(wide(a.dtype), wide(b.dtype)))
+def _dot(a: Tracer, b: Tracer, **attributes: Any) -> Tracer:
+    attributes["accumulator"] = promote(wide(a.dtype), wide(b.dtype))
+    return primitive("dot", a, b, **attributes)
 
 
 def _unslice(g: Tracer, axis: int, picked: range, size: int) -> Tracer:

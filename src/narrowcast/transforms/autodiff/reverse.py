@@ -17,6 +17,7 @@ from itertools import compress
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import DType
 from narrowcast.ir import Graph, Node, replay
+from narrowcast.ir.contraction import windows_of, written_out
 from narrowcast.ops import control
 from narrowcast.ops.core import convert, positions, primitive, widen
 from narrowcast.ops.gradients import straight_through
@@ -147,7 +148,7 @@ def _contributions(
     if node.op == "call" and not derivative:
         return _backward(node["composite"].body, operands, wanted, cotangents)
     refuse_bits(node, wanted)
-    if graph := stand_in(node, operands):
+    if graph := written_out(node) if windows_of(node) else stand_in(node, operands):
         return _backward(graph, operands, wanted, cotangents)
     places = list(compress(range(len(operands)), wanted))
     if derivative:

@@ -12,9 +12,11 @@ from narrowcast.ir import (
     Node,
     make,
     math_mode,
+    replay,
     rewrite,
     with_subgraphs,
 )
+from narrowcast.ir.contraction import windows_of, written_out
 from narrowcast.ops.blocks import round_to_blocks
 from narrowcast.ops.casts import cast
 from narrowcast.ops.core import convert, primitive, widen
@@ -50,6 +52,8 @@ def _rewritten(composite: Composite, precision: Precision) -> Composite:
     def rule(node: Node, inputs: list[Node]) -> Node:
         if node.op == "call":
             return make("call", *inputs, composite=_rewritten(node["composite"], precision))
+        if precision.operands and windows_of(node):
+            return replay(written_out(node), inputs, rule)[0]
         is_sum = node.op == "dot" or node.attributes.get("combine") == "add"
         if is_sum and isinstance(node.dtype, Format):
             with inside_body(), math_mode(node.mode):

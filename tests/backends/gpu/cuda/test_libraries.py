@@ -17,7 +17,7 @@ from onnx_models import model_of, node, onnxruntime_session
 import narrowcast as nc
 from narrowcast.backends.gpu.cuda import libraries as vendor
 from narrowcast.backends.gpu.cuda.calls import VendorCall
-from narrowcast.backends.gpu.schedule import Launch
+from narrowcast.backends.gpu.schedule.launches import Launch
 from narrowcast.errors import AllocationError, DeviceError
 from narrowcast.schedule.stages import walk
 
@@ -292,16 +292,17 @@ def test_convolutions_of_views_and_their_derivatives_and_batches(run):
         assert_equal(actual, np.asarray(wanted))
 
 
-def test_windows_that_only_resemble_a_convolution_stay_a_matmul(card):
-    def program(x, w):
-        windows = np.lib.stride_tricks.sliding_window_view(x, 2, axis=2)
-        return w @ windows.transpose(0, 1, 3, 2).reshape(2, 1, 6, 4)
+def test_a_tangent_and_a_stack_of_filters_stay_convolutions(run):
+    def tangent(x, w):
+        return nc.jvp(lambda x: nc.conv(x, w, padding=1), (x,), (x,))[1]
 
-    x, w = whole(2, 3, 5), whole(2, 1, 4, 6)  # Each image has filters of its own.
-    assert "cuDNN" in steps(program, x, w[0])
-    assert "cuDNN" not in steps(program, x, w)
-    for filters in (w, w[0]):
-        assert_equal(card(program, x, filters), exact(program, x, filters))
+    def stacked(x, w):
+        return nc.vmap(nc.conv, (None, 0))(x, w.reshape(2, 2, 3, 2, 2))
+
+    x, w = whole(1, 3, 5, 5), whole(4, 3, 2, 2)
+    for program in (tangent, stacked):
+        assert steps(program, x, w) == ["cuDNN"]
+        assert_equal(run(program, x, w), np.asarray(nc.jit(program, device="reference")(x, w)))
 
 
 def test_an_onnx_convolution_with_a_bias(run):
@@ -318,7 +319,7 @@ def test_a_library_without_an_algorithm_is_an_error_that_names_the_way_out(card)
     card.libraries.algorithms = 0
     x = whole(1, 16, 16, dtype=E4M3)
     for function, engine in [(np.matmul, "cuBLASLt"), (nc.conv, "cuDNN")]:
-        with pytest.raises(DeviceError, match=f"{engine} failed for .*test_vendor.py.*pedantic"):
+        with pytest.raises(DeviceError, match=f"{engine} failed for .*test_libraries.py.*pedantic"):
             card(lambda x, function=function: function(x, x), x)
     assert card.libraries.calls == []
 

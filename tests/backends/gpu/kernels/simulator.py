@@ -22,7 +22,7 @@ import narrowcast as nc
 from narrowcast.api.compiling.programs import strides_of
 from narrowcast.backends.cpu.runtime.loader import Library
 from narrowcast.backends.gpu.codegen import kernel_module
-from narrowcast.backends.gpu.schedule import schedule
+from narrowcast.backends.gpu.schedule.program import schedule
 from narrowcast.backends.llvm import machine_code as llvm
 from narrowcast.backends.weights import WeightStore
 from narrowcast.driver.pipeline import prepare

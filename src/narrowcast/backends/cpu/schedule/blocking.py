@@ -26,10 +26,9 @@ def is_better_transposed(
 
 def task_size(kernel: DotKernel, rows: int, columns: int, tile_rows: int, parts: int) -> Shape:
     """The rows and columns of a task: as many as fit, in blocks that `parts` threads can share."""
-    single_row = kernel.method == "single_row"
-    if single_row and kernel.b[1] != "lanes":
+    if kernel.single_row and kernel.b[1] != "lanes":
         return 1, kernel.width  # Each column is then read from its start to its end.
-    most_columns = kernels.VECTOR_COLUMNS if single_row else kernels.BLOCK_COLUMNS
+    most_columns = kernels.VECTOR_COLUMNS if kernel.single_row else kernels.BLOCK_COLUMNS
     down, across = -(-rows // kernels.BLOCK_ROWS), -(-columns // most_columns)
 
     def split(size: int, blocks: int, multiple: int) -> int:

@@ -10,7 +10,7 @@ from narrowcast.backends.cpu.schedule.blocking import (
     layout_of,
     task_size,
 )
-from narrowcast.formats import FLOAT32, DType, Format, promote, storage, wide
+from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
 from narrowcast.schedule.access import Access
 from narrowcast.schedule.bodies import STEPS, body_of, count_gathers, simplify_axes, sources_of
@@ -24,7 +24,6 @@ from narrowcast.schedule.kernels import (
     SortKernel,
     Step,
 )
-from narrowcast.schedule.plans import PAIRS
 from narrowcast.schedule.stages import (
     DotStage,
     MapStage,
@@ -146,7 +145,6 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
     if b.buffer.kind == "weight" and rows > 1 and not any(b.strides[:-2]):
         b, panel_stride = as_panels(b, stage.depth, columns, width), stage.depth * width
 
-    in_pairs = stage.plan.compute == PAIRS and work == FLOAT32
     kernel = DotKernel(
         rank=len(shape),
         body=body_of(stage.term, tail, axis=-1),
@@ -155,7 +153,8 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
         accumulator=stage.accumulator,
         work=work,
         width=width,
-        method="single_row" if rows == 1 else "pairs" if in_pairs else "tiles",
+        single_row=rows == 1,
+        multiplier=stage.emitter,
     )
     parts = -(-threads // math.prod(batch))
     block = task_size(kernel, rows, columns, target.tile_rows, parts)

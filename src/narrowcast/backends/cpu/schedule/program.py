@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from narrowcast.backends.cpu.methods import METHODS
 from narrowcast.backends.cpu.schedule.launches import Launch, Launcher, Step
 from narrowcast.ir import Graph, TensorType
 from narrowcast.schedule.access import Buffer, Strides
 from narrowcast.schedule.arena import plan_arena
 from narrowcast.schedule.fuse import fuse
 from narrowcast.schedule.kernels import Kernel
+from narrowcast.schedule.products import plan_products
 from narrowcast.schedule.stages import walk
 from narrowcast.schedule.tails import count_uses
 from narrowcast.targets import Target
@@ -41,6 +43,6 @@ def schedule(
     graph: Graph, strides: Sequence[Strides], target: Target, threads: int, keep_weights: bool
 ) -> Program:
     """Plan an inlined graph. `threads` only sizes the blocks of products; it changes no bit."""
-    stages = fuse(graph, strides, target, keep_weights)
+    stages = fuse(plan_products(graph, METHODS, target), strides, keep_weights)
     steps = Launcher(target, threads, count_uses(stages)).plan(stages)
     return Program(steps, len(graph.inputs), [x.type for x in graph.outputs], *plan_arena(steps))

@@ -8,17 +8,21 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from narrowcast.backends.gpu.schedule.launches import Launch, lower_stage
 from narrowcast.formats import DType, storage
 from narrowcast.ir import Node, Shape, Source, make
+from narrowcast.ir.contraction import windows_of
 from narrowcast.schedule.access import Access, Buffer, coalesce, row_major, whole
-from narrowcast.schedule.convolutions import Geometry
-from narrowcast.schedule.plans import INDEX_LIMIT, Plan
+from narrowcast.schedule.plans import ProductPlan
 from narrowcast.schedule.stages import DotStage, MapStage
 from narrowcast.schedule.terms import Term
 from narrowcast.schedule.work import Work, work_of
+from narrowcast.targets import Target
 
 ALIGNMENT = 16
 """In bytes: what every buffer's base has, and what cuBLASLt and cuDNN are told to expect."""
+INDEX_LIMIT = 2**31
+"""The routines take sizes and leading dimensions as 32-bit integers."""
 
 
 class Matrices(NamedTuple):
@@ -43,9 +47,20 @@ class Gemm(NamedTuple):
     b: Matrices
 
 
+class Geometry(NamedTuple):
+    """A cross-correlation with zeros on both sides of each axis. Channels come first."""
+
+    image: Shape
+    filters: Shape
+    result: Shape
+    padding: Shape
+    strides: Shape
+    dilations: Shape
+
+
 @dataclass(frozen=True, eq=False)
 class VendorCall:
-    plan: Plan
+    plan: ProductPlan
     problem: Gemm | Geometry
     operands: list[Access]
     """`a` and `b`, or the filters and the image, and then the result."""
@@ -57,13 +72,18 @@ class VendorCall:
         return [operand.buffer for operand in self.operands if operand.buffer]
 
 
-def lower_vendor(stage: DotStage) -> tuple[list[MapStage], VendorCall]:
-    """The copies that must come first, and the call. Offsets must count from aligned bases."""
-    operands = _Operands(stage)
+def lower_vendor(stage: DotStage, target: Target, multiple: int) -> list[Launch | VendorCall]:
+    """The copies that must come first, and the call. Offsets must count from aligned bases.
+
+    With a `multiple` above 1, the routine reads along the summed axis, from multiples of that.
+    """
+    operands = _Operands(stage.source, multiple)
     a_type, b_type = stage.plan.inputs
     problem: Gemm | Geometry
-    if stage.geometry:
-        problem = stage.geometry
+    if windows := windows_of(stage.dot):
+        filters, image = (operand.shape for operand in stage.dot.inputs)
+        padding = tuple(before for before, _ in windows.padding)
+        problem = Geometry(image, filters, stage.shape, padding, windows.strides, windows.dilations)
         a = operands.dense(stage.a, problem.filters, a_type)
         b = operands.dense(stage.b, problem.image, b_type)
     else:
@@ -74,12 +94,12 @@ def lower_vendor(stage: DotStage) -> tuple[list[MapStage], VendorCall]:
         problem = Gemm(math.prod(batch), rows, columns, stage.depth, a_layout, b_layout)
     sources = (stage.source,) if stage.source else ()
     call = VendorCall(stage.plan, problem, [a, b, stage.destination], sources, work_of([stage]))
-    return operands.copies, call
+    return [*(x for copy in operands.copies for x in lower_stage(copy, target)), call]
 
 
 class _Operands:
-    def __init__(self, stage: DotStage) -> None:
-        self.source, self.multiple = stage.source, stage.plan.multiple
+    def __init__(self, source: Source | None, multiple: int) -> None:
+        self.source, self.multiple = source, multiple
         self.copies: list[MapStage] = []
 
     def dense(self, access: Access, shape: Shape, dtype: DType) -> Access:

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from narrowcast.backends.gpu.cuda.calls import VendorCall
+from narrowcast.backends.gpu.cuda.calls import Geometry, VendorCall
 from narrowcast.backends.gpu.cuda.device import CudaDevice
 from narrowcast.backends.gpu.runtime.device import Launcher, import_extra
 from narrowcast.formats import FLOAT32
 from narrowcast.ir import Shape
-from narrowcast.schedule.convolutions import Geometry
 
 WORKSPACE_BYTES = 2**30
 """The most that an engine may ask for. It is fixed, so that free memory never changes a bit."""

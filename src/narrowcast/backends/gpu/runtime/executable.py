@@ -18,7 +18,8 @@ from narrowcast.backends.gpu.cuda.calls import VendorCall
 from narrowcast.backends.gpu.cuda.device import CudaDevice
 from narrowcast.backends.gpu.runtime.data import DeviceData
 from narrowcast.backends.gpu.runtime.device import Device, Launcher, Memory
-from narrowcast.backends.gpu.schedule import Launch, Program
+from narrowcast.backends.gpu.schedule.launches import Launch
+from narrowcast.backends.gpu.schedule.program import Program
 from narrowcast.formats import Data, storage
 from narrowcast.ir import index_error
 from narrowcast.schedule.access import Access, Buffer

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast.backends.cpu.schedule.launches import scalar_stages
-from narrowcast.backends.gpu.cuda.calls import VendorCall, lower_vendor
+from narrowcast.backends.gpu.cuda.calls import VendorCall
+from narrowcast.backends.gpu.methods import METHODS
 from narrowcast.backends.gpu.schedule.kernels import MOST_NUMBERS, MOST_POINTERS, Kernel
 from narrowcast.backends.gpu.schedule.launches import Launch, lower_stage
 from narrowcast.backends.gpu.schedule.operands import fit_operands
@@ -23,6 +24,7 @@ from narrowcast.ir.primitives import constant
 from narrowcast.schedule.access import Buffer, Strides
 from narrowcast.schedule.arena import plan_arena
 from narrowcast.schedule.fuse import fuse
+from narrowcast.schedule.products import plan_products
 from narrowcast.schedule.stages import Branch, DotStage, Loop, ScalarLoopStage, StageStep, walk
 from narrowcast.schedule.tails import count_uses, fuse_tails
 from narrowcast.targets import Target
@@ -98,7 +100,7 @@ def schedule(
     starts: Sequence[int] | None = None,
 ) -> Program:
     """Plan an inlined graph. `starts` gives how many elements each input is after its pointer."""
-    stages = fuse(graph, strides, target, keep_weights)
+    stages = fuse(plan_products(graph, METHODS, target), strides, keep_weights)
     stages = fit_operands(stages, starts or [0] * len(strides))
     steps = _plan(stages, target, count_uses(stages))
     offsets, arena_bytes = plan_arena(steps)
@@ -117,9 +119,8 @@ def _plan(stages: Sequence[StageStep], target: Target, uses: Counter[Buffer | No
                 steps.append(Loop(flag, _plan(body, target, uses)))
             case Branch(flag, yes, no):
                 steps.append(Branch(flag, _plan(yes, target, uses), _plan(no, target, uses)))
-            case DotStage() if stage.plan.is_vendor:
-                copies, call = lower_vendor(stage)
-                steps += [*_plan(copies, target, uses), call]
+            case DotStage():
+                steps += stage.emitter(stage, target)
             case _:
                 steps += lower_stage(stage, target)
     return steps

@@ -6,17 +6,12 @@ totals. Vectors always run across columns, so each result sees its terms in asce
 target. At the end, the tail reads the totals while they are still in cache.
 """
 
-from narrowcast.backends.cpu.codegen.dot.pairs import PairProduct
-from narrowcast.backends.cpu.codegen.dot.product import TOTALS_STRIDE, Block
-from narrowcast.backends.cpu.codegen.dot.single_row import SingleRowProduct
+from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Portion
 from narrowcast.backends.cpu.codegen.dot.sweep import Matrix
-from narrowcast.backends.cpu.codegen.dot.tiles import TiledProduct
 from narrowcast.backends.llvm.entry import Entry, unravel
 from narrowcast.backends.llvm.rows import Row, totals_at
 from narrowcast.ir import order
 from narrowcast.schedule.kernels import DotKernel
-
-_METHODS = {"tiles": TiledProduct, "pairs": PairProduct, "single_row": SingleRowProduct}
 
 
 def emit_dot(entry: Entry, kernel: DotKernel) -> None:
@@ -24,7 +19,7 @@ def emit_dot(entry: Entry, kernel: DotKernel) -> None:
     *batch, rows, columns = entry.shape
     depth, block_rows, block_columns, panel_stride = entry.numbers(4)
     a, b, tail = entry.operand(kernel.a[0]), entry.operand(kernel.b[0]), entry.operands(kernel.body)
-    product = _METHODS[kernel.method](
+    product = kernel.multiplier(
         entry,
         kernel,
         Matrix(*kernel.a, a.strides[-1], a.strides[-2], kernel.width),
@@ -37,7 +32,7 @@ def emit_dot(entry: Entry, kernel: DotKernel) -> None:
         top, left = down * block_rows, across * block_columns
         height, breadth = (rows - top).minimum(block_rows), (columns - left).minimum(block_columns)
         with builder.loop(0, depth, order.PRODUCT_BLOCK) as first, builder.when(entry.is_healthy()):
-            block = Block(
+            block = Portion(
                 a=a.at([*matrix, top, first]).pointer,
                 b=b.at([*matrix, first]).pointer + left // kernel.width * panel_stride,
                 height=height,

@@ -7,8 +7,8 @@ smallest magnitudes, and a panel that could meet a subnormal takes ordinary inst
 
 import numpy as np
 
-from narrowcast.backends.cpu.codegen.dot.product import Block
-from narrowcast.backends.cpu.codegen.dot.tiles import TiledProduct
+from narrowcast.backends.cpu.codegen.dot.multiplier import Portion
+from narrowcast.backends.cpu.codegen.dot.tiles import Tiles
 from narrowcast.backends.llvm.builder import Variable
 from narrowcast.backends.llvm.values import F32, Value
 from narrowcast.formats import BFLOAT16, FLOAT32
@@ -20,10 +20,10 @@ _LEAST_SAFE_FIELDS = 2 * (BFLOAT16.bias + BFLOAT16.mantissa_bits) + FLOAT32.min_
 smallest normal float32."""
 
 
-class PairProduct(TiledProduct):
+class Pairs(Tiles):
     terms_per_step = 2
 
-    def pack_rows(self, block: Block) -> None:
+    def pack_rows(self, block: Portion) -> None:
         self._smallest_in_rows = self._new_smallest()
         super().pack_rows(block)
         # An odd number of terms ends in -0 * +0, which changes no sum.
@@ -43,7 +43,7 @@ class PairProduct(TiledProduct):
     def pack_step(self, step: Value, values: Value) -> None:
         (self.panel.of(_CODE) + step * self.width).store(_codes(values))
 
-    def multiply_panel(self, block: Block, left: Value) -> None:
+    def multiply_panel(self, block: Portion, left: Value) -> None:
         field = self._interleave_panel(block.steps)
         is_safe = (field + self._field_of_rows >= _LEAST_SAFE_FIELDS) & (
             field.minimum(self._field_of_rows) > 0

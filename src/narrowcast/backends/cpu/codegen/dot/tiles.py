@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from narrowcast.backends.cpu.codegen.dot.product import TOTALS_STRIDE, Block, Product
+from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Multiplier, Portion
 from narrowcast.backends.llvm.builder import Pointer
 from narrowcast.backends.llvm.values import Value
 
@@ -10,11 +10,11 @@ Update = Callable[[Value, Value, Value], Value]
 """From a packed element of `a`, a packed vector of `b` and a vector of sums, the new sums."""
 
 
-class TiledProduct(Product):
+class Tiles(Multiplier):
     terms_per_step = 1
     """How many terms of a sum one packed element holds."""
 
-    def pack_rows(self, block: Block) -> None:
+    def pack_rows(self, block: Portion) -> None:
         super().pack_rows(block)
         # The last tile's spare rows are never read back, but stale subnormals would slow it.
         builder, tile_rows = self.builder, self.builder.target.tile_rows
@@ -25,7 +25,7 @@ class TiledProduct(Product):
         ):
             self.pack_row(row, start, self.zero)
 
-    def multiply(self, block: Block) -> None:
+    def multiply(self, block: Portion) -> None:
         with self.builder.loop(0, block.breadth, self.width) as left:
             self.b.sweep(
                 self.panel_of(block, left), block.breadth - left, block.steps, self.pack_step
@@ -35,10 +35,10 @@ class TiledProduct(Product):
     def pack_step(self, step: Value, values: Value) -> None:
         (self.panel + step * self.width).store(values.convert(self.work))
 
-    def multiply_panel(self, block: Block, left: Value) -> None:
+    def multiply_panel(self, block: Portion, left: Value) -> None:
         self.run_tiles(block, left, self.builder.target.tile_rows, self.fma)
 
-    def run_tiles(self, block: Block, left: Value, tile_rows: int, update: Update) -> None:
+    def run_tiles(self, block: Portion, left: Value, tile_rows: int, update: Update) -> None:
         builder, width = self.builder, self.width
         steps = (block.steps + (self.terms_per_step - 1)) // self.terms_per_step
         upcoming = self._next_panel(block, left)
@@ -60,7 +60,7 @@ class TiledProduct(Product):
                     (ahead + step * self.b.step_stride).prefetch()
             self.end_sums(totals, [partial.get() for partial in sums], block)
 
-    def _next_panel(self, block: Block, left: Value) -> Pointer:
+    def _next_panel(self, block: Portion, left: Value) -> Pointer:
         """The tiles ask for it while they work, so that packing it does not wait for memory."""
         following = (left // self.width + 1) * self.panel_stride
         is_last = left + self.width >= block.breadth

@@ -2,24 +2,53 @@
 
 import itertools
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from nvidia_table import admits
 
 import narrowcast as nc
+from narrowcast.backends.cpu.methods import METHODS as CPU_METHODS
+from narrowcast.backends.gpu.cuda.methods import ROUTINES
+from narrowcast.backends.gpu.methods import METHODS as GPU_METHODS
+from narrowcast.driver.pipeline import prepare
 from narrowcast.formats import as_dtype
-from narrowcast.schedule.plans import PAIRS, ROUTINES, Product, choose_plan
+from narrowcast.ir import Windows, make, placeholder, verify
+from narrowcast.schedule.plans import Product
+from narrowcast.schedule.products import choose_method, plan_products
 from narrowcast.targets import TARGETS, find_target
 
 FLOATS = "e2m1fn e4m3fn e5m2 e4m3fnuz e5m4 e8m0fnu bf16 f16 tf32 f32 e11m10 f64".split()  # noqa: SIM905
 MODES = ("pedantic", "default", "fast", "fast:tf32", "fast:bf16", "fast:f16")
 
 
+class Request(NamedTuple):
+    stored: tuple
+    accumulator: object
+    result: object
+    mode: str
+    operation: str = "matmul"
+    rows: int = 8
+    depth: int = 64
+    columns: int = 32
+
+
 def product(a, b=None, accumulator="f32", result=None, mode="default", **changes):
     stored = as_dtype(a), as_dtype(b or a)
-    types = stored, stored, as_dtype(accumulator), as_dtype(result or accumulator)
-    return Product("matmul", *types, mode, 64, 32, 64)._replace(**changes)
+    return Request(stored, as_dtype(accumulator), as_dtype(result or accumulator), mode, **changes)
+
+
+def choose_plan(request, target):
+    stored, accumulator, result, mode, operation, rows, depth, columns = request
+    shapes, prologue = [(rows, depth), (depth, columns)], {}
+    if operation == "convolution":
+        shapes = [(rows, depth, 1), (1, depth, columns)]
+        prologue = {"prologue": Windows(((0, 0),), (1,), (1,), 1)}
+    with nc.math_mode(mode):
+        dot = make("dot", *map(placeholder, stored, shapes), accumulator=accumulator, **prologue)
+    methods = GPU_METHODS if target.dialect else CPU_METHODS
+    return choose_method(Product(dot, target, stored, result), methods).plan
 
 
 def every_product():
@@ -110,7 +139,7 @@ CHOICES = [
     (product("int8", accumulator="int32"), 75, "cuBLAS int8 32I int32"),
     (product("int8", accumulator="int32", depth=6), 90, "kernel int8 int32 int32"),
     (product("int8", accumulator="int32", depth=2**17), 90, "kernel int8 int32 int32"),
-    (product("f32", largest=2**31), 90, "kernel float32 float32 float32"),
+    (product("f32", rows=2**31), 90, "kernel float32 float32 float32"),
     (product("f16", result="f16", operation="convolution"), 75, "cuDNN float16 32F float16"),
     (product("bf16", operation="convolution"), 90, "cuDNN float32 32F float32"),
     (product("int8", accumulator="int32", operation="convolution"), 90, "cuBLAS int8 32I int32"),
@@ -127,7 +156,7 @@ def test_a_cpu_multiplies_pairs_only_where_bfloat16_holds_the_operands():
     cpu = replace(find_target("x86-64-v4"), multiplies_pairs=True)
     paired = [product("bf16"), product("e4m3fn", "bf16"), product("f32", mode="fast:bf16")]
     for request in paired:
-        assert choose_plan(request, cpu)[4:6] == ((as_dtype("bf16"),) * 2, PAIRS)
+        assert choose_plan(request, cpu)[4:6] == ((as_dtype("bf16"),) * 2, "bf16 pairs")
         assert choose_plan(request, replace(cpu, multiplies_pairs=False)).compute == "float32"
     others = [product("bf16", mode="pedantic"), product("f16"), product("bf16", accumulator="bf16")]
     assert [choose_plan(request, cpu).compute for request in others] == ["float32"] * 3
@@ -148,3 +177,33 @@ def test_the_lowered_graph_shows_each_plan():
     filters = image[:, :2, :3, :3]
     assert "cuDNN convolution" in convolve.lower(image, filters, target="sm_80").graph
     assert "kernel convolution" in convolve.lower(image, filters, target="aarch64").graph
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "method"),
+    [
+        (np.matmul, [(8, 16), (16, 8)], "tiles"),
+        (np.matmul, [(16,), (16, 8)], "single row"),
+        (np.matmul, [(8, 16), (16,)], "single row"),
+        (np.matmul, [(8, 300), (300,)], "reduction if contiguous"),
+        (lambda x, w: nc.conv(x, w, groups=4), [(2, 4, 9), (4, 1, 3)], "depthwise"),
+    ],
+)
+def test_the_lowered_graph_names_the_method(function, shapes, method):
+    arguments = [np.ones(shape, np.float32) for shape in shapes]
+    assert f"method=[{method}]" in nc.jit(function).lower(*arguments, target="aarch64").graph
+
+
+@pytest.mark.parametrize(("methods", "target"), [(CPU_METHODS, "aarch64"), (GPU_METHODS, "sm_90")])
+def test_the_graph_that_fusion_reads_is_well_typed(methods, target):
+    def layers(x, w):
+        x = nc.conv(x, w, padding=((0, 1), 2))
+        return nc.cond(
+            x.sum() > 0, lambda x: nc.conv(x, w[:, :1], groups=4), lambda x: x[..., 2:, 2:], x
+        )
+
+    with nc.math_mode("fast:bf16"):
+        traced, _ = nc.jit(layers).trace(np.ones((2, 4, 9, 9), "f"), np.ones((4, 4, 3, 3), "f"))
+    planned = plan_products(prepare(traced.graph), methods, find_target(target))
+    assert len(planned.choices) == 2
+    verify(planned.graph)

@@ -1,4 +1,7 @@
-"""What every way of multiplying shares: its scratch, the rows of `a`, and the written order."""
+"""What every way of multiplying shares: its scratch, the rows of `a`, and the written order.
+
+The simplest way, for a single row, is here too.
+"""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -14,7 +17,7 @@ from narrowcast.schedule.kernels import BLOCK_COLUMNS, BLOCK_ROWS, PADDING, DotK
 TOTALS_STRIDE = BLOCK_COLUMNS + PADDING
 
 
-class Block(NamedTuple):
+class Portion(NamedTuple):
     """A task's part of one block of the written order."""
 
     a: Pointer
@@ -25,7 +28,7 @@ class Block(NamedTuple):
     is_first: Value
 
 
-class Product(ABC):
+class Multiplier(ABC):
     def __init__(
         self, entry: Entry, kernel: DotKernel, a: Matrix, b: Matrix, panel_stride: Value
     ) -> None:
@@ -41,10 +44,10 @@ class Product(ABC):
         self.totals = self.panel + panel
 
     @abstractmethod
-    def multiply(self, block: Block) -> None:
+    def multiply(self, block: Portion) -> None:
         """Add the product of the packed rows and `b` to the totals."""
 
-    def pack_rows(self, block: Block) -> None:
+    def pack_rows(self, block: Portion) -> None:
         builder = self.builder
         group = STREAMS if self.a.layout == "lanes" else BLOCK_ROWS
         with (
@@ -61,7 +64,7 @@ class Product(ABC):
     def pack_row(self, row: Value, start: Value, values: Value) -> None:
         (self.rows + row * self.stride + start).store(values.convert(self.work))
 
-    def panel_of(self, block: Block, left: Value) -> Pointer:
+    def panel_of(self, block: Portion, left: Value) -> Pointer:
         return block.b + left // self.width * self.panel_stride
 
     def fma(self, a: Value, b: Value, partial: Value) -> Value:
@@ -72,12 +75,12 @@ class Product(ABC):
         ]
         return legalize("fma", operands, self.kernel.accumulator).convert(self.work)
 
-    def begin_sum(self, total: Pointer, block: Block) -> Value:
+    def begin_sum(self, total: Pointer, block: Portion) -> Value:
         if self.sequential:
             return block.is_first.select(self.zero, total.load(self.width))
         return self.zero
 
-    def end_sums(self, totals: list[Pointer], sums: list[Value], block: Block) -> None:
+    def end_sums(self, totals: list[Pointer], sums: list[Value], block: Portion) -> None:
         scalar = register_type(self.kernel.accumulator)
 
         def store() -> None:
@@ -93,3 +96,27 @@ class Product(ABC):
             store()
         else:
             self.builder.either(block.is_first, store, add)
+
+
+class SingleRow(Multiplier):
+    """A vector times a matrix. Each element of `b` is used once, so it is never packed."""
+
+    def multiply(self, block: Portion) -> None:
+        builder, width, sums = self.builder, self.width, self.panel
+        with builder.loop(0, block.breadth, width) as left:
+            (sums + left).store(self.begin_sum(self.totals + left, block))
+        group = STREAMS if self.b.layout == "lanes" else order.PRODUCT_BLOCK
+        with (
+            builder.loop(0, block.steps, group) as first,
+            builder.loop(0, block.breadth, width) as left,
+        ):
+            partial, a_values = builder.variable((sums + left).load(width)), self.rows + first
+            self.b.sweep(
+                self.panel_of(block, left) + first * self.b.step_stride,
+                block.breadth - left,
+                (block.steps - first).minimum(group),
+                lambda step, values: partial.set(self.fma(a_values[step], values, partial.get())),
+            )
+            (sums + left).store(partial.get())
+        with builder.loop(0, block.breadth, width) as left:
+            self.end_sums([self.totals + left], [(sums + left).load(width)], block)

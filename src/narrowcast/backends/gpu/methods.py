@@ -1,0 +1,15 @@
+"""A GPU's methods for a product. The first row that fits is taken, and the last always does.
+
+An emitter here takes a stage and a target, and gives the launches and calls that compute it.
+"""
+
+from narrowcast.backends.gpu.cuda.methods import NVIDIA_METHODS
+from narrowcast.backends.gpu.schedule.launches import lower_stage
+from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, Method, emitted_by
+
+METHODS = (
+    *NVIDIA_METHODS,
+    DEPTHWISE,
+    REDUCTION,
+    Method("tiles", lambda product: True, emitted_by(lower_stage)),
+)

@@ -1,0 +1,133 @@
+"""The one product, `dot`: every matrix product and every convolution.
+
+It has two attributes. `accumulator` is its rule of accumulation: the type in which its terms are
+added, in the written order. `prologue`, if it has one, says how its operands are read. Without one
+they are matrices, [..., m, k] and [..., k, n].
+
+A prologue only chooses elements, so a product has the same bits as its `written_out` form. Whatever
+knows only matrices takes that form, and nothing ever has to find a convolution among views.
+"""
+
+import math
+from collections.abc import Container
+from typing import NamedTuple
+
+import numpy as np
+
+from narrowcast.formats import DType, Format, storage
+from narrowcast.ir.graph import Graph, Node, Shape, TensorType
+from narrowcast.ir.mode import math_mode
+from narrowcast.ir.primitives import accumulates, constant, make, placeholder, require, type_rule
+
+
+class Windows(NamedTuple):
+    """The prologue of a convolution, whose operands are the filters and the image.
+
+    They are (filters, channels / groups, *kernel) and (batch, channels, *space), and the result is
+    (batch, filters, *places). The summed axes are the channel and then the kernel's, row-major.
+    """
+
+    padding: tuple[tuple[int, int], ...]
+    """How many zeros go before and after each spatial axis. They are terms like any other."""
+    strides: Shape
+    dilations: Shape
+    groups: int
+
+    def padded(self, image: Shape) -> Shape:
+        pairs = zip(image[2:], self.padding, strict=True)
+        return (*image[:2], *(before + size + after for size, (before, after) in pairs))
+
+    def spans(self, filters: Shape) -> Shape:
+        """How far a window reaches along each spatial axis."""
+        pairs = zip(filters[2:], self.dilations, strict=True)
+        return tuple((size - 1) * dilation + 1 for size, dilation in pairs)
+
+
+class MatrixSizes(NamedTuple):
+    """Any product, as matrices: [*batch, rows, depth] times [*batch, depth, columns]."""
+
+    batch: Shape
+    rows: int
+    depth: int
+    columns: int
+
+
+@type_rule
+def _dot(a: Node, b: Node, *, accumulator: DType, prologue: Windows | None = None) -> TensorType:
+    fits = accumulates(accumulator, a) and accumulates(accumulator, b)
+    require(fits, f"operands to multiply in {accumulator}", a, b)
+    if prologue:
+        return TensorType(accumulator, _convolved(a, b, prologue))
+    fits = len(a.shape) == len(b.shape) >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
+    require(fits, "matrices to multiply", a, b)
+    return TensorType(accumulator, (*a.shape[:-1], b.shape[-1]))
+
+
+def _convolved(filters: Node, image: Node, windows: Windows) -> Shape:
+    padding, strides, dilations, groups = windows
+    ranks = {len(filters.shape) - 2, len(image.shape) - 2, *map(len, (padding, strides, dilations))}
+    require(len(ranks) == 1 and bool(strides), f"the axes of {windows}", filters, image)
+    (count, within, *kernel), (batch, channels, *space) = filters.shape, windows.padded(image.shape)
+    spare = [size - span for size, span in zip(space, windows.spans(filters.shape), strict=True)]
+    widths = [width for pair in padding for width in pair]
+    fits = min(groups, *kernel, *strides, *dilations) >= 1 and min(*spare, *widths) >= 0
+    fits = fits and count % groups == 0 and channels == within * groups
+    has_zero = not isinstance(image.dtype, Format) or image.dtype.zero
+    require(fits and (has_zero or not any(widths)), f"operands for {windows}", filters, image)
+    return (batch, count, *(room // step + 1 for room, step in zip(spare, strides, strict=True)))
+
+
+def windows_of(node: Node) -> Windows | None:
+    """The prologue of `node`, if it is a convolution."""
+    return node.attributes.get("prologue")
+
+
+def matrix_sizes(dot: Node) -> MatrixSizes:
+    first = dot.inputs[0].shape
+    if not (windows := windows_of(dot)):
+        return MatrixSizes(dot.shape[:-2], first[-2], first[-1], dot.shape[-1])
+    batch = (dot.shape[0], windows.groups)
+    sizes = first[0] // windows.groups, math.prod(first[1:]), math.prod(dot.shape[2:])
+    return MatrixSizes(() if batch == (1, 1) else batch, *sizes)
+
+
+def written_out(dot: Node) -> Graph:
+    """A convolution as a function of its operands: padding, views, and a product of matrices."""
+    windows, (batch, rows, depth, columns) = dot["prologue"], matrix_sizes(dot)
+    rank = len(windows.strides)
+    space, kernel = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
+    with math_mode(dot.mode):
+        filters, image = (placeholder(*operand.type) for operand in dot.inputs)
+        b = _padded(image, windows.padding)
+        for axis, step, dilation in zip(space, windows.strides, windows.dilations, strict=True):
+            b = make("window", b, axis=axis, size=filters.shape[axis], step=step, dilation=dilation)
+        b = make("transpose", b, axes=(0, 1, *kernel, *space))
+        b = make("reshape", b, shape=(*batch, depth, columns))
+        a = make("reshape", filters, shape=(*batch[1:], rows, depth))
+        a = make("broadcast", a, shape=(*batch, rows, depth)) if batch else a
+        product = make("dot", a, b, accumulator=dot["accumulator"])
+        return Graph((filters, image), (make("reshape", product, shape=dot.shape),))
+
+
+def padded_first(dot: Node, axes: Container[int] | None = None) -> Graph:
+    """A convolution that reads a copy of its image, padded along these spatial axes, or all."""
+    windows: Windows = dot["prologue"]
+    copied = [x if axes is None or at in axes else (0, 0) for at, x in enumerate(windows.padding)]
+    left = tuple(
+        (0, 0) if any(done) else x for x, done in zip(windows.padding, copied, strict=True)
+    )
+    attributes = {**dot.attributes, "prologue": windows._replace(padding=left)}
+    with math_mode(dot.mode):
+        filters, image = (placeholder(*operand.type) for operand in dot.inputs)
+        product = make("dot", filters, _padded(image, tuple(copied)), **attributes)
+    return Graph((filters, image), (product,))
+
+
+def _padded(image: Node, padding: tuple[tuple[int, int], ...]) -> Node:
+    zero = constant(np.zeros((), storage(image.dtype)), image.dtype)
+    for axis, widths in enumerate(padding, start=2):
+        if any(widths):
+            shapes = ((*image.shape[:axis], width, *image.shape[axis + 1 :]) for width in widths)
+            before, after = (make("broadcast", zero, shape=shape) for shape in shapes)
+            image = make("concat", before, image, after, axis=axis)
+    return image
