@@ -1,7 +1,7 @@
 import sys
 
 from benchmarks import elementwise, gradients, latency, models, order, products
-from narrowcast.backends.cpu.runtime.pool import thread_count
+from narrowcast.support.threads import thread_count
 from narrowcast.targets import host
 
 SECTIONS = {

@@ -12,7 +12,7 @@ import torch
 
 import narrowcast as nc
 from benchmarks.harness import median_seconds
-from narrowcast.backends.gpu.runtime import finish_queued_work, open_device
+from narrowcast.backends.registry import finish_queued_work, open_device
 
 CALLS = 10
 """Queued together, so that the host's share of one call hides behind the card's work."""

@@ -7,7 +7,7 @@ import onnxruntime
 import narrowcast as nc
 from benchmarks.elementwise import normal
 from benchmarks.harness import compare
-from narrowcast.backends.cpu.runtime.pool import thread_count
+from narrowcast.support.threads import thread_count
 from tests.helpers.exports import exported
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import narrowcast as nc
 from benchmarks.elementwise import bound, normal
 from benchmarks.harness import median_seconds
-from narrowcast.driver.pipeline import load_kernel
+from narrowcast.backends.cpu.build import load_kernel
 from narrowcast.ir import order
 
 

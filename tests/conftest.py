@@ -1,9 +1,9 @@
 import pytest
 
 import narrowcast as nc
-from narrowcast.backends.cpu.runtime.pool import thread_count
 from narrowcast.driver import pipeline
 from narrowcast.ir import verify
+from narrowcast.support.threads import thread_count
 
 
 @pytest.fixture(scope="session", autouse=True)

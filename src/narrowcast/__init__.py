@@ -48,10 +48,10 @@ with default_mode():  # Modules compute constants as they load.
     )
     from narrowcast.api.transformations.narrow import narrow
     from narrowcast.api.transformations.vmap import vmap
-    from narrowcast.backends.cpu.runtime.pool import set_num_threads
     from narrowcast.errors import Error, ToleranceError
     from narrowcast.formats import Format, finfo
     from narrowcast.ir import math_mode
+    from narrowcast.support.threads import set_num_threads
 
 if TYPE_CHECKING:
     from narrowcast import onnx

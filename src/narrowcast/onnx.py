@@ -7,7 +7,7 @@ import onnx
 from narrowcast.support.float_mode import default_mode
 
 with default_mode():  # Modules compute constants as they load.
-    from narrowcast.driver.pipeline import check_device
+    from narrowcast.backends.registry import check_device
     from narrowcast.errors import ModelError, OperandTypeError
     from narrowcast.frontends.onnx.backend import Backend
     from narrowcast.frontends.onnx.model import Model

@@ -25,7 +25,7 @@ from onnx_models import model_of, node
 from paths import ROOT
 
 import narrowcast as nc
-from narrowcast.backends.gpu.runtime import open_device
+from narrowcast.backends.registry import open_device
 from narrowcast.cli import main
 
 EXCUSED = {

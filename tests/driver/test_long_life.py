@@ -17,7 +17,7 @@ from bits import assert_same_bits
 from onnx_models import model_of, node
 
 import narrowcast as nc
-from narrowcast.driver import pipeline
+from narrowcast.backends.cpu.build import load_kernel
 from narrowcast.schedule.access import Buffer
 from narrowcast.schedule.arena import plan_arena
 
@@ -140,9 +140,9 @@ def run_1_000_shapes(kind):
             run(np.ones(size, np.float32))
 
     call(range(1000, 1300))  # Fills every cache.
-    kernels = pipeline.load_kernel.cache_info().misses
+    kernels = load_kernel.cache_info().misses
     assert_no_growth(lambda: call(range(1300, 2000)))
-    assert pipeline.load_kernel.cache_info().misses - kernels <= 1
+    assert load_kernel.cache_info().misses - kernels <= 1
 
 
 @pytest.mark.parametrize(

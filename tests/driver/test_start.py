@@ -6,7 +6,7 @@ import sys
 import pytest
 
 FORKS = """
-import faulthandler, gc, itertools, os, signal, sys, threading, time, warnings
+import faulthandler, itertools, os, signal, sys, threading, time, warnings
 import numpy as np, narrowcast as nc
 
 warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of forking with threads.
@@ -25,7 +25,7 @@ def fork_and_compile(k):
         faulthandler.register(signal.SIGALRM, chain=True)
         signal.alarm(60)
         check(k)
-        os._exit(0 if gc.isenabled() else 1)
+        os._exit(0)
     return child
 
 def finish(children):
@@ -75,6 +75,21 @@ import narrowcast
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     assert set(run(script).split()) <= {"llvmlite", "narrowcast", "numpy", "platformdirs"}
+
+
+def test_importing_leaves_the_other_back_ends_for_later():
+    names = run("import sys, narrowcast; print(*sys.modules)").split()
+    later = tuple(f"narrowcast.backends.{name}" for name in ("gpu", "stablehlo", "cpu.export"))
+    assert [name for name in names if name.startswith(later)] == []
+
+
+def test_compiling_leaves_the_garbage_collector_alone():
+    script = """
+import gc, numpy as np, narrowcast as nc
+gc.disable = gc.enable = gc.freeze = gc.set_threshold = None
+nc.jit(lambda x: x @ x)(np.ones((2, 2)))
+"""
+    run(script)
 
 
 def test_a_format_by_name_needs_ml_dtypes_only_for_numpy():

@@ -4,8 +4,9 @@ import numpy as np
 
 import narrowcast as nc
 from narrowcast.api.compiling.programs import strides_of
+from narrowcast.backends.cpu.build import build
 from narrowcast.backends.weights import WeightStore
-from narrowcast.driver.pipeline import build, prepare
+from narrowcast.driver.pipeline import prepare
 from narrowcast.targets import CPUS, host
 from narrowcast.trace.tree import unflatten
 

@@ -14,7 +14,7 @@ import tools
 from bits import runnable_targets
 
 import narrowcast as nc
-from narrowcast.backends.cpu.export.names import LIBRARY_FUNCTIONS
+from narrowcast.backends.c_names import LIBRARY_FUNCTIONS
 
 
 class Machine(NamedTuple):

@@ -6,9 +6,9 @@ from bits import assert_same_bits
 
 import narrowcast as nc
 from narrowcast.api.compiling.programs import strides_of
+from narrowcast.backends.cpu.schedule.kernels import DotKernel
 from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.driver.pipeline import prepare
-from narrowcast.schedule.kernels import DotKernel
 from narrowcast.schedule.placement import KERNEL_LIMIT
 from narrowcast.targets import TARGETS, host
 

@@ -10,8 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from narrowcast.backends.gpu.runtime.data import DeviceData
-from narrowcast.backends.gpu.runtime.device import Device
+from narrowcast.backends.device import Device, DeviceData
 from narrowcast.formats import Data
 from narrowcast.ir import Graph, Node, ancestors
 from narrowcast.schedule.access import Buffer, Panels

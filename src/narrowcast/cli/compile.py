@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from narrowcast.backends.cpu.export import Names
-from narrowcast.backends.cpu.export.header import BANNER
+from narrowcast.backends.c_names import BANNER, Names
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import Sample, one_sample, random_sample

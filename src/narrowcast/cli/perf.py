@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from narrowcast.analysis.run.timing import best_seconds
-from narrowcast.backends.cpu.runtime.pool import thread_count
 from narrowcast.cli import options
 from narrowcast.cli.profile import Timings, print_profile
 from narrowcast.cli.samples import Sample, one_sample
 from narrowcast.cli.settings import Settings, command
 from narrowcast.frontends.onnx.model import Model
 from narrowcast.support.text import printable
+from narrowcast.support.threads import thread_count
 from narrowcast.trace import Stored
 
 _PROFILED_RUNS = 5

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
-from narrowcast.backends.cpu import methods as cpu
-from narrowcast.backends.cpu.export import Export, Names
-from narrowcast.backends.gpu.codegen import kernel_module
-from narrowcast.backends.gpu.schedule import program as gpu
+from narrowcast.backends.c_names import Names
 from narrowcast.backends.llvm import machine_code
+from narrowcast.backends.protocol import TargetCode
+from narrowcast.backends.registry import backend_for
 from narrowcast.backends.stablehlo import to_stablehlo
 from narrowcast.driver.pipeline import prepare
-from narrowcast.errors import UnsupportedError
 from narrowcast.ir import Graph
 from narrowcast.schedule.access import Strides
 from narrowcast.schedule.products import plan_products
@@ -34,9 +32,8 @@ class Lowered:
     @in_default_mode
     def graph(self) -> str:
         """The graph of primitives, after inlining and simplification, with products' plans."""
-        return str(
-            plan_products(self._graph, (gpu if self._target.dialect else cpu).METHODS, self._target)
-        )
+        methods = backend_for(self._target).methods
+        return str(plan_products(self._graph, methods, self._target))
 
     @cached_property
     @in_default_mode
@@ -48,10 +45,7 @@ class Lowered:
     @in_default_mode
     def llvm(self) -> str:
         """A GPU's kernels, or a CPU's whole program but for its weights, as LLVM IR."""
-        if self._target.dialect:
-            kernels = gpu.schedule(self._graph, self._strides, self._target, True).kernels
-            return kernel_module(kernels, self._target)
-        return self._export.llvm
+        return self._code.llvm
 
     @cached_property
     @in_default_mode
@@ -62,21 +56,19 @@ class Lowered:
     @in_default_mode
     def object(self) -> bytes:
         """For a CPU, the whole program with its weights, as the function that `header` declares."""
-        if self._target.dialect:
-            return machine_code.to_object(self.llvm, self._target)
-        return self._export.object
+        return self._code.object
 
     @cached_property
     @in_default_mode
     def header(self) -> str:
-        return self._export.header
+        return self._code.header
 
     @cached_property
     def _graph(self) -> Graph:
         return prepare(self._source)
 
     @cached_property
-    def _export(self) -> Export:
-        if self._target.dialect:
-            raise UnsupportedError(f"expected a CPU target for a C header; got {self._target.name}")
-        return Export(self._graph, self._target, self._names)
+    def _code(self) -> TargetCode:
+        return backend_for(self._target).lower(
+            self._graph, self._strides, self._target, self._names
+        )

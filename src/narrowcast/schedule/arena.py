@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from narrowcast.backends.cpu.schedule.launches import aligned
 from narrowcast.schedule.access import Buffer
 from narrowcast.schedule.stages import Branch, Loop
 
@@ -80,3 +79,7 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     for step in steps:
         visit(step)
     return lifetimes
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // 64) * 64

@@ -1,13 +1,55 @@
-"""A term as a kernel's instructions, and its accesses as the kernel's operands, on any device."""
+"""A term as a kernel's instructions, and its accesses as the kernel's operands, on any device.
 
-from collections.abc import Mapping
+A body holds no size, stride or address, so equal bodies share their machine code. The two kernels
+that are the same on every device are here too.
+"""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from narrowcast.formats import DType
 from narrowcast.ir import Shape, Source
 from narrowcast.schedule.access import Access, coalesce
-from narrowcast.schedule.kernels import Body, Instruction, Step
+from narrowcast.schedule.placement import KERNEL_LIMIT
+from narrowcast.schedule.stages import MapStage, ScalarLoopStage, StageStep
 from narrowcast.schedule.terms import Term
 
+Step = Literal["same", "next", "second", "strided"]
+"""Which element of an operand the next lane of a vector takes."""
 STEPS: Mapping[int, Step] = {0: "same", 1: "next"}
+
+
+class Instruction(NamedTuple):
+    op: str
+    dtype: DType
+    operands: tuple[int, ...]
+    """Positions of earlier instructions."""
+    attributes: tuple[tuple[str, Any], ...]
+    step: Step | None
+    """Set if it uses the kernel's next operand."""
+
+
+Body = tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class RunningKernel:
+    """An item is a row, which the body totals from left to right. Vectors run across rows."""
+
+    rank: int
+    body: Body
+    scalar: bool
+
+
+@dataclass(frozen=True)
+class LoopKernel:
+    """Repeats its bodies, on one element each, until the last stores false or time is up."""
+
+    bodies: tuple[Body, ...]
+    registers: tuple[int | None, ...]
+    """For each operand, which of the loop's variables it is, if it is one."""
+    rank = 0
 
 
 def count_gathers(operands: list[Access], axis: int) -> int:
@@ -48,3 +90,28 @@ def body_of(
 def sources_of(root: Term, first: Source | None = None) -> tuple[Source, ...]:
     sources = {first, *(term.source for term in root.ordered())}
     return tuple(sorted(source for source in sources if source))
+
+
+def as_scalar_loop(body: Sequence[StageStep]) -> ScalarLoopStage | None:
+    """A loop as one stage, if its steps are few and each computes one element.
+
+    A launch for each of them would cost far more than they do.
+    """
+    stages = [x for x in body if isinstance(x, MapStage) and (x.items, x.order) == (1, "any")]
+    size = sum(len(stage.term.ordered()) for stage in stages)
+    return (
+        ScalarLoopStage(stages) if len(stages) == len(body) and size <= 4 * KERNEL_LIMIT else None
+    )
+
+
+def loop_kernel(loop: ScalarLoopStage) -> tuple[LoopKernel, list[Access]]:
+    """The kernel, and its operands."""
+    bodies = tuple(
+        body_of(stage.term, simplify_axes(stage.shape, stage.accesses(), kept_last=0)[1], axis=-1)
+        for stage in loop.body
+    )
+    operands = [access._replace(strides=()) for access in loop.accesses()]
+    written = dict.fromkeys(stage.destination.buffer for stage in loop.body)
+    variables = {x: number for number, x in enumerate(written) if x and x.size == 1}
+    registers = tuple(variables.get(x.buffer) if x.buffer else None for x in operands)
+    return LoopKernel(bodies, registers), operands

@@ -127,6 +127,15 @@ class ScalarLoopStage:
     def destination(self) -> Access:
         return self.body[-1].destination
 
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        terms = (term for stage in self.body for term in stage.term.ordered())
+        return tuple(sorted({term.source for term in terms if term.source}))
+
+    @property
+    def checks(self) -> tuple[Node, ...]:
+        return tuple(stage.check for stage in self.body if stage.check)
+
     def accesses(self) -> list[Access]:
         return [access for stage in self.body for access in stage.accesses()]
 

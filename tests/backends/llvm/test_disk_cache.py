@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
+from narrowcast.backends.cpu import build
 from narrowcast.backends.llvm import disk_cache
 from narrowcast.backends.llvm import machine_code as llvm
-from narrowcast.driver import pipeline
 from narrowcast.support.package import source_digest
 from narrowcast.targets import host
 
@@ -37,7 +37,7 @@ def compilations(monkeypatch):
 
 
 def run_afresh(size=5):
-    pipeline.load_kernel.cache_clear()
+    build.load_kernel.cache_clear()
     assert nc.jit(lambda x: x * 3 + 1)(np.arange(size)).tolist() == list(range(1, 3 * size, 3))
 
 
@@ -47,7 +47,7 @@ def files_in(folder):
 
 def test_a_kernel_is_written_and_compiled_once_for_all_sizes(folder, compilations, monkeypatch):
     run_afresh(5)
-    monkeypatch.delattr(pipeline, "emit_kernel")
+    monkeypatch.delattr(build, "emit_kernel")
     run_afresh(500)
     assert len(compilations) == 1
     (entry,) = files_in(folder)

@@ -16,10 +16,10 @@ import cloudpickle
 from distributed import Scheduler, SchedulerPlugin, WorkerPlugin, get_worker
 
 from narrowcast.api.compiling.draws import same_draws
-from narrowcast.backends.cpu.runtime.pool import MOST_THREADS, set_num_threads, thread_count
 from narrowcast.errors import OperandTypeError
 from narrowcast.ir import math_mode
 from narrowcast.support.float_mode import in_default_mode
+from narrowcast.support.threads import MOST_THREADS, set_num_threads, thread_count
 
 PARCEL_BYTES = 2**27
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from narrowcast.backends.gpu.runtime import finish_queued_work
+from narrowcast.backends.registry import finish_queued_work
 
 
 def best_seconds(call: Callable[[], object], budget: float = 0.25, most: int = 20) -> float:

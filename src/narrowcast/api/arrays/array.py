@@ -14,9 +14,8 @@ import numpy as np
 from narrowcast.api.compiling.programs import Programs, trace_function
 from narrowcast.api.compiling.shortcuts import Shortcuts
 from narrowcast.api.interop.dlpack import borrow, dlpack_device, foreign_device, lend
-from narrowcast.backends.gpu.runtime import open_device
-from narrowcast.backends.gpu.runtime.data import DeviceData
-from narrowcast.driver.pipeline import HOST_DEVICES, check_device
+from narrowcast.backends.device import DeviceData
+from narrowcast.backends.registry import HOST_DEVICES, check_device, open_device
 from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError, ShapeError
 from narrowcast.formats import Data, DType, Format, storage, wide
 from narrowcast.formats.format import FORMAT_OF_DTYPE

@@ -11,7 +11,7 @@ import numpy as np
 
 from narrowcast.api.arrays.array import Array, DeviceArray, as_arrays, device_of, stored_on
 from narrowcast.api.surroundings.watched import Watched
-from narrowcast.driver.pipeline import check_device
+from narrowcast.backends.registry import check_device
 from narrowcast.errors import ArgumentError, IntegerRangeError, OperandTypeError, ShapeError
 from narrowcast.formats import (
     BOOL,

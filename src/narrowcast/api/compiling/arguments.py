@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any
 
 from narrowcast.api.compiling.leaf_names import leaf_names, parameter_names
-from narrowcast.backends.gpu.runtime.data import DeviceData
+from narrowcast.backends.device import DeviceData
 from narrowcast.errors import ArgumentError, TraceError
 from narrowcast.formats import Data
 from narrowcast.support.memory import address_of

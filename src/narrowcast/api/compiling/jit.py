@@ -17,7 +17,7 @@ from narrowcast.api.compiling.wrapper import Method
 from narrowcast.api.surroundings.effects import refuse_traced_updates
 from narrowcast.api.surroundings.walk import Walk
 from narrowcast.api.surroundings.watching import watching
-from narrowcast.driver.pipeline import check_device
+from narrowcast.backends.registry import check_device
 from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.support.float_mode import in_default_mode, is_default_mode
 from narrowcast.targets import find_target
@@ -115,7 +115,7 @@ class Jitted(Method):
     @in_default_mode
     def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         """The program for these arguments, as text or as an object file and its C header."""
-        from narrowcast.backends.cpu.export import Names  # Every back end comes with these.
+        from narrowcast.backends.c_names import Names
         from narrowcast.driver.lowered import Lowered
 
         leaves, layout = self._split(args, kwargs)

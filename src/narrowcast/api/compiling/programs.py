@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from narrowcast.api.compiling.arguments import SeparateMemory
+from narrowcast.backends.protocol import Runnable
 from narrowcast.backends.weights import WeightStore
-from narrowcast.driver.pipeline import Runnable, compile_graph
+from narrowcast.driver.pipeline import compile_graph
 from narrowcast.errors import TraceError
 from narrowcast.formats import Data, DType
 from narrowcast.ir import Constant, Graph, Source, current_mode, make, placeholder, subgraphs
 from narrowcast.ops.casts import idle_roundings
 from narrowcast.schedule.access import Strides
 from narrowcast.support import forking
-from narrowcast.support.collector import collector_paused
 from narrowcast.trace import Stored, Tracer, active_trace, lift, tracing
 from narrowcast.trace.context import user_line, warn
 from narrowcast.trace.layouts import order_of
@@ -185,8 +185,7 @@ class Programs:
         if written and len(arguments) > 1:
             checks = [*checks, SeparateMemory(written, [argument.data for argument in arguments])]
         graph = _transposed(graph, orders) if orders else graph
-        with collector_paused():
-            runnable = compile_graph(graph, list(map(strides_of, arguments)), device, self.weights)
+        runnable = compile_graph(graph, list(map(strides_of, arguments)), device, self.weights)
         runnable = _turned_back(runnable, orders) if orders else runnable
         return Compiled(runnable, [x.dtype for x in graph.outputs], structure, checks, reads)
 

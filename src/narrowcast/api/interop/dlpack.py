@@ -3,10 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from narrowcast.backends.gpu.cuda.device import LEGACY_STREAM, CudaDevice
-from narrowcast.backends.gpu.runtime import device_name, open_device
-from narrowcast.backends.gpu.runtime.data import DeviceData
-from narrowcast.backends.gpu.runtime.device import Memory
+from narrowcast.backends.device import DeviceData, Memory
+from narrowcast.backends.registry import device_name, open_device
 from narrowcast.errors import DLPackError
 from narrowcast.formats import Data, DType, storage
 from narrowcast.support.memory import address_of, allocate
@@ -34,7 +32,7 @@ def foreign_device(value: Any) -> str:
 def borrow(producer: Any) -> tuple[DeviceData, DType]:
     """A view of a CUDA tensor. Its library makes our stream wait until the tensor is ready."""
     device = open_device(foreign_device(producer))
-    tensor = dlpack.read_tensor(producer, stream=LEGACY_STREAM)
+    tensor = dlpack.read_tensor(producer, stream=device.stream)
     codes = storage(tensor.dtype)
     if tensor.address % codes.itemsize:
         raise DLPackError(
@@ -100,11 +98,10 @@ def _host_tensor(data: Data, dtype: DType, is_copy: bool) -> dlpack.SharedTensor
 
 def _cuda_tensor(data: DeviceData, dtype: DType, stream: Any) -> dlpack.SharedTensor:
     memory, region = data.memory, data.region
-    assert isinstance(memory.device, CudaDevice)
     if stream is not None and (not isinstance(stream, int) or stream < _NO_WAIT):
         raise DLPackError(f"expected a CUDA stream's handle, or -1; got {stream!r}")
     with memory.device.active():
-        if stream not in (None, _NO_WAIT, 0, LEGACY_STREAM):
+        if stream not in (None, _NO_WAIT, 0, memory.device.stream):
             memory.device.precede(stream)
     memory.shared = True
     address, strides = memory.address + data.offset, tuple(map(abs, region.strides))

@@ -1,51 +1,95 @@
-"""The end of the pipeline on a GPU: schedule, compile, load, and upload the weights."""
+"""GPUs as a back end: schedule, compile, load, and upload the weights."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
+from narrowcast.backends.c_names import Names
+from narrowcast.backends.device import Device
 from narrowcast.backends.gpu.codegen import kernel_module
+from narrowcast.backends.gpu.cuda.device import CudaDevice
+from narrowcast.backends.gpu.executable import GpuExecutable, Linked
+from narrowcast.backends.gpu.methods import METHODS
+from narrowcast.backends.gpu.opencl import OpenCLDevice
 from narrowcast.backends.gpu.probe import require_exact_arithmetic
-from narrowcast.backends.gpu.runtime import open_device
-from narrowcast.backends.gpu.runtime.device import Device
-from narrowcast.backends.gpu.runtime.executable import GpuExecutable, Linked
 from narrowcast.backends.gpu.schedule.kernels import Kernel
 from narrowcast.backends.gpu.schedule.program import schedule
+from narrowcast.backends.llvm import machine_code
 from narrowcast.backends.llvm.disk_cache import compile_described
+from narrowcast.backends.protocol import Backend, Runnable, TargetCode
+from narrowcast.backends.registry import evaluate_on_host, open_device
 from narrowcast.backends.weights import WeightStore
+from narrowcast.errors import UnsupportedError
 from narrowcast.formats import Data
 from narrowcast.ir import Graph
 from narrowcast.schedule.access import Strides
 from narrowcast.targets import Target
 
 KERNELS_KEPT = 2048
+KINDS: dict[str, Callable[[str, int], Device]] = {"cuda": CudaDevice, "opencl": OpenCLDevice}
 
 
-def build_on_gpu(
-    graph: Graph,
-    strides: Sequence[Strides],
-    device: Device,
-    weights: WeightStore,
-    evaluate: Callable[[Graph], Data],
+class GpuBackend(Backend):
+    methods = METHODS
+
+    def compile(
+        self, graph: Graph, strides: Sequence[Strides], device: str, weights: WeightStore | None
+    ) -> Runnable:
+        store = WeightStore() if weights is None else weights
+        return _build(graph, strides, _trusted_device(device), store)
+
+    def lower(
+        self, graph: Graph, strides: Sequence[Strides], target: Target, names: Names
+    ) -> TargetCode:
+        return _KernelModule(graph, strides, target)
+
+    def open(self, device: str) -> Device:
+        kind, _, ordinal = device.partition(":")
+        return KINDS[kind](device, int(ordinal or 0))
+
+
+BACKEND = GpuBackend()
+
+
+class _KernelModule:
+    """A program's kernels. The host's part, which launches them, is not exported."""
+
+    def __init__(self, graph: Graph, strides: Sequence[Strides], target: Target) -> None:
+        self._graph, self._strides, self._target = graph, strides, target
+
+    @cached_property
+    def llvm(self) -> str:
+        kernels = schedule(self._graph, self._strides, self._target, True).kernels
+        return kernel_module(kernels, self._target)
+
+    @property
+    def object(self) -> bytes:
+        return machine_code.to_object(self.llvm, self._target)
+
+    @property
+    def header(self) -> str:
+        raise UnsupportedError(f"expected a CPU target for a C header; got {self._target.name}")
+
+
+def _build(
+    graph: Graph, strides: Sequence[Strides], device: Device, weights: WeightStore
 ) -> GpuExecutable:
-    """Compile a prepared graph. `evaluate` computes a weight on the host."""
-
     def link(starts: tuple[int, ...]) -> Linked:
         program = schedule(graph, strides, device.target, True, starts)
         functions = {kernel: load_function(kernel, device) for kernel in program.kernels}
-        uploaded = {x: weights.fetch_on(device, x, evaluate) for x in program.weights}
+        uploaded = {x: weights.fetch_on(device, x, evaluate_on_host) for x in program.weights}
         return Linked(device, program, functions, uploaded)
 
     return GpuExecutable(device, link, len(graph.inputs))
 
 
 @cache
-def trusted_device(name: str, evaluate: Callable[[Graph], Data]) -> Device:
+def _trusted_device(name: str) -> Device:
     """The device, if its arithmetic is exact. PTX defines that, where OpenCL leaves it open."""
     device = open_device(name)
 
     def run(graph: Graph, arguments: Sequence[Data]) -> Data:
-        executable = build_on_gpu(graph, [(1,)] * len(arguments), device, WeightStore(), evaluate)
+        executable = _build(graph, [(1,)] * len(arguments), device, WeightStore())
         result: Data = executable(arguments)[0].download()
         return result
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from narrowcast.backends.gpu.runtime.device import (
+from narrowcast.backends.device import (
     Device,
     Launcher,
     Memory,

@@ -1,17 +1,15 @@
-"""The start of every kernel: reading its arguments, as `schedule.kernels` lays them out."""
+"""The start of every kernel: what the code that all devices share needs to know of its call."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from narrowcast.backends.llvm.builder import Builder, Pointer
-from narrowcast.backends.llvm.legalize import memory_type
 from narrowcast.backends.llvm.values import Value
-from narrowcast.formats import DType
-from narrowcast.schedule.kernels import Body, Frame
+from narrowcast.schedule.bodies import Body
 
 
 @dataclass(frozen=True)
@@ -36,58 +34,30 @@ class Operand:
         return self.base + self.offset
 
 
-class Entry:
-    def __init__(self, builder: Builder, rank: int) -> None:
-        self.builder = builder
-        self.address, frame, self.scratch, self._first_unit, end = builder.parameters
-        self._arguments, self._frame = builder.at(self.address), builder.at(frame)
-        self._positions = itertools.count()
-        (unit,) = self.numbers(1)
-        self.begin, self.end = self._first_unit * unit, end * unit
-        self.shape = self.numbers(rank)
+class Entry(ABC):
+    """A kernel reads its arguments in order, each once, as its back end lays them out."""
 
-    def numbers(self, count: int) -> list[Value]:
-        return [self._arguments[next(self._positions)] for _ in range(count)]
+    builder: Builder
+    shape: list[Value]
 
-    def operand(self, dtype: DType, in_memory: bool = True) -> Operand:
-        slot, offset, rewind, lookup_stride, lookup_size = self.numbers(5)
-        start = slot.equals(Frame.LOCAL).select(self.scratch, self._frame[slot.maximum(0)])
-        base = self.builder.at(start + offset - self._first_unit * rewind, memory_type(dtype))
-        strides = self.numbers(len(self.shape))
-        return Operand(
-            base, offset.like(0) if in_memory else offset, strides, lookup_stride, lookup_size
-        )
-
+    @abstractmethod
     def operands(self, body: Body) -> list[Operand]:
-        return [self.operand(each.dtype, each.op != "position") for each in body if each.step]
+        """The next operands: one for each instruction of `body` that has one."""
 
+    @abstractmethod
     def report(self, check: int, detail: Value) -> None:
         """Stop the run with an error from this call, unless another thread was first."""
-        with self.builder.when((self._frame + Frame.STATUS).replace_if(0, self.address + check)):
-            self._frame[Frame.DETAIL] = detail
 
+    @abstractmethod
     def is_healthy(self) -> Value:
-        return (self._frame + Frame.STATUS).atomic_load().equals(0)
+        """Whether nothing has stopped the run."""
 
-    @contextmanager
-    def rows(self, shape: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:
-        """Loop over this call's items of `shape` in runs along its last axis.
+    @abstractmethod
+    def rows(self, shape: Sequence[Value]) -> AbstractContextManager[tuple[list[Value], Value]]:
+        """Loop over this thread's items of `shape` in runs along its last axis.
 
         Gives the indices of the first item of each run, and the run's length.
         """
-        builder = self.builder
-        indices = [builder.variable(index) for index in unravel(self.begin, shape)]
-        left = builder.variable(self.end - self.begin)
-        with builder.repeat_while(lambda: left.get() > 0):
-            current = [index.get() for index in indices]
-            length = (shape[-1] - current[-1]).minimum(left.get())
-            yield current, length
-            left.set(left.get() - length)
-            carry = length
-            for index, value, size in reversed(list(zip(indices, current, shape, strict=True))):
-                wraps = value + carry >= size
-                index.set(wraps.select(0, value + carry))
-                carry = wraps.convert(value.dtype)
 
 
 def unravel(flat: Value, shape: Sequence[Value]) -> list[Value]:

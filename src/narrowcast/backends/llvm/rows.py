@@ -17,7 +17,7 @@ from narrowcast.backends.llvm.legalize import (
     to_memory,
 )
 from narrowcast.backends.llvm.values import Value
-from narrowcast.schedule.kernels import Body, Instruction
+from narrowcast.schedule.bodies import Body, Instruction
 
 _ROWS_AHEAD = 4
 

@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from narrowcast.backends.gpu.runtime import open_device
-from narrowcast.driver.pipeline import HOST_DEVICES, check_device
+from narrowcast.backends.registry import HOST_DEVICES, check_device, open_device
 from narrowcast.errors import ArgumentError, Error
 from narrowcast.frontends.onnx.model import Model
 from narrowcast.frontends.onnx.read.files import copy_model

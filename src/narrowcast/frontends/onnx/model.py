@@ -23,7 +23,6 @@ from narrowcast.formats import UINT64, kind
 from narrowcast.frontends.onnx.feeds import conform_feeds
 from narrowcast.frontends.onnx.read.nodes import KnownTensor, ValueType
 from narrowcast.ir import Graph, TensorType, constant
-from narrowcast.support.collector import collector_paused
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.targets import find_target
 from narrowcast.trace import Stored, Tracer, lift, splice, stored
@@ -143,7 +142,7 @@ class Model:
 
         If the model draws random numbers, its last input is their seed, a uint64.
         """
-        from narrowcast.backends.cpu.export import Names  # Every back end comes with these.
+        from narrowcast.backends.c_names import Names
         from narrowcast.driver.lowered import Lowered
 
         names, given = self._output_names(outputs), conform_feeds(self.source, feeds)
@@ -177,7 +176,6 @@ class Model:
             if segment.draws:
                 arguments = [*arguments, *stored_on(device, [seed()])]
 
-            @collector_paused()
             def graph() -> Graph:
                 return self._narrowed(segment.graph, fed)
 
@@ -187,8 +185,7 @@ class Model:
             return SegmentCall(graph, compiled, arguments, segment.draws)
 
         types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
-        with collector_paused():
-            segment = self.source.segments.first(types, names)
+        segment = self.source.segments.first(types, names)
         stage = stage_of(segment, stored_on(device, given.values()))
         yield stage
         while segment.split:

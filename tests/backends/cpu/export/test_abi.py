@@ -11,8 +11,8 @@ from bits import assert_same_bits
 from c_programs import MACHINES, build_and_run, call_from_c, can_run, clang, output_of, save
 
 import narrowcast as nc
+from narrowcast.backends.c_names import LIBRARY_FUNCTIONS
 from narrowcast.backends.cpu.export import module
-from narrowcast.backends.cpu.export.names import LIBRARY_FUNCTIONS
 
 ONE_OF_EACH_ABI = ["x86-64", "aarch64", "ppc64le", "riscv64"]
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -2,7 +2,7 @@ import pytest
 import tools
 
 import narrowcast as nc
-from narrowcast.backends.gpu.runtime import open_device
+from narrowcast.backends.registry import open_device
 
 
 @pytest.fixture(params=["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -10,8 +10,8 @@ from bits import assert_same_bits
 from onnx_models import model_of, node
 
 import narrowcast as nc
-from narrowcast.backends.gpu.runtime import open_device
-from narrowcast.backends.gpu.runtime.data import DeviceData
+from narrowcast.backends.device import DeviceData
+from narrowcast.backends.registry import open_device
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
 

@@ -12,7 +12,7 @@ import narrowcast as nc
 from narrowcast.backends.gpu.backend import load_function
 from narrowcast.backends.gpu.cuda import libraries as vendor
 from narrowcast.backends.gpu.cuda.device import CudaDevice
-from narrowcast.backends.gpu.runtime import open_device
+from narrowcast.backends.registry import open_device
 
 pytestmark = pytest.mark.gpu
 

@@ -14,9 +14,9 @@ from paths import ROOT
 
 import narrowcast as nc
 from narrowcast.backends.gpu import opencl
+from narrowcast.backends.gpu.backend import KINDS
 from narrowcast.backends.gpu.cuda.device import target_for
 from narrowcast.backends.gpu.probe import require_exact_arithmetic
-from narrowcast.backends.gpu.runtime import KINDS
 from narrowcast.formats.rounding import decode
 from narrowcast.reference import interpret
 from narrowcast.targets import GPUS

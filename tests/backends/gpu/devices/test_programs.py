@@ -14,8 +14,8 @@ from target_programs import CASES
 
 import narrowcast as nc
 from narrowcast.api.arrays.array import DeviceArray
-from narrowcast.backends.gpu.runtime import open_device
-from narrowcast.backends.gpu.runtime.data import DeviceData
+from narrowcast.backends.device import DeviceData
+from narrowcast.backends.registry import open_device
 
 
 def sampled(values, is_quick):

@@ -16,8 +16,8 @@ from onnx_models import model_of, node
 from typer.testing import CliRunner
 
 import narrowcast as nc
-from narrowcast.backends.gpu.runtime import open_device
-from narrowcast.backends.gpu.runtime.device import IDLE_SHARE
+from narrowcast.backends.device import IDLE_SHARE
+from narrowcast.backends.registry import open_device
 from narrowcast.cli.app import app
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)

@@ -10,7 +10,7 @@ from target_programs import CASES
 import narrowcast as nc
 from narrowcast.backends.gpu.schedule import launches, tiles
 from narrowcast.backends.gpu.schedule.kernels import DotKernel
-from narrowcast.schedule.kernels import LoopKernel
+from narrowcast.schedule.bodies import LoopKernel
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -1,21 +1,18 @@
 """Reductions and running totals. They follow the written order, whatever the width of a vector."""
 
-import math
-
-import numpy as np
-
-from narrowcast.backends.cpu.codegen.prefetch import prefetch_streams
+from narrowcast.backends.cpu.codegen.worker import Worker, prefetch_streams
+from narrowcast.backends.cpu.schedule.kernels import PADDING, STRIP, ReduceKernel
 from narrowcast.backends.llvm.builder import first_lanes
-from narrowcast.backends.llvm.entry import Entry, Operand
+from narrowcast.backends.llvm.entry import Operand
 from narrowcast.backends.llvm.legalize import Element, legalize, register_type, to_memory
 from narrowcast.backends.llvm.rows import Row, totals_at, vector_lanes
+from narrowcast.backends.llvm.serial import identity_of
 from narrowcast.backends.llvm.values import Value
-from narrowcast.formats import DType, Format
 from narrowcast.ir import order
-from narrowcast.schedule.kernels import PADDING, STRIP, Instruction, ReduceKernel, RunningKernel
+from narrowcast.schedule.bodies import Instruction
 
 
-def emit_reduce(entry: Entry, kernel: ReduceKernel) -> None:
+def emit_reduce(entry: Worker, kernel: ReduceKernel) -> None:
     reduction = _Reduction(entry, kernel)
     operands, destination = entry.operands(kernel.body), entry.operand(kernel.accumulator)
     step = STRIP if kernel.across else 1
@@ -29,7 +26,7 @@ def emit_reduce(entry: Entry, kernel: ReduceKernel) -> None:
 
 
 class _Reduction:
-    def __init__(self, entry: Entry, kernel: ReduceKernel) -> None:
+    def __init__(self, entry: Worker, kernel: ReduceKernel) -> None:
         self.entry, self.builder, self.kernel = entry, entry.builder, kernel
         self.length, self.lanes = entry.shape[-1], vector_lanes(entry)
         self.identity = self.builder.constant(
@@ -121,37 +118,3 @@ class _Reduction:
             Instruction("store", accumulator, (0,), (), "next"),
         )
         Row(self.entry, copy, [into], total=totals_at(scratch, self.entry)).run(run)
-
-
-def emit_running(entry: Entry, kernel: RunningKernel) -> None:
-    builder, operands = entry.builder, entry.operands(kernel.body)
-    _, accumulator, _, [(_, combine)], _ = next(x for x in kernel.body if x.op == "running")
-    lanes = 1 if kernel.scalar else vector_lanes(entry)
-    # Starting from -0 keeps the sign of a first element that is zero.
-    first = -0.0 if combine == "add" else identity_of(combine, accumulator)
-    with entry.rows(entry.shape[:-1]) as (indices, run):
-
-        def strip(start: Value, count: Value | None) -> None:
-            total = builder.variable(builder.constant(first, register_type(accumulator), lanes))
-
-            def advance(_: Value, element: Element) -> Value:
-                total.set(
-                    legalize(combine, [Element(total.get(), accumulator), element], accumulator)
-                )
-                return total.get()
-
-            with builder.loop(0, entry.shape[-1]) as index:
-                moved = [operand.at([*indices, index]) for operand in operands]
-                row = Row(entry, kernel.body, moved, axis=-2, scalar=kernel.scalar, total=advance)
-                row.evaluate(start, count)
-
-        builder.vector_loop(run, lanes, strip)
-
-
-def identity_of(combine: str, accumulator: DType) -> float:
-    if combine in ("add", "multiply"):
-        return int(combine == "multiply")
-    lowest, highest = -math.inf, math.inf
-    if not isinstance(accumulator, Format):
-        lowest, highest = np.iinfo(accumulator).min, np.iinfo(accumulator).max
-    return highest if combine == "minimum" else lowest

@@ -11,9 +11,9 @@ The pool serves one launch at a time. Another caller that finds it busy runs its
 from enum import IntEnum
 
 from narrowcast.backends.cpu.codegen.environment import default_float_environment
+from narrowcast.backends.cpu.schedule.kernels import Frame
 from narrowcast.backends.llvm.builder import Builder, Pointer, module_text
 from narrowcast.backends.llvm.values import BYTE, I64, Like, Value
-from narrowcast.schedule.kernels import Frame
 from narrowcast.targets import Target
 
 

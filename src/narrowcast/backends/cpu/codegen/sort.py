@@ -1,12 +1,12 @@
 """The sort kernel: a stable bottom-up merge sort of each row, without data-dependent branches."""
 
+from narrowcast.backends.cpu.codegen.worker import Worker
 from narrowcast.backends.llvm.builder import Pointer
-from narrowcast.backends.llvm.entry import Entry
 from narrowcast.backends.llvm.values import Value
 from narrowcast.formats import INT64
 
 
-def emit_sort(entry: Entry) -> None:
+def emit_sort(entry: Worker) -> None:
     """The work space is two halves that take turns, each with keys and then their positions."""
     builder, length = entry.builder, entry.shape[-1]
     work, destination = entry.operand(INT64), entry.operand(INT64)

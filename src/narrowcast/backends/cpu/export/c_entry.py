@@ -10,12 +10,12 @@ import numpy as np
 
 from narrowcast.backends.cpu.codegen.environment import default_float_environment
 from narrowcast.backends.cpu.export.symbols import Symbol
+from narrowcast.backends.cpu.schedule.kernels import Frame
 from narrowcast.backends.cpu.schedule.program import Program
 from narrowcast.backends.llvm.builder import Builder
 from narrowcast.backends.llvm.values import BIT, I32, I64, Scalar, Value, type_text, width
 from narrowcast.formats import FLOAT32, FLOAT64, DType, storage
 from narrowcast.ir import TensorType
-from narrowcast.schedule.kernels import Frame
 from narrowcast.targets import Target
 
 _ALIGNMENT = 64

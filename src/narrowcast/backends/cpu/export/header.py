@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from narrowcast.backends.c_names import BANNER, Names, quoted
 from narrowcast.backends.cpu.export.c_entry import c_scalar
-from narrowcast.backends.cpu.export.names import Names, quoted
 from narrowcast.formats import DType
 from narrowcast.ir import Graph, Node, TensorType
 
-BANNER = "/* Made by narrowcast"
 """How every header starts, which tells it from one that somebody wrote."""
 
 _TEMPLATE = """\

@@ -6,23 +6,23 @@ IR, where they would take many times their size: LLVM leaves a gap in the object
 
 from functools import cached_property
 
+from narrowcast.backends.c_names import Names
+from narrowcast.backends.cpu.build import build
 from narrowcast.backends.cpu.codegen.kernel import emit_kernel
 from narrowcast.backends.cpu.codegen.runner import lone_runner
 from narrowcast.backends.cpu.export.c_entry import emit_start, entry_text, workspace_bytes
 from narrowcast.backends.cpu.export.header import header_text
-from narrowcast.backends.cpu.export.names import Names
 from narrowcast.backends.cpu.export.symbols import Symbol, Tables
 from narrowcast.backends.cpu.runtime.linking import Linker
-from narrowcast.backends.cpu.schedule.launches import aligned
 from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.backends.llvm import machine_code
 from narrowcast.backends.llvm.builder import module_text
 from narrowcast.backends.weights import WeightStore
-from narrowcast.driver.pipeline import build
 from narrowcast.errors import CompilerError, UnsupportedError
 from narrowcast.formats import Data
 from narrowcast.ir import Graph
 from narrowcast.schedule.access import Buffer, row_major
+from narrowcast.schedule.arena import aligned
 from narrowcast.targets import Target, host
 from narrowcast.transforms.tables import shrink_tables
 

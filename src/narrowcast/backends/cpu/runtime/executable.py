@@ -17,13 +17,12 @@ from narrowcast.backends.cpu.runtime.interrupts import (
 )
 from narrowcast.backends.cpu.runtime.linking import Linker
 from narrowcast.backends.cpu.runtime.loader import Library
-from narrowcast.backends.cpu.runtime.pool import thread_count
+from narrowcast.backends.cpu.schedule.kernels import Frame, Kernel
 from narrowcast.backends.cpu.schedule.launches import Step
 from narrowcast.backends.cpu.schedule.program import Program
 from narrowcast.formats import Data, storage
 from narrowcast.ir import index_error
 from narrowcast.schedule.access import Buffer
-from narrowcast.schedule.kernels import Frame, Kernel
 from narrowcast.support.memory import (
     address_of,
     allocate_bytes,
@@ -31,6 +30,7 @@ from narrowcast.support.memory import (
     require_room,
     workspace,
 )
+from narrowcast.support.threads import thread_count
 
 Words: TypeAlias = "array[int]"
 Runner = Callable[[int, int, int], None]

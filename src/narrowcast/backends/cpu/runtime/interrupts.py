@@ -7,8 +7,8 @@ run moves to a thread of its own, and the main thread waits where it can be inte
 import threading
 from collections.abc import Callable, MutableSequence, Sequence
 
+from narrowcast.backends.cpu.schedule.kernels import Frame
 from narrowcast.backends.cpu.schedule.launches import Launch, Step
-from narrowcast.schedule.kernels import Frame
 from narrowcast.schedule.stages import Loop
 
 LONG_RUN = 2**33

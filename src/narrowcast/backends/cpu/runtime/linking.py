@@ -10,12 +10,12 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from narrowcast.backends.cpu.codegen.runner import INSTRUCTION_WORDS, Opcode
 from narrowcast.backends.cpu.schedule.calls import Call
+from narrowcast.backends.cpu.schedule.kernels import Frame, Kernel
 from narrowcast.backends.cpu.schedule.launches import Launch, Step
 from narrowcast.backends.cpu.schedule.program import Program
 from narrowcast.formats import storage
 from narrowcast.ir import Node
 from narrowcast.schedule.access import Access, Buffer
-from narrowcast.schedule.kernels import Frame, Kernel
 from narrowcast.schedule.stages import Loop
 
 

@@ -1,7 +1,7 @@
 """The persistent thread pool, seen from Python. `backends.cpu.codegen.runner` has its protocol.
 
 Threads and locks come from CPython's portable layer, whose functions work without the GIL, so
-nothing here is particular to an operating system except the two uses of `os`.
+nothing here is particular to an operating system except the use of `os`.
 """
 
 import ctypes
@@ -11,31 +11,9 @@ from collections.abc import Callable
 
 from narrowcast.backends.cpu.codegen.runner import SEAT_WORDS, Pool, Seat
 from narrowcast.backends.cpu.runtime.loader import Library
-from narrowcast.errors import ArgumentError
+from narrowcast.support.threads import MOST_THREADS
 
-MOST_THREADS = 1024
 _WORD = ctypes.c_int64
-
-
-def available_processors() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-_thread_count = min(available_processors(), MOST_THREADS)
-
-
-def thread_count() -> int:
-    return _thread_count
-
-
-def set_num_threads(count: int) -> None:
-    """Use at most `count` threads for each call. No result depends on it."""
-    global _thread_count
-    if not hasattr(count, "__index__") or not 1 <= count <= MOST_THREADS:
-        raise ArgumentError(f"expected a number of threads from 1 to {MOST_THREADS}; got {count!r}")
-    _thread_count = int(count)
 
 
 def _python_function(name: str, *parameters: type) -> Callable[..., int]:

@@ -1,10 +1,10 @@
 """How a product on the CPU is turned, cut into tasks, and packed. No choice here changes a bit."""
 
+from narrowcast.backends.cpu.schedule import kernels
+from narrowcast.backends.cpu.schedule.kernels import DotKernel, Layout
 from narrowcast.ir import Shape
-from narrowcast.schedule import kernels
 from narrowcast.schedule.access import Access, Buffer, Panels
 from narrowcast.schedule.bodies import count_gathers
-from narrowcast.schedule.kernels import DotKernel, Layout
 
 _TERMS_PER_GATHER = 64
 """How many terms of a product take as long as gathering or scattering one element."""

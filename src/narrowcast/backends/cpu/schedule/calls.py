@@ -10,19 +10,25 @@ from narrowcast.backends.cpu.schedule.blocking import (
     layout_of,
     task_size,
 )
+from narrowcast.backends.cpu.schedule.kernels import (
+    DotKernel,
+    Kernel,
+    MapKernel,
+    ReduceKernel,
+    SortKernel,
+)
 from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
 from narrowcast.schedule.access import Access
-from narrowcast.schedule.bodies import STEPS, body_of, count_gathers, simplify_axes, sources_of
-from narrowcast.schedule.kernels import (
-    DotKernel,
-    Kernel,
-    LoopKernel,
-    MapKernel,
-    ReduceKernel,
+from narrowcast.schedule.bodies import (
+    STEPS,
     RunningKernel,
-    SortKernel,
     Step,
+    body_of,
+    count_gathers,
+    loop_kernel,
+    simplify_axes,
+    sources_of,
 )
 from narrowcast.schedule.stages import (
     DotStage,
@@ -65,7 +71,8 @@ def lower_stage(stage: Stage, target: Target, threads: int) -> Call:
         case SortStage():
             return _lower_sort(stage)
         case ScalarLoopStage():
-            return _lower_scalar_loop(stage, target)
+            kernel, operands = loop_kernel(stage)
+            return Call(kernel, 1, (), operands, 0, stage.sources, stage.checks)
 
 
 def _lower_map(stage: MapStage, target: Target) -> Call:
@@ -97,19 +104,6 @@ def _lower_sort(stage: SortStage) -> Call:
     operations = math.prod(shape) * shape[-1].bit_length() * 64
     sources = (stage.source,) if stage.source else ()
     return Call(SortKernel(len(shape)), stage.items, shape, operands, operations, sources)
-
-
-def _lower_scalar_loop(stage: ScalarLoopStage, target: Target) -> Call:
-    calls = [_lower_map(inner, target) for inner in stage.body]
-    operands = [operand._replace(strides=()) for call in calls for operand in call.operands]
-    written = dict.fromkeys(inner.destination.buffer for inner in stage.body)
-    variables = {x: number for number, x in enumerate(written) if x and x.size == 1}
-    kernel = LoopKernel(
-        bodies=tuple(call.kernel.body for call in calls if isinstance(call.kernel, MapKernel)),
-        registers=tuple(variables.get(x.buffer) if x.buffer else None for x in operands),
-    )
-    sources = tuple(sorted({source for call in calls for source in call.sources}))
-    return Call(kernel, 1, (), operands, 0, sources, sum((call.checks for call in calls), ()))
 
 
 def _lower_reduce(stage: ReduceStage) -> Call:

@@ -10,18 +10,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.calls import Call, lower_stage
 from narrowcast.ir import Shape, Source
-from narrowcast.schedule import kernels
 from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
-from narrowcast.schedule.placement import KERNEL_LIMIT
+from narrowcast.schedule.arena import aligned
+from narrowcast.schedule.bodies import RunningKernel, as_scalar_loop
 from narrowcast.schedule.stages import (
     Branch,
     DotStage,
     Loop,
     MapStage,
     ReduceStage,
-    ScalarLoopStage,
     Stage,
     StageStep,
 )
@@ -118,13 +118,6 @@ def _rows(shape: Shape, read: Access) -> int:
     return rows if covers and lowest >= 0 and highest < row_stride and not read.lookup else 1
 
 
-def scalar_stages(steps: Sequence[StageStep]) -> list[MapStage] | None:
-    """The steps, if they are few and each computes one element. A launch would cost far more."""
-    stages = [x for x in steps if isinstance(x, MapStage) and (x.items, x.order) == (1, "any")]
-    size = sum(len(stage.term.ordered()) for stage in stages)
-    return stages if len(stages) == len(steps) and size <= 4 * KERNEL_LIMIT else None
-
-
 @dataclass(frozen=True)
 class Launcher:
     target: Target
@@ -134,8 +127,8 @@ class Launcher:
     def plan(self, steps: Sequence[StageStep]) -> list[Step]:
         planned: list[_Group | Step] = []
         for step in fuse_tails(steps, self.uses):
-            if isinstance(step, Loop) and (body := scalar_stages(step.body)):
-                planned.append(Loop(step.flag, [self._launch(_Group(ScalarLoopStage(body)))]))
+            if isinstance(step, Loop) and (whole := as_scalar_loop(step.body)):
+                planned.append(Loop(step.flag, [self._launch(_Group(whole))]))
             elif isinstance(step, Loop):
                 planned.append(Loop(step.flag, self.plan(step.body)))
             elif isinstance(step, Branch):
@@ -154,11 +147,11 @@ class Launcher:
         for call in calls:
             if isinstance(call.kernel, kernels.ReduceKernel) and call.kernel.across:
                 chunk = max(chunk, kernels.STRIP * units // call.items)
-            elif isinstance(call.kernel, kernels.RunningKernel) and not call.kernel.scalar:
+            elif isinstance(call.kernel, RunningKernel) and not call.kernel.scalar:
                 chunk = max(chunk, self.target.vector_bytes)
         chunk = min(chunk, units)
 
-        scratch_bytes = aligned(max(call.kernel.scratch_bytes for call in calls))
+        scratch_bytes = aligned(max(kernels.scratch_needed(call.kernel) for call in calls))
         inside = Counter(buffer for call in calls for buffer in {x.buffer for x in call.operands})
         local = {}
         for buffer in (stage.destination.buffer for stage in group.stages[:-1]):
@@ -171,7 +164,3 @@ class Launcher:
         return Launch(
             calls, units, chunk, threads, local, scratch_bytes, work_of(group.stages, local)
         )
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // 64) * 64

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from narrowcast.backends.cpu.methods import METHODS
+from narrowcast.backends.cpu.schedule.kernels import Kernel
 from narrowcast.backends.cpu.schedule.launches import Launch, Launcher, Step
 from narrowcast.ir import Graph, TensorType
 from narrowcast.schedule.access import Buffer, Strides
 from narrowcast.schedule.arena import plan_arena
 from narrowcast.schedule.fuse import fuse
-from narrowcast.schedule.kernels import Kernel
 from narrowcast.schedule.products import plan_products
 from narrowcast.schedule.stages import walk
 from narrowcast.schedule.tails import count_uses

@@ -1,9 +1,7 @@
-"""GPU kernels as LLVM IR, in any dialect. Rows and the legalizer are those of the CPU."""
+"""GPU kernels as LLVM IR, in any dialect. Rows and the legalizer are those of every device."""
 
 from collections.abc import Sequence
 
-from narrowcast.backends.cpu.codegen.kernel import emit_loop
-from narrowcast.backends.cpu.codegen.reduce import emit_running
 from narrowcast.backends.gpu.codegen.builder import GpuBuilder
 from narrowcast.backends.gpu.codegen.dot import emit_dot
 from narrowcast.backends.gpu.codegen.elements import emit_map, emit_merge, emit_scatter
@@ -19,7 +17,8 @@ from narrowcast.backends.gpu.schedule.kernels import (
     block_size,
 )
 from narrowcast.backends.llvm.builder import module_text
-from narrowcast.schedule.kernels import LoopKernel, RunningKernel
+from narrowcast.backends.llvm.serial import emit_loop, emit_running
+from narrowcast.schedule.bodies import LoopKernel, RunningKernel
 from narrowcast.targets import Target
 
 __all__ = ["kernel_module"]

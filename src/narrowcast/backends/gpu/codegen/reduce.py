@@ -6,12 +6,12 @@ where one thread for each result joins them pairwise.
 
 from collections.abc import Callable
 
-from narrowcast.backends.cpu.codegen.reduce import identity_of
 from narrowcast.backends.gpu.codegen.thread import Thread
 from narrowcast.backends.gpu.schedule.kernels import THREADS, ReduceKernel
 from narrowcast.backends.llvm.entry import Operand
 from narrowcast.backends.llvm.legalize import Element, legalize, register_type, to_memory
 from narrowcast.backends.llvm.rows import Row
+from narrowcast.backends.llvm.serial import identity_of
 from narrowcast.backends.llvm.values import Value
 
 

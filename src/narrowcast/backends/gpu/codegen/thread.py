@@ -9,12 +9,10 @@ from narrowcast.backends.llvm.entry import Entry, Operand, unravel
 from narrowcast.backends.llvm.legalize import memory_type
 from narrowcast.backends.llvm.values import BIT, I32, I64, Value
 from narrowcast.formats import DType
-from narrowcast.schedule.kernels import Body
+from narrowcast.schedule.bodies import Body
 
 
 class Thread(Entry):
-    """It stands in for the CPU's entry, so that the code of rows and loops serves both."""
-
     builder: GpuBuilder
 
     def __init__(self, builder: GpuBuilder, rank: int, may_overwrite: bool) -> None:

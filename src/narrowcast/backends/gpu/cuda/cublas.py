@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.backends.device import Launcher, import_extra
 from narrowcast.backends.gpu.cuda.calls import ALIGNMENT, Gemm, VendorCall
 from narrowcast.backends.gpu.cuda.device import CudaDevice
-from narrowcast.backends.gpu.runtime.device import Launcher, import_extra
 from narrowcast.formats import DType
 
 WORKSPACE_BYTES = 32 * 2**20

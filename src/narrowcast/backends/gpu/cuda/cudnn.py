@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from narrowcast.backends.device import Launcher, import_extra
 from narrowcast.backends.gpu.cuda.calls import Geometry, VendorCall
 from narrowcast.backends.gpu.cuda.device import CudaDevice
-from narrowcast.backends.gpu.runtime.device import Launcher, import_extra
 from narrowcast.formats import FLOAT32
 from narrowcast.ir import Shape
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from narrowcast.backends.gpu.runtime.device import (
+from narrowcast.backends.device import (
     Device,
     Launcher,
     Memory,

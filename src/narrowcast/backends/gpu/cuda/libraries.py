@@ -8,11 +8,11 @@ in silence.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from narrowcast.backends.device import Launcher
 from narrowcast.backends.gpu.cuda.calls import VendorCall
 from narrowcast.backends.gpu.cuda.cublas import prepare_cublas, prepare_cublas_lt
 from narrowcast.backends.gpu.cuda.cudnn import prepare_cudnn
 from narrowcast.backends.gpu.cuda.device import CudaDevice
-from narrowcast.backends.gpu.runtime.device import Launcher
 from narrowcast.errors import AllocationError, DeviceError, Error
 
 _ENGINES: dict[str, Callable[[CudaDevice, VendorCall], Launcher]] = {

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from narrowcast.formats import DType
-from narrowcast.schedule.kernels import Body, LoopKernel, RunningKernel
+from narrowcast.schedule.bodies import Body, LoopKernel, RunningKernel
 
 ALIGNMENT = 16
 """The bytes of the widest access."""

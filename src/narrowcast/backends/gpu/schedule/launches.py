@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from narrowcast.backends.cpu.schedule import calls
 from narrowcast.backends.gpu.schedule import tiles
 from narrowcast.backends.gpu.schedule.kernels import (
     ALIGNMENT,
@@ -20,8 +19,14 @@ from narrowcast.backends.gpu.schedule.vectors import dividing, widest_vector
 from narrowcast.formats import INT64
 from narrowcast.ir import Node, Shape, Source, order
 from narrowcast.schedule.access import Access, Buffer
-from narrowcast.schedule.bodies import body_of, count_gathers, simplify_axes, sources_of
-from narrowcast.schedule.kernels import LoopKernel, RunningKernel
+from narrowcast.schedule.bodies import (
+    RunningKernel,
+    body_of,
+    count_gathers,
+    loop_kernel,
+    simplify_axes,
+    sources_of,
+)
 from narrowcast.schedule.stages import (
     DotStage,
     MapStage,
@@ -93,9 +98,8 @@ def _lower(stage: Stage, target: Target) -> list[Launch]:
         case SortStage():
             return _lower_sort(stage, target)
         case ScalarLoopStage():
-            call = calls.lower_stage(stage, target, threads=1)
-            assert isinstance(call.kernel, LoopKernel)
-            return [Launch(call.kernel, 1, (), call.operands, call.sources, call.checks)]
+            kernel, operands = loop_kernel(stage)
+            return [Launch(kernel, 1, (), operands, stage.sources, stage.checks)]
 
 
 def _lower_map(stage: MapStage, target: Target) -> list[Launch]:

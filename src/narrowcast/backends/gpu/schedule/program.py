@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.backends.cpu.schedule.launches import scalar_stages
 from narrowcast.backends.gpu.cuda.calls import VendorCall
 from narrowcast.backends.gpu.methods import METHODS
 from narrowcast.backends.gpu.schedule.kernels import MOST_NUMBERS, MOST_POINTERS, Kernel
@@ -23,6 +22,7 @@ from narrowcast.ir import Graph, Node, TensorType
 from narrowcast.ir.primitives import constant
 from narrowcast.schedule.access import Buffer, Strides
 from narrowcast.schedule.arena import plan_arena
+from narrowcast.schedule.bodies import as_scalar_loop
 from narrowcast.schedule.fuse import fuse
 from narrowcast.schedule.products import plan_products
 from narrowcast.schedule.stages import Branch, DotStage, Loop, ScalarLoopStage, StageStep, walk
@@ -128,5 +128,5 @@ def _plan(stages: Sequence[StageStep], target: Target, uses: Counter[Buffer | No
 
 def _as_one_kernel(body: Sequence[StageStep]) -> ScalarLoopStage | None:
     """A loop over single elements, which one thread runs without going back to the host."""
-    whole = ScalarLoopStage(scalar_stages(body) or [])
-    return whole if 0 < len(whole.accesses()) <= MOST_POINTERS - 2 else None
+    whole = as_scalar_loop(body)
+    return whole if whole and len(whole.accesses()) <= MOST_POINTERS - 2 else None

@@ -8,13 +8,14 @@ target. At the end, the tail reads the totals while they are still in cache.
 
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Portion
 from narrowcast.backends.cpu.codegen.dot.sweep import Matrix
-from narrowcast.backends.llvm.entry import Entry, unravel
+from narrowcast.backends.cpu.codegen.worker import Worker
+from narrowcast.backends.cpu.schedule.kernels import DotKernel
+from narrowcast.backends.llvm.entry import unravel
 from narrowcast.backends.llvm.rows import Row, totals_at
 from narrowcast.ir import order
-from narrowcast.schedule.kernels import DotKernel
 
 
-def emit_dot(entry: Entry, kernel: DotKernel) -> None:
+def emit_dot(entry: Worker, kernel: DotKernel) -> None:
     builder = entry.builder
     *batch, rows, columns = entry.shape
     depth, block_rows, block_columns, panel_stride = entry.numbers(4)

@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from narrowcast.backends.cpu.codegen.dot.sweep import STREAMS, Matrix
+from narrowcast.backends.cpu.codegen.worker import Worker
+from narrowcast.backends.cpu.schedule.kernels import BLOCK_COLUMNS, BLOCK_ROWS, PADDING, DotKernel
 from narrowcast.backends.llvm.builder import Pointer
-from narrowcast.backends.llvm.entry import Entry
 from narrowcast.backends.llvm.legalize import Element, legalize, register_type
 from narrowcast.backends.llvm.values import Value
 from narrowcast.ir import order
-from narrowcast.schedule.kernels import BLOCK_COLUMNS, BLOCK_ROWS, PADDING, DotKernel
 
 TOTALS_STRIDE = BLOCK_COLUMNS + PADDING
 
@@ -30,7 +30,7 @@ class Portion(NamedTuple):
 
 class Multiplier(ABC):
     def __init__(
-        self, entry: Entry, kernel: DotKernel, a: Matrix, b: Matrix, panel_stride: Value
+        self, entry: Worker, kernel: DotKernel, a: Matrix, b: Matrix, panel_stride: Value
     ) -> None:
         self.builder, self.kernel, self.width = entry.builder, kernel, kernel.width
         self.a, self.b, self.panel_stride = a, b, panel_stride

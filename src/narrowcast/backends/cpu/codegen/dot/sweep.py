@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from narrowcast.backends.cpu.schedule.kernels import Layout
 from narrowcast.backends.llvm.builder import Pointer
 from narrowcast.backends.llvm.legalize import from_memory
 from narrowcast.backends.llvm.values import Like, Value
 from narrowcast.formats import DType
 from narrowcast.ir import order
-from narrowcast.schedule.kernels import Layout
 
 Visit = Callable[[Value, Value], None]
 STREAMS = 8

@@ -1,4 +1,4 @@
-"""What a GPU has to offer, and the pool of its memory.
+"""A device with memory of its own: what it has to offer, its pool of memory, and data in that.
 
 A device has one queue, which runs its work in order. So memory may return to the pool as soon as
 the last work on it is queued: whatever uses it next comes later in the same queue.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import math
 import os
 import sys
 import threading
@@ -15,11 +16,18 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from narrowcast.errors import AllocationError, DeviceError
 from narrowcast.formats import Data
+from narrowcast.ir import Shape
+from narrowcast.support.memory import allocate
 from narrowcast.targets import Target
+from narrowcast.trace.regions import Region
 
 IDLE_SHARE = 8
 """The pool keeps at most one part in this many of a device's memory for later."""
@@ -51,6 +59,9 @@ class Memory:
 
 class Device(ABC):
     """The abstract methods may be called only inside `with device.active()`."""
+
+    stream: int | None = None
+    """Its queue's number in DLPack, if it has one."""
 
     def __init__(self, name: str, model: str, target: Target, memory_bytes: int) -> None:
         self.name, self.model, self.target, self.memory_bytes = name, model, target, memory_bytes
@@ -137,6 +148,10 @@ class Device(ABC):
         """Wait for other libraries' work too."""
         self.synchronize()
 
+    def precede(self, stream: int) -> None:
+        """Make another library's stream wait for the work queued so far."""
+        self.synchronize()
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for the queue to empty."""
@@ -176,6 +191,77 @@ class Device(ABC):
 
     @abstractmethod
     def _free(self, handle: Any) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceData:
+    """Stored data in a device's memory: the counterpart of a NumPy array of codes."""
+
+    memory: Memory
+    dtype: np.dtype[Any]
+    region: Region
+    """Counts elements from the start of `memory`."""
+
+    @classmethod
+    def empty(cls, device: Device, shape: Shape, dtype: np.dtype[Any]) -> DeviceData:
+        return cls(device.allocate(math.prod(shape) * dtype.itemsize), dtype, Region.whole(shape))
+
+    @classmethod
+    def upload(cls, device: Device, array: Data) -> DeviceData:
+        """A copy with the same strides. Whatever lies between the elements comes along."""
+        region = Region(array.shape, tuple(stride // array.itemsize for stride in array.strides))
+        span = region.span
+        memory = device.allocate(len(span) * array.itemsize)
+        if span:
+            backward = tuple(axis for axis, stride in enumerate(array.strides, 1) if stride < 0)
+            lowest = np.flip(array[None], backward)  # The new axis keeps rank 0 an array.
+            with device.active():
+                device.upload(memory, as_strided(lowest, (len(span),), (array.itemsize,)))
+        return cls(memory, array.dtype, replace(region, offset=-span.start))
+
+    @property
+    def shape(self) -> Shape:
+        return self.region.shape
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.itemsize for stride in self.region.strides)
+
+    @property
+    def offset(self) -> int:
+        """The bytes before the first element."""
+        return self.region.offset * self.itemsize
+
+    def transpose(self, axes: Sequence[int]) -> DeviceData:
+        return replace(self, region=self.region.seen_by(lambda data: data.transpose(axes))[0])
+
+    def download(self) -> Data:
+        """A copy that holds nothing but the elements."""
+        span, device = self.region.span, self.memory.device
+        block, _ = allocate((len(span),), self.dtype)
+        if not span:
+            return block.reshape(self.shape)
+        with device.active():
+            device.download(block, self.memory, span.start * self.itemsize)
+        first = self.offset - span.start * self.itemsize
+        view: Data = np.ndarray(self.shape, self.dtype, block, first, self.strides)
+        return view if self.region.contiguous else view.copy()
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> Data:
+        return self.download()
+
+    def overwrite(self, source: DeviceData) -> None:
+        """Both must be contiguous and of one size, and must not overlap."""
+        device, nbytes = self.memory.device, math.prod(self.shape) * self.itemsize
+        if nbytes:
+            with device.active():
+                device.copy(self.memory, self.offset, source.memory, source.offset, nbytes)
+                if self.memory.shared or source.memory.shared:
+                    device.synchronize()
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -1,4 +1,4 @@
-"""Kernels: the structure of a stage, without its sizes, strides or addresses.
+"""CPU kernels: the structure of a stage, without its sizes, strides or addresses.
 
 A kernel is a hashable value, and equal kernels share their machine code. All that a kernel knows
 of an operand's layout is its step along the vector axis.
@@ -15,10 +15,11 @@ worker's `scratch`, where a launch keeps the rows that only it reads. Strides co
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from narrowcast.formats import DType, storage
 from narrowcast.ir import order
+from narrowcast.schedule.bodies import Body, LoopKernel, RunningKernel
 
 
 class Frame(IntEnum):
@@ -40,7 +41,6 @@ class Frame(IntEnum):
     ARRAYS = 8
 
 
-Step = Literal["same", "next", "second", "strided"]
 Layout = Literal["lanes", "steps", "strided"]
 """Along which axis a matrix is contiguous: the one across a vector, the other one, or neither."""
 
@@ -50,19 +50,6 @@ BLOCK_ROWS, BLOCK_COLUMNS, VECTOR_COLUMNS = 264, 512, 4096
 """The largest block of a product that one task computes, and of one with a single row."""
 PADDING = 16
 """Added to the rows of scratch matrices, so that they do not all fall in one set of the cache."""
-
-
-class Instruction(NamedTuple):
-    op: str
-    dtype: DType
-    operands: tuple[int, ...]
-    """Positions of earlier instructions."""
-    attributes: tuple[tuple[str, Any], ...]
-    step: Step | None
-    """Set if it uses the kernel's next operand."""
-
-
-Body = tuple[Instruction, ...]
 
 
 @dataclass(frozen=True)
@@ -75,17 +62,6 @@ class MapKernel:
     """Whether it takes one element at a time, because one may read what the last has written."""
     vectors: int = 1
     """How many vectors it works on at once, so that their chains of dependent steps overlap."""
-    scratch_bytes = 0
-
-
-@dataclass(frozen=True)
-class RunningKernel:
-    """An item is a row, which the body totals from left to right. Vectors run across rows."""
-
-    rank: int
-    body: Body
-    scalar: bool
-    scratch_bytes = 0
 
 
 @dataclass(frozen=True)
@@ -93,18 +69,6 @@ class SortKernel:
     """An item is a row. The operands are its work space and its destination."""
 
     rank: int
-    scratch_bytes = 0
-
-
-@dataclass(frozen=True)
-class LoopKernel:
-    """Repeats its bodies, on one element each, until the last stores false or time is up."""
-
-    bodies: tuple[Body, ...]
-    registers: tuple[int | None, ...]
-    """For each operand, which of the loop's variables it is, if it is one."""
-    rank = 0
-    scratch_bytes = 0
 
 
 @dataclass(frozen=True)
@@ -160,3 +124,7 @@ class DotKernel:
 
 
 Kernel = MapKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel
+
+
+def scratch_needed(kernel: Kernel) -> int:
+    return kernel.scratch_bytes if isinstance(kernel, ReduceKernel | DotKernel) else 0

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.backends.device import Device, DeviceData, Launcher, Memory
 from narrowcast.backends.gpu.cuda import libraries
 from narrowcast.backends.gpu.cuda.calls import VendorCall
 from narrowcast.backends.gpu.cuda.device import CudaDevice
-from narrowcast.backends.gpu.runtime.data import DeviceData
-from narrowcast.backends.gpu.runtime.device import Device, Launcher, Memory
 from narrowcast.backends.gpu.schedule.launches import Launch
 from narrowcast.backends.gpu.schedule.program import Program
 from narrowcast.formats import Data, storage

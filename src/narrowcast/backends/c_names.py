@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from narrowcast.errors import ArgumentError
 
+BANNER = "/* Made by narrowcast"
+"""How a header begins, so that only one of ours is ever replaced."""
+
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await
     co_return co_yield compl concept const const_cast consteval constexpr constinit continue

@@ -1,0 +1,31 @@
+"""The CPU as a back end."""
+
+from collections.abc import Sequence
+
+from narrowcast.backends.c_names import Names
+from narrowcast.backends.cpu.build import build
+from narrowcast.backends.cpu.methods import METHODS
+from narrowcast.backends.protocol import Backend, Runnable, TargetCode
+from narrowcast.backends.weights import WeightStore
+from narrowcast.ir import Graph
+from narrowcast.schedule.access import Strides
+from narrowcast.targets import Target, host
+
+
+class CpuBackend(Backend):
+    methods = METHODS
+
+    def compile(
+        self, graph: Graph, strides: Sequence[Strides], device: str, weights: WeightStore | None
+    ) -> Runnable:
+        return build(graph, strides, host(), weights)
+
+    def lower(
+        self, graph: Graph, strides: Sequence[Strides], target: Target, names: Names
+    ) -> TargetCode:
+        from narrowcast.backends.cpu.export.module import Export  # Few programs are exported.
+
+        return Export(graph, target, names)
+
+
+BACKEND = CpuBackend()

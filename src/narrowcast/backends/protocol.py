@@ -1,0 +1,59 @@
+"""What a back end is. All that lies above `backends` uses one through this, and `registry`.
+
+Its results have the interpreter's bits in `pedantic` mode, and do not depend on which thread asks.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from narrowcast.backends.c_names import Names
+from narrowcast.backends.device import Device
+from narrowcast.backends.weights import WeightStore
+from narrowcast.formats import Data
+from narrowcast.ir import Graph
+from narrowcast.schedule.access import Strides
+from narrowcast.schedule.methods import Method
+from narrowcast.targets import Target
+
+Runnable = Callable[[Sequence[Data]], list[Data]]
+"""From arguments to results, all in stored form."""
+
+
+class TargetCode(Protocol):
+    """A program for a target that this machine need not be able to run."""
+
+    @property
+    def llvm(self) -> str: ...
+
+    @property
+    def object(self) -> bytes: ...
+
+    @property
+    def header(self) -> str: ...
+
+
+class Backend(ABC):
+    is_oracle = False
+    """Whether it takes a graph as it was written, with no pass but inlining."""
+    methods: Sequence[Method] = ()
+    """Its table of methods for a product."""
+
+    @abstractmethod
+    def compile(
+        self, graph: Graph, strides: Sequence[Strides], device: str, weights: WeightStore | None
+    ) -> Runnable:
+        """A prepared graph, for arguments with these strides.
+
+        Without a weight store, expressions of constants may be part of the program.
+        """
+
+    def lower(
+        self, graph: Graph, strides: Sequence[Strides], target: Target, names: Names
+    ) -> TargetCode:
+        """Only a back end that is listed with targets has this."""
+        raise NotImplementedError
+
+    def open(self, device: str) -> Device:
+        """Only a back end that is listed with memory of its own has this."""
+        raise NotImplementedError
