@@ -86,8 +86,9 @@ def test_importing_leaves_the_other_back_ends_for_later():
 def test_compiling_leaves_the_garbage_collector_alone():
     script = """
 import gc, numpy as np, narrowcast as nc
-gc.disable = gc.enable = gc.freeze = gc.set_threshold = None
-nc.jit(lambda x: x @ x)(np.ones((2, 2)))
+from unittest import mock
+with mock.patch.multiple(gc, disable=None, enable=None, freeze=None, set_threshold=None):
+    nc.jit(lambda x: x @ x)(np.ones((2, 2)))
 """
     run(script)
 

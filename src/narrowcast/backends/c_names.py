@@ -26,7 +26,7 @@ LIBRARY_FUNCTIONS = ("fma", "fmaf", "memcpy", "memset")
 """All that an object may call."""
 
 
-class Names(NamedTuple):
+class ExportNames(NamedTuple):
     """What the user calls a program, its inputs and its outputs."""
 
     program: str
@@ -40,7 +40,7 @@ class Names(NamedTuple):
         """The prefix keeps an export of `np.tanh` from taking the place of the C library's."""
         return self.entry or _identifier("nc", self.program)
 
-    def choosing(self, entry: str) -> "Names":
+    def choosing(self, entry: str) -> "ExportNames":
         if not (isinstance(entry, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_]*", entry)):
             raise ArgumentError(
                 f"expected a C name: a letter, then letters, digits or underscores; got {entry!r}"

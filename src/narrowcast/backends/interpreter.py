@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 
-from narrowcast.backends.protocol import Backend, Runnable
+from narrowcast.backends.protocol import CompilerBackend, Runnable
 from narrowcast.backends.weights import WeightStore
 from narrowcast.ir import Graph
 from narrowcast.reference import interpret
 from narrowcast.schedule.access import Strides
 
 
-class InterpreterBackend(Backend):
+class InterpreterBackend(CompilerBackend):
     is_oracle = True
 
     def compile(

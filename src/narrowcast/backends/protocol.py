@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from narrowcast.backends.c_names import Names
+from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.device import Device
 from narrowcast.backends.weights import WeightStore
 from narrowcast.formats import Data
 from narrowcast.ir import Graph
 from narrowcast.schedule.access import Strides
-from narrowcast.schedule.methods import Method
+from narrowcast.schedule.methods import ProductMethod
 from narrowcast.targets import Target
 
 Runnable = Callable[[Sequence[Data]], list[Data]]
@@ -33,10 +33,10 @@ class TargetCode(Protocol):
     def header(self) -> str: ...
 
 
-class Backend(ABC):
+class CompilerBackend(ABC):
     is_oracle = False
     """Whether it takes a graph as it was written, with no pass but inlining."""
-    methods: Sequence[Method] = ()
+    methods: Sequence[ProductMethod] = ()
     """Its table of methods for a product."""
 
     @abstractmethod
@@ -49,7 +49,7 @@ class Backend(ABC):
         """
 
     def lower(
-        self, graph: Graph, strides: Sequence[Strides], target: Target, names: Names
+        self, graph: Graph, strides: Sequence[Strides], target: Target, names: ExportNames
     ) -> TargetCode:
         """Only a back end that is listed with targets has this."""
         raise NotImplementedError

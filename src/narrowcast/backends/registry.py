@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from narrowcast.backends.device import Device
-from narrowcast.backends.protocol import Backend
+from narrowcast.backends.protocol import CompilerBackend
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import Data
 from narrowcast.ir import Graph
@@ -42,18 +42,18 @@ _opened: dict[str, Device] = {}
 _opening = forking.lock()
 
 
-def backend_of(device: str) -> Backend:
+def backend_of(device: str) -> CompilerBackend:
     return _imported(_BY_KIND[device.partition(":")[0]].module)
 
 
-def backend_for(target: Target) -> Backend:
+def backend_for(target: Target) -> CompilerBackend:
     return _imported(next(x.module for x in BACKENDS if target.dialect in x.dialects))
 
 
 @cache
 @in_default_mode
-def _imported(module: str) -> Backend:
-    backend: Backend = importlib.import_module(f"narrowcast.backends.{module}").BACKEND
+def _imported(module: str) -> CompilerBackend:
+    backend: CompilerBackend = importlib.import_module(f"narrowcast.backends.{module}").BACKEND
     return backend
 
 

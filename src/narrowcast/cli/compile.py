@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from narrowcast.backends.c_names import BANNER, Names
+from narrowcast.backends.c_names import BANNER, ExportNames
 from narrowcast.cli import options
 from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import Sample, one_sample, random_sample
@@ -48,7 +48,7 @@ def compile(
 
     One sample in --inputs gives the shapes.
     """
-    names = Names(Path(settings.source).stem, (), ())
+    names = ExportNames(Path(settings.source).stem, (), ())
     entry = (names if name is None else names.choosing(name)).function
     if output is None and emit == "object":
         output = Path(f"{names.program}.o")

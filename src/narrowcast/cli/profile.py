@@ -12,7 +12,7 @@ from rich.text import Text
 from narrowcast.cli import machine
 from narrowcast.ir import Source
 from narrowcast.schedule.plans import ProductPlan
-from narrowcast.schedule.stages import Branch, Loop, walk
+from narrowcast.schedule.stages import BranchStep, LoopStep, walk
 from narrowcast.schedule.work import Work
 from narrowcast.support.text import printable
 
@@ -62,8 +62,8 @@ def _entries(runs: Sequence[Timings]) -> list[_Entry]:
     entries: list[_Entry] = []
     for timings in zip(*runs, strict=True):
         step, seconds = timings[0][0], min(seconds for _, seconds in timings)
-        leaves = [x for x in walk([step]) if not isinstance(x, Loop | Branch)]
-        work = None if isinstance(step, Loop | Branch) else step.work
+        leaves = [x for x in walk([step]) if not isinstance(x, LoopStep | BranchStep)]
+        work = None if isinstance(step, LoopStep | BranchStep) else step.work
         if work and entries and entries[-1].work is work:
             seconds += entries.pop().seconds
         entries.append(_Entry(seconds, sorted({x for leaf in leaves for x in leaf.sources}), work))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
-from narrowcast.backends.c_names import Names
+from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.llvm import machine_code
 from narrowcast.backends.protocol import TargetCode
 from narrowcast.backends.registry import backend_for
@@ -20,7 +20,7 @@ from narrowcast.targets import Target
 
 class Lowered:
     def __init__(
-        self, graph: Graph, strides: Sequence[Strides], target: Target, names: Names
+        self, graph: Graph, strides: Sequence[Strides], target: Target, names: ExportNames
     ) -> None:
         self._source, self._strides, self._target, self._names = graph, strides, target, names
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from narrowcast.schedule.access import Buffer
-from narrowcast.schedule.stages import Branch, Loop
+from narrowcast.schedule.stages import BranchStep, LoopStep
 
 
 class _Leaf(Protocol):
@@ -17,10 +17,10 @@ class _Leaf(Protocol):
 
 _ENDLESS = 2**128
 
-Step = _Leaf | Loop[Any] | Branch[Any]
+_UserOfBuffers = _Leaf | LoopStep[Any] | BranchStep[Any]
 
 
-def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
+def plan_arena(steps: Sequence[_UserOfBuffers]) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the size of the arena, in bytes."""
     offsets: dict[Buffer, int] = {}
     gaps, size = [(0, _ENDLESS)], 0
@@ -54,7 +54,7 @@ def _give_back(gaps: list[tuple[int, int]], start: int, end: int) -> None:
     gaps.insert(at, (start, end))
 
 
-def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+def _lifetimes(steps: Sequence[_UserOfBuffers]) -> dict[Buffer, tuple[int, int]]:
     """The first and last use of each temporary, in order of first use."""
     lifetimes: dict[Buffer, tuple[int, int]] = {}
     clock = itertools.count()
@@ -65,14 +65,14 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
             lifetimes[buffer] = (lifetimes.get(buffer, (time,))[0], time)
         return temporaries
 
-    def visit(step: Step) -> list[Buffer]:
+    def visit(step: _UserOfBuffers) -> list[Buffer]:
         """Returns the temporaries that the step uses."""
         time = next(clock)
-        if not isinstance(step, Loop | Branch):
+        if not isinstance(step, LoopStep | BranchStep):
             return use(step.buffers, time)
         used = use([step.flag], time) + [buffer for inner in step.inner for buffer in visit(inner)]
         # What comes from before a loop is needed again on its next trip.
-        if isinstance(step, Loop):
+        if isinstance(step, LoopStep):
             use([buffer for buffer in used if lifetimes[buffer][0] <= time], next(clock))
         return used
 

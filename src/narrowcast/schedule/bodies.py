@@ -15,9 +15,9 @@ from narrowcast.schedule.placement import KERNEL_LIMIT
 from narrowcast.schedule.stages import MapStage, ScalarLoopStage, StageStep
 from narrowcast.schedule.terms import Term
 
-Step = Literal["same", "next", "second", "strided"]
+Advance = Literal["same", "next", "second", "strided"]
 """Which element of an operand the next lane of a vector takes."""
-STEPS: Mapping[int, Step] = {0: "same", 1: "next"}
+ADVANCES: Mapping[int, Advance] = {0: "same", 1: "next"}
 
 
 class Instruction(NamedTuple):
@@ -26,11 +26,11 @@ class Instruction(NamedTuple):
     operands: tuple[int, ...]
     """Positions of earlier instructions."""
     attributes: tuple[tuple[str, Any], ...]
-    step: Step | None
+    step: Advance | None
     """Set if it uses the kernel's next operand."""
 
 
-Body = tuple[Instruction, ...]
+KernelBody = tuple[Instruction, ...]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class RunningKernel:
     """An item is a row, which the body totals from left to right. Vectors run across rows."""
 
     rank: int
-    body: Body
+    body: KernelBody
     scalar: bool
 
 
@@ -46,7 +46,7 @@ class RunningKernel:
 class LoopKernel:
     """Repeats its bodies, on one element each, until the last stores false or time is up."""
 
-    bodies: tuple[Body, ...]
+    bodies: tuple[KernelBody, ...]
     registers: tuple[int | None, ...]
     """For each operand, which of the loop's variables it is, if it is one."""
     rank = 0
@@ -70,8 +70,8 @@ def simplify_axes(
 
 
 def body_of(
-    root: Term, operands: list[Access], axis: int, steps: Mapping[int, Step] = STEPS
-) -> Body:
+    root: Term, operands: list[Access], axis: int, steps: Mapping[int, Advance] = ADVANCES
+) -> KernelBody:
     """`root` as instructions. `operands` are its accesses in order, and `axis` the vector axis."""
     remaining = iter(operands)
     positions = {term: position for position, term in enumerate(root.ordered())}

@@ -18,9 +18,9 @@ from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
 from narrowcast.schedule.placement import find_buffered, find_weights, is_free
 from narrowcast.schedule.products import MethodChoice, PlannedGraph
 from narrowcast.schedule.stages import (
-    Branch,
+    BranchStep,
     DotStage,
-    Loop,
+    LoopStep,
     MapStage,
     ReduceStage,
     SortStage,
@@ -269,7 +269,7 @@ class _Fusion:
             _Fusion(self.choices, self.keep_weights).run(node[name], operands, outputs)
             for name in ("if_true", "if_false")
         )
-        self.steps.append(Branch(self._copy(flag, ()), if_true, if_false))
+        self.steps.append(BranchStep(self._copy(flag, ()), if_true, if_false))
         return outputs
 
     def _loop(self, node: Node) -> list[Buffer]:
@@ -302,7 +302,7 @@ class _Fusion:
         next_trip = Term("add", INT64, (load(counter), literal(1, INT64)))
         inner._store(next_trip, (), counter, overwrites=True)
         inner._store(goes_on(go, load(counter)), (), whole(flag, ()), overwrites=True)
-        self.steps.append(Loop(flag, inner.steps))
+        self.steps.append(LoopStep(flag, inner.steps))
         return [place.buffer for place in places if place.buffer]
 
     def _row(self, node: Node, counter: Access) -> Term:

@@ -23,7 +23,7 @@ MOST_TAPS = 32
 Lowering = Callable[[DotStage], DotStage | MapStage | ReduceStage | None]
 
 
-class Method(NamedTuple):
+class ProductMethod(NamedTuple):
     name: str
     fits: Callable[[Product], bool]
     lower: Lowering
@@ -91,5 +91,5 @@ def _as_reduction(stage: DotStage) -> ReduceStage | None:
     return ReduceStage(shape, terms, "add", dtype, stage.destination, stage.source)
 
 
-DEPTHWISE = Method("depthwise", _is_small_depthwise, _term_by_term, convolution=padded_first)
-REDUCTION = Method("reduction if contiguous", _may_be_reduced, _as_reduction)
+DEPTHWISE = ProductMethod("depthwise", _is_small_depthwise, _term_by_term, convolution=padded_first)
+REDUCTION = ProductMethod("reduction if contiguous", _may_be_reduced, _as_reduction)

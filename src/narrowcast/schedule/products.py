@@ -24,14 +24,14 @@ from narrowcast.ir import (
     with_subgraphs,
 )
 from narrowcast.ir.contraction import windows_of, written_out
-from narrowcast.schedule.methods import Method
+from narrowcast.schedule.methods import ProductMethod
 from narrowcast.schedule.plans import Product, ProductPlan
 from narrowcast.targets import Target
 
 
 class MethodChoice(NamedTuple):
     plan: ProductPlan
-    methods: list[Method]
+    methods: list[ProductMethod]
     """The rows that fit. The plan is the first one's."""
 
 
@@ -48,12 +48,12 @@ class PlannedGraph(NamedTuple):
         return print_graph(self.graph, notes)
 
 
-def choose_method(product: Product, methods: Sequence[Method]) -> MethodChoice:
+def choose_method(product: Product, methods: Sequence[ProductMethod]) -> MethodChoice:
     fitting = [method for method in methods if method.fits(product)]
     return MethodChoice(fitting[0].plan(product), fitting)
 
 
-def plan_products(graph: Graph, methods: Sequence[Method], target: Target) -> PlannedGraph:
+def plan_products(graph: Graph, methods: Sequence[ProductMethod], target: Target) -> PlannedGraph:
     choices: dict[Node, MethodChoice] = {}
 
     def planned(graph: Graph) -> Graph:
@@ -79,7 +79,7 @@ class _Planner:
     def __init__(
         self,
         graph: Graph,
-        methods: Sequence[Method],
+        methods: Sequence[ProductMethod],
         target: Target,
         choices: dict[Node, MethodChoice],
     ) -> None:

@@ -146,11 +146,11 @@ Tree = TypeVar("Tree")
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Generic[Leaf]):
+class LoopStep(Generic[Leaf]):
     """Repeats `body` while the bool in `flag` is true."""
 
     flag: Buffer
-    body: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
+    body: Sequence[Leaf | LoopStep[Leaf] | BranchStep[Leaf]]
 
     @property
     def inner(self) -> Sequence[Any]:
@@ -158,10 +158,10 @@ class Loop(Generic[Leaf]):
 
 
 @dataclass(frozen=True, eq=False)
-class Branch(Generic[Leaf]):
+class BranchStep(Generic[Leaf]):
     flag: Buffer
-    if_true: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
-    if_false: Sequence[Leaf | Loop[Leaf] | Branch[Leaf]]
+    if_true: Sequence[Leaf | LoopStep[Leaf] | BranchStep[Leaf]]
+    if_false: Sequence[Leaf | LoopStep[Leaf] | BranchStep[Leaf]]
 
     @property
     def inner(self) -> Sequence[Any]:
@@ -172,8 +172,8 @@ def walk(steps: Sequence[Tree]) -> Iterator[Tree]:
     """Every step of a tree, each before the steps inside it."""
     for step in steps:
         yield step
-        if isinstance(step, Loop | Branch):
+        if isinstance(step, LoopStep | BranchStep):
             yield from walk(step.inner)
 
 
-StageStep = Stage | Loop[Stage] | Branch[Stage]
+StageStep = Stage | LoopStep[Stage] | BranchStep[Stage]

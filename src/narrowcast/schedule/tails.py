@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from narrowcast.schedule.access import Buffer, whole
-from narrowcast.schedule.stages import Branch, DotStage, Loop, MapStage, StageStep, walk
+from narrowcast.schedule.stages import BranchStep, DotStage, LoopStep, MapStage, StageStep, walk
 from narrowcast.schedule.terms import Term
 
 
@@ -13,7 +13,7 @@ def count_uses(steps: Sequence[StageStep]) -> Counter[Buffer | None]:
     """How many steps read or write each buffer."""
     uses: Counter[Buffer | None] = Counter()
     for step in walk(steps):
-        if isinstance(step, Loop | Branch):
+        if isinstance(step, LoopStep | BranchStep):
             uses[step.flag] += 1
         else:
             uses.update({access.buffer for access in step.accesses()})

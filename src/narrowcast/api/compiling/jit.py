@@ -17,6 +17,7 @@ from narrowcast.api.compiling.wrapper import Method
 from narrowcast.api.surroundings.effects import refuse_traced_updates
 from narrowcast.api.surroundings.walk import Walk
 from narrowcast.api.surroundings.watching import watching
+from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.registry import check_device
 from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.support.float_mode import in_default_mode, is_default_mode
@@ -115,7 +116,6 @@ class Jitted(Method):
     @in_default_mode
     def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         """The program for these arguments, as text or as an object file and its C header."""
-        from narrowcast.backends.c_names import Names
         from narrowcast.driver.lowered import Lowered
 
         leaves, layout = self._split(args, kwargs)
@@ -123,7 +123,8 @@ class Jitted(Method):
         long = tuple((at, leaf) for at, leaf in layout.untraced if is_long_integer(leaf))
         traced, arguments = self._traced(leaves, layout._replace(untraced=long), "cpu")
         inputs = argument_names(self.function, layout.structure)
-        names = Names(getattr(self, "__name__", "function"), inputs, leaf_names(traced.structure))
+        outputs = leaf_names(traced.structure)
+        names = ExportNames(getattr(self, "__name__", "function"), inputs, outputs)
         return Lowered(traced.graph, list(map(strides_of, arguments)), find_target(target), names)
 
     @in_default_mode

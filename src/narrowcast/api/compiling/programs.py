@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,9 +26,6 @@ from narrowcast.trace.tracer import tracer_like
 from narrowcast.trace.tree import Structure, flatten
 from narrowcast.trace.values import check_fits
 
-if TYPE_CHECKING:
-    from narrowcast.api.surroundings.reads import Reads
-
 PROGRAMS_KEPT = 128
 """For each function or model. The least recently used goes first."""
 
@@ -37,6 +34,15 @@ _lock = forking.lock()
 
 Check = Callable[[Sequence[Data]], None]
 """Looks at the arguments of a call before it runs, and may warn or raise."""
+
+
+class OutsideReads(Protocol):
+    """What a function took from its surroundings, which `api.surroundings` finds and checks."""
+
+    is_lasting: bool
+    found: Any
+
+    def arrays(self, function: Callable[..., Any], statics: Sequence[Any]) -> list[Any] | None: ...
 
 
 class Traced(NamedTuple):
@@ -48,7 +54,7 @@ class Traced(NamedTuple):
     """The arguments whose copies the function writes to."""
     orders: Sequence[tuple[int, ...]] = ()
     """If given, the order in memory of each result's axes."""
-    reads: Reads | None = None
+    reads: OutsideReads | None = None
     """What the function took from outside. The graph's last inputs are arrays from there."""
 
 
@@ -57,7 +63,7 @@ class Compiled(NamedTuple):
     dtypes: list[DType]
     structure: Structure
     checks: Sequence[Check]
-    reads: Reads | None
+    reads: OutsideReads | None
 
     def __call__(self, arguments: Sequence[Stored]) -> list[Stored]:
         arrays = [argument.data for argument in arguments]

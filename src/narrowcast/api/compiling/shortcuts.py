@@ -8,7 +8,7 @@ program. It knows only the usual kinds of argument, and any other call goes the 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -19,14 +19,11 @@ from narrowcast.ir.mode import mode_variable
 from narrowcast.trace.tree import unflatten
 from narrowcast.trace.values import Stored
 
-if TYPE_CHECKING:
-    from narrowcast.api.arrays.array import Array
-
 
 class Shortcuts:
     """Leads to the programs of `programs`. `static` is all that they depend on, beside `values`."""
 
-    def __init__(self, programs: Programs, array_type: type[Array]) -> None:
+    def __init__(self, programs: Programs, array_type: type[Any]) -> None:
         self._programs, self._array_type = programs, array_type
 
     def take(self, static: tuple[Any, ...], values: Iterable[Any]) -> Any:
@@ -51,7 +48,7 @@ class Shortcuts:
             return self._result(outputs[0], dtypes[0])
         return unflatten(map(self._result, outputs, dtypes), structure)
 
-    def _result(self, data: Data, dtype: DType) -> Array:
+    def _result(self, data: Data, dtype: DType) -> Any:
         """The constructor's checks are for users, and would show in the time of a call."""
         array = object.__new__(self._array_type)
         array._data, array._dtype, array._device, array._scalar = data, dtype, "cpu", not data.ndim

@@ -15,7 +15,7 @@ from narrowcast.ops.control import row_of
 from narrowcast.trace import Tracer
 from narrowcast.trace.operand import dispatch
 from narrowcast.trace.tree import flatten, unflatten
-from narrowcast.transforms.autodiff.batch_rules import Value
+from narrowcast.transforms.autodiff.batch_rules import BatchValue
 from narrowcast.transforms.autodiff.batching import Batch
 
 
@@ -54,8 +54,8 @@ def _call_mapped(
         arrays = [_moved(call, x, axis, 0) for x, axis in zip(arrays, chosen.values(), strict=True)]
         batch = Batch(_size(call, arrays, axis_size))
         closure = trace_closure(one, list(map(row_of, arrays)), call)
-        shared = [Value(x, False) for x in closure.captured]
-        outputs = batch.run(closure.graph, [*(Value(x, True) for x in arrays), *shared])
+        shared = [BatchValue(x, False) for x in closure.captured]
+        outputs = batch.run(closure.graph, [*(BatchValue(x, True) for x in arrays), *shared])
         wanted = _axes(call, "out_axes", out_axes, nesting(closure.structure))
         placed = map(functools.partial(_placed, call, batch.size), outputs, wanted)
         return unflatten(placed, closure.structure)
@@ -71,7 +71,7 @@ def _size(call: str, arrays: Sequence[Tracer], axis_size: int | None) -> int:
     return sizes.pop()
 
 
-def _placed(call: str, size: int, output: Value, axis: int | None) -> Tracer:
+def _placed(call: str, size: int, output: BatchValue, axis: int | None) -> Tracer:
     if axis is not None:
         moved: Tracer = _moved(call, output.whole(size), 0, axis)
         return moved

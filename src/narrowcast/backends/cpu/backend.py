@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from narrowcast.backends.c_names import Names
+from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.cpu.build import build
 from narrowcast.backends.cpu.methods import METHODS
-from narrowcast.backends.protocol import Backend, Runnable, TargetCode
+from narrowcast.backends.protocol import CompilerBackend, Runnable, TargetCode
 from narrowcast.backends.weights import WeightStore
 from narrowcast.ir import Graph
 from narrowcast.schedule.access import Strides
 from narrowcast.targets import Target, host
 
 
-class CpuBackend(Backend):
+class CpuBackend(CompilerBackend):
     methods = METHODS
 
     def compile(
@@ -21,7 +21,7 @@ class CpuBackend(Backend):
         return build(graph, strides, host(), weights)
 
     def lower(
-        self, graph: Graph, strides: Sequence[Strides], target: Target, names: Names
+        self, graph: Graph, strides: Sequence[Strides], target: Target, names: ExportNames
     ) -> TargetCode:
         from narrowcast.backends.cpu.export.module import Export  # Few programs are exported.
 

@@ -5,10 +5,10 @@ from functools import cache, lru_cache
 
 from narrowcast.backends.cpu.codegen.kernel import emit_kernel
 from narrowcast.backends.cpu.codegen.runner import lone_runner, runner_module
-from narrowcast.backends.cpu.runtime.executable import Executable, Runner
+from narrowcast.backends.cpu.runtime.executable import Executable, NativeRunner
 from narrowcast.backends.cpu.runtime.loader import Library
 from narrowcast.backends.cpu.runtime.pool import ThreadPool
-from narrowcast.backends.cpu.schedule.kernels import Kernel
+from narrowcast.backends.cpu.schedule.kernels import CpuKernel
 from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.backends.llvm.builder import module_text
 from narrowcast.backends.llvm.disk_cache import compile_described
@@ -49,7 +49,7 @@ def build(
 
 
 @lru_cache(maxsize=KERNELS_KEPT)
-def load_kernel(kernel: Kernel, target: Target) -> Library:
+def load_kernel(kernel: CpuKernel, target: Target) -> Library:
     def write_module() -> str:
         return module_text(emit_kernel(kernel, target))
 
@@ -57,7 +57,7 @@ def load_kernel(kernel: Kernel, target: Target) -> Library:
 
 
 @cache
-def _alone() -> Runner:
+def _alone() -> NativeRunner:
     """For small programs: it compiles in half the time, and has no use for its last argument."""
     runner = compile_described("lone runner", lambda: module_text(*lone_runner(host())), host())
     return Library(runner, "runner.run").function("runner.run", 3)

@@ -5,7 +5,7 @@ from narrowcast.backends.cpu.codegen.dot.pairs import Pairs
 from narrowcast.backends.cpu.codegen.dot.tiles import Tiles
 from narrowcast.formats import BFLOAT16, FLOAT32, wide, widens
 from narrowcast.ir import Mode
-from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, Method, emitted_by
+from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, ProductMethod, emitted_by
 from narrowcast.schedule.plans import Product, ProductPlan, kernel_plan
 
 
@@ -27,7 +27,7 @@ def _pairs_plan(product: Product) -> ProductPlan:
 METHODS = (
     DEPTHWISE,
     REDUCTION,
-    Method("single row", _is_vector, emitted_by(SingleRow)),
-    Method("bf16 pairs", _fits_pairs, emitted_by(Pairs), _pairs_plan),
-    Method("tiles", lambda product: True, emitted_by(Tiles)),
+    ProductMethod("single row", _is_vector, emitted_by(SingleRow)),
+    ProductMethod("bf16 pairs", _fits_pairs, emitted_by(Pairs), _pairs_plan),
+    ProductMethod("tiles", lambda product: True, emitted_by(Tiles)),
 )

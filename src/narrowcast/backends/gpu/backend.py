@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from narrowcast.backends.c_names import Names
+from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.device import Device
 from narrowcast.backends.gpu.codegen import kernel_module
 from narrowcast.backends.gpu.cuda.device import CudaDevice
@@ -12,11 +12,11 @@ from narrowcast.backends.gpu.executable import GpuExecutable, Linked
 from narrowcast.backends.gpu.methods import METHODS
 from narrowcast.backends.gpu.opencl import OpenCLDevice
 from narrowcast.backends.gpu.probe import require_exact_arithmetic
-from narrowcast.backends.gpu.schedule.kernels import Kernel
+from narrowcast.backends.gpu.schedule.kernels import GpuKernel
 from narrowcast.backends.gpu.schedule.program import schedule
 from narrowcast.backends.llvm import machine_code
 from narrowcast.backends.llvm.disk_cache import compile_described
-from narrowcast.backends.protocol import Backend, Runnable, TargetCode
+from narrowcast.backends.protocol import CompilerBackend, Runnable, TargetCode
 from narrowcast.backends.registry import evaluate_on_host, open_device
 from narrowcast.backends.weights import WeightStore
 from narrowcast.errors import UnsupportedError
@@ -29,7 +29,7 @@ KERNELS_KEPT = 2048
 KINDS: dict[str, Callable[[str, int], Device]] = {"cuda": CudaDevice, "opencl": OpenCLDevice}
 
 
-class GpuBackend(Backend):
+class GpuBackend(CompilerBackend):
     methods = METHODS
 
     def compile(
@@ -39,7 +39,7 @@ class GpuBackend(Backend):
         return _build(graph, strides, _trusted_device(device), store)
 
     def lower(
-        self, graph: Graph, strides: Sequence[Strides], target: Target, names: Names
+        self, graph: Graph, strides: Sequence[Strides], target: Target, names: ExportNames
     ) -> TargetCode:
         return _KernelModule(graph, strides, target)
 
@@ -99,11 +99,11 @@ def _trusted_device(name: str) -> Device:
 
 
 @lru_cache(maxsize=KERNELS_KEPT)
-def load_function(kernel: Kernel, device: Device) -> Any:
+def load_function(kernel: GpuKernel, device: Device) -> Any:
     code = compile_kernel(kernel, device.target)
     with device.active():
         return device.load(code)
 
 
-def compile_kernel(kernel: Kernel, target: Target) -> bytes:
+def compile_kernel(kernel: GpuKernel, target: Target) -> bytes:
     return compile_described(repr(kernel), lambda: kernel_module([kernel], target), target)

@@ -17,12 +17,12 @@ from narrowcast.backends.device import Device, DeviceData, Launcher, Memory
 from narrowcast.backends.gpu.cuda import libraries
 from narrowcast.backends.gpu.cuda.calls import VendorCall
 from narrowcast.backends.gpu.cuda.device import CudaDevice
-from narrowcast.backends.gpu.schedule.launches import Launch
-from narrowcast.backends.gpu.schedule.program import Program
+from narrowcast.backends.gpu.schedule.launches import GpuLaunch
+from narrowcast.backends.gpu.schedule.program import GpuProgram
 from narrowcast.formats import Data, storage
 from narrowcast.ir import index_error
 from narrowcast.schedule.access import Access, Buffer
-from narrowcast.schedule.stages import Branch, Loop, walk
+from narrowcast.schedule.stages import BranchStep, LoopStep, walk
 
 STARTS_KEPT = 32
 """How many placings of its arguments an executable keeps a program for."""
@@ -36,7 +36,7 @@ class Linked:
     def __init__(
         self,
         device: Device,
-        program: Program,
+        program: GpuProgram,
         functions: Mapping[Any, Any],
         weights: Mapping[Buffer, DeviceData],
     ) -> None:
@@ -46,7 +46,7 @@ class Linked:
         self.launchers: dict[Any, Launcher] = {}
         with device.active():
             for step in walk(program.steps):
-                if isinstance(step, Launch):
+                if isinstance(step, GpuLaunch):
                     buffers, numbers = program.arguments[step]
                     self.launchers[step] = device.launcher(
                         functions[step.kernel], step.grid, step.block, len(buffers), numbers
@@ -120,10 +120,10 @@ class _Run:
 
     def _queue(self, steps: Sequence[Any]) -> None:
         for step in steps:
-            if isinstance(step, Loop):
+            if isinstance(step, LoopStep):
                 while self._is_set(step.flag):
                     self._queue(step.body)
-            elif isinstance(step, Branch):
+            elif isinstance(step, BranchStep):
                 self._queue(step.if_true if self._is_set(step.flag) else step.if_false)
             elif isinstance(step, VendorCall):
                 self._linked.launchers[step]([self._address(x) for x in step.operands])

@@ -5,11 +5,11 @@ An emitter here takes a stage and a target, and gives the launches and calls tha
 
 from narrowcast.backends.gpu.cuda.methods import NVIDIA_METHODS
 from narrowcast.backends.gpu.schedule.launches import lower_stage
-from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, Method, emitted_by
+from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, ProductMethod, emitted_by
 
 METHODS = (
     *NVIDIA_METHODS,
     DEPTHWISE,
     REDUCTION,
-    Method("tiles", lambda product: True, emitted_by(lower_stage)),
+    ProductMethod("tiles", lambda product: True, emitted_by(lower_stage)),
 )

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from narrowcast.backends.llvm import instructions
+from narrowcast.backends.llvm.builder import Builder
 from narrowcast.backends.llvm.codes import bits_of, decode, encode, is_native, scalar_of
-from narrowcast.backends.llvm.rounding import Rounding, round_float
+from narrowcast.backends.llvm.rounding import RoundingRule, round_float
 from narrowcast.backends.llvm.values import F64, I64, Value
 from narrowcast.formats import FLOAT32, FLOAT64, Format
 
@@ -51,7 +52,7 @@ def float_arithmetic(op: str, operands: list[Float], fmt: Format, saturate: bool
         closed &= op != "remainder" or fmt.has_nan
         if closed and not saturate:
             return value
-        return round_float(value, Rounding(fmt, saturate=saturate))
+        return round_float(value, RoundingRule(fmt, saturate=saturate))
 
     if alike and not saturate and op in instructions.ARITHMETIC and fmt in target.native_arithmetic:
         codes = [encode(x.value, fmt) for x in operands]
@@ -63,10 +64,10 @@ def float_arithmetic(op: str, operands: list[Float], fmt: Format, saturate: bool
             op, fmt, work
         ):
             value = _HARDWARE[op](*(x.value.convert(scalar_of(work)) for x in operands))
-            rounding = Rounding(fmt, saturate=saturate, plain_nans=target.propagates_nan)
+            rounding = RoundingRule(fmt, saturate=saturate, plain_nans=target.propagates_nan)
             return round_float(value, rounding)
     value, excess = _with_excess(op, operands)
-    return round_float(value, Rounding(fmt, saturate=saturate, excess=excess))
+    return round_float(value, RoundingRule(fmt, saturate=saturate, excess=excess))
 
 
 def _can_round_twice(op: str, fmt: Format, work: Format) -> bool:
@@ -154,6 +155,7 @@ def _remainder(a: Value, b: Value) -> Value:
     valid = (abs(a) < math.inf) & (abs(b) > 0)
     divisor = valid.select(abs(b), 1)
     significand, exponent = _split_exponent(divisor)
+    assert isinstance(builder, Builder)
     left = builder.variable(valid.select(abs(a), 0))
     with builder.repeat_while(lambda: (left.get() >= divisor).any()):
         current = left.get()

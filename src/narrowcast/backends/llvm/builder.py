@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,30 +11,27 @@ from narrowcast.backends.llvm.values import (
     BIT,
     I32,
     I64,
+    InstructionWriter,
     Like,
     Scalar,
     Value,
-    literal_text,
     type_text,
 )
 from narrowcast.targets import Target
 
 
-class Builder:
+class Builder(InstructionWriter):
     """One function, which returns nothing. Its parameters are 64-bit words, addresses included."""
 
     stack_space = 0
     """The address space of its variables."""
 
     def __init__(self, target: Target, name: str, parameter_count: int) -> None:
-        self.target = target
+        super().__init__(target)
         self.name = name
         self.parameters = [Value(self, f"%p{index}", I64) for index in range(parameter_count)]
-        self.declarations: dict[str, str] = {}
         self._stack_slots: list[str] = []
-        self._lines: list[str] = []
         self._subroutines: list[str] = []
-        self._numbers = itertools.count()
 
     def definition(self) -> str:
         return "\n\n".join([self._function(self.head()), *self._subroutines])
@@ -46,55 +42,10 @@ class Builder:
     def head(self) -> str:
         return f"define void @{self.name}({', '.join(x.typed for x in self.parameters)}) #0"
 
-    # Instructions.
-
-    def statement(self, text: str) -> None:
-        self._lines.append(f"  {text}")
-
-    def named(self, text: str) -> str:
-        name = f"%v{next(self._numbers)}"
-        self.statement(f"{name} = {text}")
-        return name
-
-    def emit(self, text: str, dtype: Scalar, lanes: int = 1) -> Value:
-        return Value(self, self.named(text), dtype, lanes)
-
-    def constant(self, number: float, dtype: Scalar = I64, lanes: int = 1) -> Value:
-        text = literal_text(number, dtype)
-        name = text if lanes == 1 else f"splat ({type_text(dtype)} {text})"
-        return Value(self, name, dtype, lanes, number)
-
-    def word(self, value: Like) -> Value:
-        return value if isinstance(value, Value) else self.constant(value)
-
-    def lane_numbers(self, lanes: int, dtype: Scalar = I64) -> Value:
-        if lanes == 1:
-            return self.constant(0, dtype)
-        numbers = ", ".join(f"{type_text(dtype)} {lane}" for lane in range(lanes))
-        return Value(self, f"<{numbers}>", dtype, lanes)
-
-    def call(
-        self, name: str, arguments: Sequence[Value | str], dtype: Scalar, lanes: int = 1
-    ) -> Value:
-        """Call an intrinsic that has a result. An argument may be LLVM text, `type value`."""
-        return self.emit(self._call_text(name, arguments, type_text(dtype, lanes)), dtype, lanes)
-
-    def perform(self, name: str, *arguments: Value | str) -> None:
-        """Call an intrinsic that has no result."""
-        self.statement(self._call_text(name, arguments, "void"))
-
     def invoke(self, function: Value | Builder, *arguments: Like) -> None:
         """Call a function of this module, or the one at an address, with words as arguments."""
         callee = f"@{function.name}" if isinstance(function, Builder) else self.at(function).name
         self.statement(f"call void {callee}({', '.join(self.word(x).typed for x in arguments)})")
-
-    def _call_text(self, name: str, arguments: Sequence[Value | str], returned: str) -> str:
-        texts = [x if isinstance(x, str) else x.typed for x in arguments]
-        types = [
-            text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts
-        ]
-        self.declarations[name] = f"declare {returned} @{name}({', '.join(types)})"
-        return f"call {returned} @{name}({', '.join(texts)})"
 
     # Memory.
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 from narrowcast.backends.llvm.builder import Builder, Pointer
 from narrowcast.backends.llvm.values import Value
-from narrowcast.schedule.bodies import Body
+from narrowcast.schedule.bodies import KernelBody
 
 
 @dataclass(frozen=True)
-class Operand:
+class KernelOperand:
     """An access at run time. `offset` counts elements from `base`, or is the number itself."""
 
     base: Pointer
@@ -22,7 +22,7 @@ class Operand:
     lookup_stride: Value
     lookup_size: Value
 
-    def at(self, indices: Sequence[Value]) -> Operand:
+    def at(self, indices: Sequence[Value]) -> KernelOperand:
         """The operand moved to `indices` along its leading axes."""
         offset = self.offset
         for index, stride in zip(indices, self.strides, strict=False):
@@ -41,7 +41,7 @@ class Entry(ABC):
     shape: list[Value]
 
     @abstractmethod
-    def operands(self, body: Body) -> list[Operand]:
+    def operands(self, body: KernelBody) -> list[KernelOperand]:
         """The next operands: one for each instruction of `body` that has one."""
 
     @abstractmethod

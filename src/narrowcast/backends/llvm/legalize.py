@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from narrowcast.backends.llvm import codes
 from narrowcast.backends.llvm.arithmetic import Float, float_arithmetic
-from narrowcast.backends.llvm.rounding import Rounding, round_float, round_integer
+from narrowcast.backends.llvm.rounding import RoundingRule, round_float, round_integer
 from narrowcast.backends.llvm.values import BIT, BYTE, Scalar, Value, width
 from narrowcast.formats import DType, Format, storage, widens
 from narrowcast.formats.dtypes import SUB_BYTE, bit_width, integer_limits
@@ -85,7 +85,7 @@ def _cast(
         return _wrapped(x.value.convert(register_type(dtype)), dtype)
     if widens(x.dtype, dtype) and not saturate:
         return x.value.convert(register_type(dtype))
-    how = Rounding(dtype, rounding, saturate, noise.value if noise else None)
+    how = RoundingRule(dtype, rounding, saturate, noise.value if noise else None)
     return (round_float if isinstance(x.dtype, Format) else round_integer)(x.value, how)
 
 

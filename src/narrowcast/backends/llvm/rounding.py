@@ -22,7 +22,7 @@ from narrowcast.formats import FLOAT32, FLOAT64, Format
 
 
 @dataclass(frozen=True)
-class Rounding:
+class RoundingRule:
     fmt: Format
     mode: str = "nearest_even"
     saturate: bool = False
@@ -34,7 +34,7 @@ class Rounding:
     """Whether it is known that a NaN has no mantissa bits that the format lacks."""
 
 
-def round_float(x: Value, rounding: Rounding) -> Value:
+def round_float(x: Value, rounding: RoundingRule) -> Value:
     """The float32 or float64 `x`, rounded, in a register of the format's wide type."""
     fmt = rounding.fmt
     if fmt.wide == FLOAT64:
@@ -63,7 +63,7 @@ def round_float(x: Value, rounding: Rounding) -> Value:
     return rounded.convert(scalar_of(fmt.wide))
 
 
-def round_integer(x: Value, rounding: Rounding) -> Value:
+def round_integer(x: Value, rounding: RoundingRule) -> Value:
     """An integer or bool of any width, rounded, in a register of the format's wide type."""
     fmt = rounding.fmt
     if fmt == fmt.wide and is_native(fmt, x.builder.target) and rounding.mode == "nearest_even":
@@ -97,7 +97,7 @@ def _has_instruction(x: Value, fmt: Format) -> bool:
     return fmt in target.native_from_float64
 
 
-def _convert_saturating(x: Value, rounding: Rounding) -> Value:
+def _convert_saturating(x: Value, rounding: RoundingRule) -> Value:
     fmt = rounding.fmt
     saturated = decode(instructions.convert_saturating(x, fmt), fmt)
     if rounding.saturate:
@@ -120,7 +120,7 @@ def _to_odd(x: Value, excess: Value) -> Value:
     return inexact.select(toward_zero | 1, bits).bitcast(F64)
 
 
-def _add_and_mask(x: Value, spare: int, rounding: Rounding) -> Value:
+def _add_and_mask(x: Value, spare: int, rounding: RoundingRule) -> Value:
     """For a format with the carrier's exponent: a carry out of the mantissa is just what is due."""
     bits = bits_of(x)
     increment = ((bits >> spare) & 1) + (2 ** (spare - 1) - 1)
@@ -135,7 +135,7 @@ def _has_room_to_add(fmt: Format, carrier: Format) -> bool:
     return in_range and fmt.mantissa_bits >= 1 and spare >= 1
 
 
-def _add_power_of_two(x: Value, rounding: Rounding) -> Value:
+def _add_power_of_two(x: Value, rounding: RoundingRule) -> Value:
     """Add and subtract the power of two whose last place is the format's step at `x`."""
     fmt, places = rounding.fmt, format_of(x).mantissa_bits
     exponent_field = bits_of(x) & bits_of(x.like(math.inf))
@@ -147,7 +147,7 @@ def _add_power_of_two(x: Value, rounding: Rounding) -> Value:
     return _finish((abs(x) + power) - power, overflows, x, rounding, keeps_nan)
 
 
-def _round_bits(x: Value, rounding: Rounding) -> Value:
+def _round_bits(x: Value, rounding: RoundingRule) -> Value:
     """The magnitude of `x`, rounded in any mode, as if the format had no largest value."""
     fmt, carrier = rounding.fmt, format_of(x)
     places = carrier.mantissa_bits
@@ -177,7 +177,7 @@ def _is_odd(steps: Value, step_exponent: Value, fmt: Format) -> Value:
 
 
 def _goes_away(
-    remainder: Value, step: Value, drop: Value, odd: Value, x: Value, rounding: Rounding
+    remainder: Value, step: Value, drop: Value, odd: Value, x: Value, rounding: RoundingRule
 ) -> Value:
     """Whether a magnitude that is `remainder` above a multiple of `step` goes to the next one."""
     inexact, twice = remainder.differs(0), remainder + remainder
@@ -208,7 +208,7 @@ def _toward_zero(x: Value, mode: str) -> Value:
 
 
 def _finish(
-    magnitude: Value, overflows: Value, x: Value, rounding: Rounding, keeps_nan: bool = False
+    magnitude: Value, overflows: Value, x: Value, rounding: RoundingRule, keeps_nan: bool = False
 ) -> Value:
     """Give a rounded magnitude the format's limits, and the sign of `x`.
 

@@ -7,7 +7,7 @@ vector, or for the first `count` lanes of one; the other lanes never touch memor
 from collections.abc import Callable, Sequence
 
 from narrowcast.backends.llvm.builder import Pointer, first_lanes
-from narrowcast.backends.llvm.entry import Entry, Operand
+from narrowcast.backends.llvm.entry import Entry, KernelOperand
 from narrowcast.backends.llvm.legalize import (
     Element,
     from_memory,
@@ -17,17 +17,17 @@ from narrowcast.backends.llvm.legalize import (
     to_memory,
 )
 from narrowcast.backends.llvm.values import Value
-from narrowcast.schedule.bodies import Body, Instruction
+from narrowcast.schedule.bodies import Instruction, KernelBody
 
 _ROWS_AHEAD = 4
 
 
-class Row:
+class RowEmitter:
     def __init__(
         self,
         entry: Entry,
-        body: Body,
-        operands: Sequence[Operand],
+        body: KernelBody,
+        operands: Sequence[KernelOperand],
         *,
         axis: int = -1,
         scalar: bool = False,
@@ -98,7 +98,7 @@ class Row:
         return legalize(op, elements, dtype, **dict(attributes))
 
     def _offsets(
-        self, instruction: Instruction, operand: Operand, start: Value, count: Value | None
+        self, instruction: Instruction, operand: KernelOperand, start: Value, count: Value | None
     ) -> Value:
         """Each lane's offset. Lanes past `count` repeat the last one before it."""
         if instruction.step == "same":
@@ -113,7 +113,7 @@ class Row:
     def _load(
         self,
         instruction: Instruction,
-        operand: Operand,
+        operand: KernelOperand,
         start: Value,
         count: Value | None,
         index: Value | None = None,
@@ -132,7 +132,7 @@ class Row:
     def _store(
         self,
         instruction: Instruction,
-        operand: Operand,
+        operand: KernelOperand,
         start: Value,
         count: Value | None,
         value: Value,
@@ -184,7 +184,7 @@ def _every_second(pointer: Pointer, lanes: int, count: Value | None) -> Value:
     return pointer.load(lanes).shuffle(picks, (pointer + (lanes - 1)).load(lanes))
 
 
-def _lookup(operand: Operand, index: Value | None) -> Value:
+def _lookup(operand: KernelOperand, index: Value | None) -> Value:
     if index is None:
         return operand.offset.like(0)
     return index.maximum(0).minimum(operand.lookup_size - 1) * operand.lookup_stride

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from narrowcast.backends.llvm.builder import Pointer
-from narrowcast.backends.llvm.entry import Entry, Operand
+from narrowcast.backends.llvm.entry import Entry, KernelOperand
 from narrowcast.backends.llvm.legalize import Element, legalize, register_type
-from narrowcast.backends.llvm.rows import Row, vector_lanes
+from narrowcast.backends.llvm.rows import RowEmitter, vector_lanes
 from narrowcast.backends.llvm.values import Value
 from narrowcast.formats import DType, Format
 from narrowcast.schedule.bodies import LoopKernel, RunningKernel
@@ -23,7 +23,7 @@ def emit_loop(entry: Entry, kernel: LoopKernel) -> None:
     homes: dict[int, tuple[Pointer, Pointer]] = {}
     registers = iter(kernel.registers)
 
-    def placed(operand: Operand) -> Operand:
+    def placed(operand: KernelOperand) -> KernelOperand:
         if (number := next(registers)) is None:
             return operand
         if number not in homes:
@@ -42,7 +42,9 @@ def emit_loop(entry: Entry, kernel: LoopKernel) -> None:
         trips.set(trips.get() + 1)
         checks = 0
         for body, its_operands in zip(kernel.bodies, operands, strict=True):
-            Row(entry, body, its_operands, scalar=True, first_check=checks).evaluate(zero, None)
+            RowEmitter(entry, body, its_operands, scalar=True, first_check=checks).evaluate(
+                zero, None
+            )
             checks += any(instruction.op == "check_index" for instruction in body)
     for memory, variable in homes.values():
         memory.store(variable.load())
@@ -67,7 +69,9 @@ def emit_running(entry: Entry, kernel: RunningKernel) -> None:
 
             with builder.loop(0, entry.shape[-1]) as index:
                 moved = [operand.at([*indices, index]) for operand in operands]
-                row = Row(entry, kernel.body, moved, axis=-2, scalar=kernel.scalar, total=advance)
+                row = RowEmitter(
+                    entry, kernel.body, moved, axis=-2, scalar=kernel.scalar, total=advance
+                )
                 row.evaluate(start, count)
 
         builder.vector_loop(run, lanes, strip)

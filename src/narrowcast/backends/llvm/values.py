@@ -7,15 +7,15 @@ carries a fast-math flag, so LLVM never fuses, reorders or drops a float operati
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from narrowcast.backends.llvm.builder import Builder
+from narrowcast.targets import Target
 
 Scalar = np.dtype[Any]
 BIT, BYTE, I32, I64, U64 = map(np.dtype, ("bool", "uint8", "int32", "int64", "uint64"))
@@ -40,6 +40,59 @@ def literal_text(number: float, dtype: Scalar) -> str:
     return str(int(number) % 2 ** width(dtype))
 
 
+class InstructionWriter:
+    """Straight-line code, which is all that a value needs. `Builder` adds memory and control."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.declarations: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._numbers = itertools.count()
+
+    def statement(self, text: str) -> None:
+        self._lines.append(f"  {text}")
+
+    def named(self, text: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self.statement(f"{name} = {text}")
+        return name
+
+    def emit(self, text: str, dtype: Scalar, lanes: int = 1) -> Value:
+        return Value(self, self.named(text), dtype, lanes)
+
+    def constant(self, number: float, dtype: Scalar = I64, lanes: int = 1) -> Value:
+        text = literal_text(number, dtype)
+        name = text if lanes == 1 else f"splat ({type_text(dtype)} {text})"
+        return Value(self, name, dtype, lanes, number)
+
+    def word(self, value: Like) -> Value:
+        return value if isinstance(value, Value) else self.constant(value)
+
+    def lane_numbers(self, lanes: int, dtype: Scalar = I64) -> Value:
+        if lanes == 1:
+            return self.constant(0, dtype)
+        numbers = ", ".join(f"{type_text(dtype)} {lane}" for lane in range(lanes))
+        return Value(self, f"<{numbers}>", dtype, lanes)
+
+    def call(
+        self, name: str, arguments: Sequence[Value | str], dtype: Scalar, lanes: int = 1
+    ) -> Value:
+        """Call an intrinsic that has a result. An argument may be LLVM text, `type value`."""
+        return self.emit(self._call_text(name, arguments, type_text(dtype, lanes)), dtype, lanes)
+
+    def perform(self, name: str, *arguments: Value | str) -> None:
+        """Call an intrinsic that has no result."""
+        self.statement(self._call_text(name, arguments, "void"))
+
+    def _call_text(self, name: str, arguments: Sequence[Value | str], returned: str) -> str:
+        texts = [x if isinstance(x, str) else x.typed for x in arguments]
+        types = [
+            text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts
+        ]
+        self.declarations[name] = f"declare {returned} @{name}({', '.join(types)})"
+        return f"call {returned} @{name}({', '.join(texts)})"
+
+
 def _arithmetic(floats: str, signed: str, unsigned: str = "") -> Callable[[Value, Like], Value]:
     def method(self: Value, other: Like) -> Value:
         a, b = self.match(other)
@@ -54,7 +107,7 @@ def _arithmetic(floats: str, signed: str, unsigned: str = "") -> Callable[[Value
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    builder: Builder
+    builder: InstructionWriter
     name: str
     dtype: Scalar
     lanes: int = 1

@@ -11,7 +11,7 @@ from narrowcast.backends.llvm.legalize import register_type
 from narrowcast.backends.stablehlo.elementwise import compute, converts_badly, widened
 from narrowcast.backends.stablehlo.movement import clamped
 from narrowcast.backends.stablehlo.syntax import listed
-from narrowcast.backends.stablehlo.tensors import Tensor
+from narrowcast.backends.stablehlo.tensors import HloTensor
 from narrowcast.formats import BOOL, DType, Format, wide, widens
 from narrowcast.formats.dtypes import integer_limits
 from narrowcast.ir import Mode, Node, Shape, order
@@ -26,16 +26,16 @@ def _takes_any_order(node: Node) -> bool:
     return node.mode is not Mode.PEDANTIC and exact and not order.is_sequential(node.dtype)
 
 
-def _cast(x: Tensor, source: DType, result: DType) -> Tensor:
+def _cast(x: HloTensor, source: DType, result: DType) -> HloTensor:
     return x if source == result else compute("cast", [x], [source], result, dtype=result)
 
 
-def _start(beside: Tensor, number: float, accumulator: DType, shape: Shape) -> Tensor:
+def _start(beside: HloTensor, number: float, accumulator: DType, shape: Shape) -> HloTensor:
     """The first value of a total, in `wide(accumulator)`: a format may not hold 0 or 1."""
     return beside.function.constant(number, register_type(accumulator), shape)
 
 
-def reduce(node: Node, x: Tensor) -> Tensor:
+def reduce(node: Node, x: HloTensor) -> HloTensor:
     combine, accumulator, dtype = node["combine"], node.dtype, node.inputs[0].dtype
     work, last = wide(accumulator), len(node.shape)
     if combine not in _IDENTITIES:
@@ -49,7 +49,7 @@ def reduce(node: Node, x: Tensor) -> Tensor:
     if not order.is_sequential(accumulator):
         return _reduce_in_blocks(x, dtype, combine, accumulator)
 
-    def step(total: Tensor, held: DType, index: Tensor) -> Tensor:
+    def step(total: HloTensor, held: DType, index: HloTensor) -> HloTensor:
         return compute(combine, [total, x.row(index, last)], [held, dtype], accumulator)
 
     first = step(identity.broadcast(node.shape), work, x.function.constant(0))
@@ -58,7 +58,7 @@ def reduce(node: Node, x: Tensor) -> Tensor:
     )[0]
 
 
-def _reduce_freely(x: Tensor, combine: str, identity: Tensor) -> Tensor:
+def _reduce_freely(x: HloTensor, combine: str, identity: HloTensor) -> HloTensor:
     return x.function.with_regions(
         "reduce",
         [x, identity],
@@ -69,7 +69,7 @@ def _reduce_freely(x: Tensor, combine: str, identity: Tensor) -> Tensor:
     )[0]
 
 
-def _extreme(x: Tensor, combine: str) -> Tensor:
+def _extreme(x: HloTensor, combine: str) -> HloTensor:
     """Floats are compared as integers in the same order, since XLA's reduction can lose a NaN."""
     if x.dtype.kind != "f":
         lowest, highest = (0, 1) if x.dtype == BOOL else integer_limits(x.dtype)
@@ -78,14 +78,14 @@ def _extreme(x: Tensor, combine: str) -> Tensor:
     bits = x.bitcast(np.dtype(f"int{8 * x.dtype.itemsize}"))
     lowest, highest = integer_limits(bits.dtype)
 
-    def flipped(bits: Tensor) -> Tensor:
+    def flipped(bits: HloTensor) -> HloTensor:
         return (bits < 0).select(bits ^ highest, bits)
 
     keys = x.is_nan().select(lowest if combine == "minimum" else highest, flipped(bits))
     return flipped(_extreme(keys, combine)).bitcast(x.dtype)
 
 
-def _reduce_in_blocks(x: Tensor, dtype: DType, combine: str, accumulator: DType) -> Tensor:
+def _reduce_in_blocks(x: HloTensor, dtype: DType, combine: str, accumulator: DType) -> HloTensor:
     *rows, length = x.shape
     blocks = -(-length // order.REDUCTION_BLOCK)
     rounds = -(-min(length, order.REDUCTION_BLOCK) // order.PARTIALS)
@@ -96,7 +96,7 @@ def _reduce_in_blocks(x: Tensor, dtype: DType, combine: str, accumulator: DType)
         x = x.apply("concatenate", padding, attributes=f", dim = {len(rows)}", shape=shape)
     x = x.reshape(*rows, blocks, rounds, order.PARTIALS)
 
-    def step(index: Tensor, partials: Tensor) -> list[Tensor]:
+    def step(index: HloTensor, partials: HloTensor) -> list[HloTensor]:
         operands = [partials, x.row(index, len(rows) + 1)]
         return [compute(combine, operands, [accumulator, dtype], accumulator)]
 
@@ -111,7 +111,7 @@ def _reduce_in_blocks(x: Tensor, dtype: DType, combine: str, accumulator: DType)
     return _reduce_in_blocks(partials.reshape(*rows, blocks), accumulator, combine, accumulator)
 
 
-def dot(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def dot(node: Node, a: HloTensor, b: HloTensor) -> HloTensor:
     function, accumulator, work = a.function, node.dtype, wide(node.dtype)
     batch, depth = len(node.shape) - 2, a.shape[-1]
     if not depth:
@@ -120,20 +120,20 @@ def dot(node: Node, a: Tensor, b: Tensor) -> Tensor:
     if _takes_any_order(node):
         return _cast(_dot_general(node, a, b), work, accumulator)
 
-    def term(k: Tensor, partial: Tensor, held: DType = accumulator) -> Tensor:
+    def term(k: HloTensor, partial: HloTensor, held: DType = accumulator) -> HloTensor:
         column = a.row(k, batch + 1).reshape(*node.shape[:-1], 1)
         row = b.row(k, batch).reshape(*node.shape[:-2], 1, node.shape[-1])
         operands = [column.broadcast(node.shape), row.broadcast(node.shape), partial]
         return compute("fma", operands, [*(x.dtype for x in node.inputs), held], accumulator)
 
-    def block(first: Tensor, length: int) -> Tensor:
+    def block(first: HloTensor, length: int) -> HloTensor:
         start = _start(a, 0, work, node.shape)
         if order.is_sequential(accumulator):
             start = term(first, start, work)
         skipped = int(order.is_sequential(accumulator))
         return function.fold(length, lambda k, x: [term(first + k, x)], start, start=skipped)[0]
 
-    def with_block(first: Tensor, length: int, total: Tensor) -> Tensor:
+    def with_block(first: HloTensor, length: int, total: HloTensor) -> HloTensor:
         return compute("add", [total, block(first, length)], [accumulator] * 2, accumulator)
 
     size = depth if order.is_sequential(accumulator) else order.PRODUCT_BLOCK
@@ -145,12 +145,12 @@ def dot(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return with_block(function.constant(full * size), rest, total) if rest else total
 
 
-def _at_precision(node: Node, x: Tensor, dtype: DType) -> Tensor:
+def _at_precision(node: Node, x: HloTensor, dtype: DType) -> HloTensor:
     precision = node.mode.precision(dtype, node.dtype)
     return _cast(_cast(x, dtype, precision), precision, dtype) if precision else x
 
 
-def _dot_general(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def _dot_general(node: Node, a: HloTensor, b: HloTensor) -> HloTensor:
     work, batch = register_type(node.dtype), len(node.shape) - 2
     if a.dtype != b.dtype or work.kind != "f" or converts_badly(node.inputs[0].dtype):
         pairs = zip((a, b), node.inputs, strict=True)
@@ -162,11 +162,11 @@ def _dot_general(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return a.apply("dot_general", b, attributes=attributes, dtype=work, shape=node.shape)
 
 
-def cumulative(node: Node, x: Tensor) -> Tensor:
+def cumulative(node: Node, x: HloTensor) -> HloTensor:
     function, last = x.function, len(node.shape) - 1
     accumulator, dtype = node.dtype, node.inputs[0].dtype
 
-    def step(index: Tensor, total: Tensor, totals: Tensor) -> list[Tensor]:
+    def step(index: HloTensor, total: HloTensor, totals: HloTensor) -> list[HloTensor]:
         operands = [total, x.row(index, last)]
         total = compute(node["combine"], operands, [accumulator, dtype], accumulator)
         return [total, totals.with_row(index, total, last)]
@@ -176,10 +176,10 @@ def cumulative(node: Node, x: Tensor) -> Tensor:
     return function.fold(node.shape[-1], step, first, totals, start=1)[1]
 
 
-def scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def scatter(node: Node, x: HloTensor, indices: HloTensor, updates: HloTensor) -> HloTensor:
     rows = clamped(indices, x.shape[0])
 
-    def step(position: Tensor, x: Tensor) -> list[Tensor]:
+    def step(position: HloTensor, x: HloTensor) -> list[HloTensor]:
         index, update = rows.row(position), updates.row(position)
         if node["combine"] != "set":
             update = compute(node["combine"], [x.row(index), update], [node.dtype] * 2, node.dtype)

@@ -5,12 +5,12 @@ import numpy as np
 from narrowcast.backends.llvm.values import I64
 from narrowcast.backends.stablehlo.elementwise import from_codes
 from narrowcast.backends.stablehlo.syntax import array_literal, element_type, is_widened, listed
-from narrowcast.backends.stablehlo.tensors import Function, Tensor
+from narrowcast.backends.stablehlo.tensors import HloFunction, HloTensor
 from narrowcast.formats import Data, DType, storage
 from narrowcast.ir import Node, Shape
 
 
-def constant(function: Function, stored: Data, dtype: DType) -> Tensor:
+def constant(function: HloFunction, stored: Data, dtype: DType) -> HloTensor:
     written = stored.dtype if is_widened(dtype) else element_type(dtype)
     tensor = function.literal(array_literal(stored, written), written, stored.shape)
     if stored.size > 1:  # XLA would fold whatever reads it, in an interpreter of its own.
@@ -18,25 +18,25 @@ def constant(function: Function, stored: Data, dtype: DType) -> Tensor:
     return from_codes(tensor, dtype) if is_widened(dtype) else tensor
 
 
-def zero_bits(function: Function, dtype: DType, shape: Shape) -> Tensor:
+def zero_bits(function: HloFunction, dtype: DType, shape: Shape) -> HloTensor:
     return constant(function, np.zeros((), storage(dtype)), dtype).broadcast(shape)
 
 
-def sliced(node: Node, x: Tensor) -> Tensor:
+def sliced(node: Node, x: HloTensor) -> HloTensor:
     ranges = node["ranges"]
     backward = [axis for axis, picked in enumerate(ranges) if picked.step < 0]
     x = x.slice([picked[::-1] if picked.step < 0 else picked for picked in ranges]) if ranges else x
     return x.apply("reverse", attributes=f", dims = {listed(backward)}") if backward else x
 
 
-def concat(node: Node, *parts: Tensor) -> Tensor:
+def concat(node: Node, *parts: HloTensor) -> HloTensor:
     first, *others = parts
     return first.apply(
         "concatenate", *others, attributes=f", dim = {node['axis']}", shape=node.shape
     )
 
 
-def window(node: Node, x: Tensor) -> Tensor:
+def window(node: Node, x: HloTensor) -> HloTensor:
     axis, function = node["axis"], x.function
     shape = (node.shape[axis], node["size"])
     indices = function.iota(shape, 0) * node["step"] + function.iota(shape, 1) * node["dilation"]
@@ -44,23 +44,23 @@ def window(node: Node, x: Tensor) -> Tensor:
     return _gather(x, indices, axis).transpose([*axes, axis + 1])
 
 
-def check_index(node: Node, indices: Tensor) -> Tensor:
+def check_index(node: Node, indices: HloTensor) -> HloTensor:
     """StableHLO cannot stop a program, so an index out of range is left for its reader to clamp."""
     return (indices < 0).select(indices + node["size"], indices)
 
 
-def take(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+def take(node: Node, x: HloTensor, indices: HloTensor) -> HloTensor:
     size = x.shape[node["axis"]]
     if not size:
         return zero_bits(x.function, node.dtype, node.shape)
     return _gather(x, clamped(indices, size), node["axis"])
 
 
-def clamped(indices: Tensor, size: int) -> Tensor:
+def clamped(indices: HloTensor, size: int) -> HloTensor:
     return indices.maximum(0).minimum(size - 1)
 
 
-def _gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def _gather(x: HloTensor, indices: HloTensor, axis: int) -> HloTensor:
     before, after, rank = x.shape[:axis], x.shape[axis + 1 :], len(indices.shape)
     shape = (*before, *indices.shape, *after)
     numbers = (
@@ -76,7 +76,7 @@ def _gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return x.function.emit(text, x.dtype, shape)
 
 
-def sort(node: Node, keys: Tensor) -> Tensor:
+def sort(node: Node, keys: HloTensor) -> HloTensor:
     function, last = keys.function, len(node.shape) - 1
     return function.with_regions(
         "sort",

@@ -8,20 +8,20 @@ from typing import Any
 from narrowcast.backends.stablehlo import accumulation, movement
 from narrowcast.backends.stablehlo.elementwise import compute
 from narrowcast.backends.stablehlo.syntax import element_type
-from narrowcast.backends.stablehlo.tensors import Function, Tensor
+from narrowcast.backends.stablehlo.tensors import HloFunction, HloTensor
 from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node
 from narrowcast.ir.contraction import windows_of, written_out
 
 
 def to_stablehlo(graph: Graph) -> str:
     """A module whose `main` takes the inputs of a graph without calls, and returns its outputs."""
-    main = Function([(element_type(x.dtype), x.shape) for x in graph.inputs])
+    main = HloFunction([(element_type(x.dtype), x.shape) for x in graph.inputs])
     text = main.definition("public @main", _emit(main, graph, main.parameters))
     functions = "\n\n".join([text, *main.definitions])
     return f"module @narrowcast {{\n{textwrap.indent(functions, '  ')}\n}}\n"
 
 
-def _emit(function: Function, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+def _emit(function: HloFunction, graph: Graph, arguments: Sequence[HloTensor]) -> list[HloTensor]:
     values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
     source = None
     for node in graph.nodes:
@@ -34,7 +34,9 @@ def _emit(function: Function, graph: Graph, arguments: Sequence[Tensor]) -> list
     return [values[output] for output in graph.outputs]
 
 
-def _emit_node(function: Function, node: Node, operands: list[Any]) -> Tensor | list[Tensor]:
+def _emit_node(
+    function: HloFunction, node: Node, operands: list[Any]
+) -> HloTensor | list[HloTensor]:
     if node.op not in BUNDLES and not node.size:
         return movement.zero_bits(function, node.dtype, node.shape)
     if node.op in ELEMENTWISE:
@@ -49,14 +51,14 @@ def _emit_node(function: Function, node: Node, operands: list[Any]) -> Tensor | 
     return _RULES[node.op](node, *operands)
 
 
-def _cond(node: Node, condition: Tensor, *operands: Tensor) -> list[Tensor]:
+def _cond(node: Node, condition: HloTensor, *operands: HloTensor) -> list[HloTensor]:
     function, graphs = condition.function, (node["if_true"], node["if_false"])
     branches = [partial(_emit, function, graph, operands) for graph in graphs]
     results = [(element_type(x.dtype), x.shape) for x in graphs[0].outputs]
     return function.with_regions("if", [condition], branches, [], results)
 
 
-def _loop(node: Node, go: Tensor, *operands: Tensor) -> list[Tensor]:
+def _loop(node: Node, go: HloTensor, *operands: HloTensor) -> list[HloTensor]:
     function, body, count, trips = go.function, node["body"], node["carries"], node["trips"]
     end = count + node["scanned"]
     rows = body.outputs[count + 1 :]
@@ -64,10 +66,10 @@ def _loop(node: Node, go: Tensor, *operands: Tensor) -> list[Tensor]:
     if trips == 0:
         return [*operands[:count], *stacks]
 
-    def goes_on(trip: Tensor, go: Tensor, *_: Tensor) -> Tensor:
+    def goes_on(trip: HloTensor, go: HloTensor, *_: HloTensor) -> HloTensor:
         return go if trips is None else go & (trip < trips)
 
-    def step(trip: Tensor, _: Tensor, *state: Tensor) -> list[Tensor]:
+    def step(trip: HloTensor, _: HloTensor, *state: HloTensor) -> list[HloTensor]:
         scanned = [operand.row(trip) for operand in operands[count:end]]
         outputs = _emit(function, body, [trip, *state[:count], *scanned, *operands[end:]])
         pairs = zip(state[count:], outputs[count + 1 :], strict=True)
@@ -77,7 +79,7 @@ def _loop(node: Node, go: Tensor, *operands: Tensor) -> list[Tensor]:
     return function.repeat_while(goes_on, step, *initial)[2:]
 
 
-_RULES: dict[str, Callable[..., Tensor | list[Tensor]]] = {
+_RULES: dict[str, Callable[..., HloTensor | list[HloTensor]]] = {
     "reshape": lambda node, x: x.reshape(*node.shape),
     "transpose": lambda node, x: x.transpose(node["axes"]),
     "broadcast": lambda node, x: x.broadcast(node.shape),

@@ -17,6 +17,7 @@ from narrowcast.api.arrays.array import Array, as_arrays, device_of, stored_on
 from narrowcast.api.compiling.draws import next_seed, seed_of_call
 from narrowcast.api.compiling.programs import Compiled, Programs, Traced, strides_of, trace_function
 from narrowcast.api.compiling.shortcuts import Shortcuts
+from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.weights import WeightStore
 from narrowcast.errors import TraceError, UnsupportedError
 from narrowcast.formats import UINT64, kind
@@ -142,7 +143,6 @@ class Model:
 
         If the model draws random numbers, its last input is their seed, a uint64.
         """
-        from narrowcast.backends.c_names import Names
         from narrowcast.driver.lowered import Lowered
 
         names, given = self._output_names(outputs), conform_feeds(self.source, feeds)
@@ -157,7 +157,7 @@ class Model:
         inputs = [*given, "seed"] if graph.inputs[-1] in graph.nodes else list(given)
         graph = Graph(graph.inputs[: len(inputs)], graph.outputs)
         strides = list(map(strides_of, arguments[: len(inputs)]))
-        return Lowered(graph, strides, find_target(target), Names("model", inputs, names))
+        return Lowered(graph, strides, find_target(target), ExportNames("model", inputs, names))
 
     def _output_names(self, outputs: str | Iterable[str] | None) -> tuple[str, ...]:
         wanted = [outputs] if isinstance(outputs, str) else outputs or self.source.outputs

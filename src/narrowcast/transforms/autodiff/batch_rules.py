@@ -16,7 +16,7 @@ _UNCHANGED = ELEMENTWISE | {"check_index", "reduce", "cumulative", "sort", "dot"
 """These work on each element or along the last axes, however many come before."""
 
 
-class Value(NamedTuple):
+class BatchValue(NamedTuple):
     tracer: Tracer
     batched: bool
 
@@ -25,7 +25,7 @@ class Value(NamedTuple):
         return self.tracer if self.batched else stretch(self.tracer, (size, *self.tracer.shape))
 
 
-def batch_primitive(node: Node, operands: Sequence[Value], size: int) -> Tracer:
+def batch_primitive(node: Node, operands: Sequence[BatchValue], size: int) -> Tracer:
     if node.op == "take":
         return _take(node["axis"], *operands)
     if node.op == "dot" and shares_right_operand(node, operands):
@@ -52,7 +52,7 @@ def batch_primitive(node: Node, operands: Sequence[Value], size: int) -> Tracer:
     return primitive(node.op, x, *others, **attributes)
 
 
-def shares_right_operand(dot: Node, operands: Sequence[Value]) -> bool:
+def shares_right_operand(dot: Node, operands: Sequence[BatchValue]) -> bool:
     """Whether the rows, or the filters, of all elements can be those of one product."""
     return not operands[1].batched and not matrix_sizes(dot).batch
 
@@ -62,7 +62,7 @@ def aligned(x: Tracer, rank: int) -> Tracer:
     return reshaped(x, (x.shape[0], *[1] * (rank + 1 - x.ndim), *x.shape[1:]))
 
 
-def _take(axis: int, table: Value, indices: Value) -> Tracer:
+def _take(axis: int, table: BatchValue, indices: BatchValue) -> Tracer:
     if not indices.batched:
         return primitive("take", table.tracer, indices.tracer, axis=axis + 1)
     if not table.batched:

@@ -19,7 +19,7 @@ from narrowcast.ops.gradients import straight_through
 from narrowcast.trace import Tracer, trace_nested
 from narrowcast.trace.operation import inside_body
 from narrowcast.transforms.autodiff.batch_rules import (
-    Value,
+    BatchValue,
     aligned,
     batch_primitive,
     shares_right_operand,
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     live: Tracer | None = None
     """Which elements really run this code. The others must not fail on an index, or loop."""
 
-    def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+    def run(self, graph: Graph, arguments: Sequence[BatchValue]) -> list[BatchValue]:
         values = dict(zip(map(slot, graph.inputs), arguments, strict=True))
         for node in steps(graph):
             operands = [values[slot(operand)] for operand in node.inputs]
@@ -50,10 +50,10 @@ class Batch(NamedTuple):
             with math_mode(node.mode):
                 tracers = [x.tracer for x in operands]
                 new = self._step(node, operands) if batched else reapply(node, tracers)
-            values |= {(node, index): Value(x, batched) for index, x in enumerate(new)}
+            values |= {(node, index): BatchValue(x, batched) for index, x in enumerate(new)}
         return [values[slot(output)] for output in graph.outputs]
 
-    def run_whole(self, graph: Graph, arguments: Sequence[Value]) -> list[Tracer]:
+    def run_whole(self, graph: Graph, arguments: Sequence[BatchValue]) -> list[Tracer]:
         return [value.whole(self.size) for value in self.run(graph, arguments)]
 
     def map(
@@ -68,8 +68,8 @@ class Batch(NamedTuple):
             return outputs
 
         graph, captured = trace_nested(arrays, [control.row_of(x) for x in arguments])
-        shared = [Value(Tracer(node), False) for node in captured]
-        return self.run_whole(graph, [*(Value(x, True) for x in arguments), *shared]), notes[0]
+        shared = [BatchValue(Tracer(node), False) for node in captured]
+        return self.run_whole(graph, [*(BatchValue(x, True) for x in arguments), *shared]), notes[0]
 
     def _only(self, flags: Tracer) -> Tracer:
         return flags if self.live is None else primitive("and", self.live, flags)
@@ -78,7 +78,7 @@ class Batch(NamedTuple):
         """The live elements, if `node` has to know them."""
         return [self.live] if self.live is not None and _can_stall(node) else []
 
-    def _step(self, node: Node, operands: list[Value]) -> list[Tracer]:
+    def _step(self, node: Node, operands: list[BatchValue]) -> list[Tracer]:
         if rule := custom_rule_of(node):
             return self._custom(node, rule, operands)
         match node.op:
@@ -91,11 +91,11 @@ class Batch(NamedTuple):
             case "dot" if windows_of(node) and not shares_right_operand(node, operands):
                 return self.run_whole(written_out(node), operands)
             case "check_index" if self.live is not None:
-                operands = [Value(_masked(self.live, operands[0].whole(self.size)), True)]
+                operands = [BatchValue(_masked(self.live, operands[0].whole(self.size)), True)]
         with inside_body():  # The library adds primitives here, not source operations.
             return [batch_primitive(node, operands, self.size)]
 
-    def _call(self, node: Node, operands: list[Value]) -> list[Tracer]:
+    def _call(self, node: Node, operands: list[BatchValue]) -> list[Tracer]:
         flags, mask = tuple(x.batched for x in operands), self._mask_for(node)
         elementwise = derivative_of(node) is not None
         composite = _batched(node["composite"], flags, self.size, bool(mask), elementwise)
@@ -104,7 +104,7 @@ class Batch(NamedTuple):
         call = make("call", *nodes, composite=composite, source=node.source)
         return list(map(Tracer, results(call)))
 
-    def _custom(self, node: Node, rule: CustomRule, operands: list[Value]) -> list[Tracer]:
+    def _custom(self, node: Node, rule: CustomRule, operands: list[BatchValue]) -> list[Tracer]:
         """A marker again, whose rule is mapped. It takes the live elements as its last operand."""
         size, mask = self.size, [] if self.live is None else [self.live]
         tracers = [operand.whole(size) for operand in operands]
@@ -132,7 +132,7 @@ class Batch(NamedTuple):
         new_rule = replace(rule, forward=forward)
         return list(custom_vjp([*tracers[:count], *mask], tracers[count:], new_rule))
 
-    def _cond(self, node: Node, operands: list[Value]) -> list[Tracer]:
+    def _cond(self, node: Node, operands: list[BatchValue]) -> list[Tracer]:
         """If the elements may disagree, both branches run, and each element keeps its own."""
         (flag, batched), *rest = operands
         if not batched:
@@ -146,23 +146,25 @@ class Batch(NamedTuple):
         choices = run(node["if_true"], flag), run(node["if_false"], primitive("not", flag))
         return list(map(partial(_choose, flag), *choices))
 
-    def _guarded(self, taken: Tracer, value: Value) -> Value:
+    def _guarded(self, taken: Tracer, value: BatchValue) -> BatchValue:
         """`value`, with derivatives only where a branch is taken. Elsewhere they may be NaN."""
         if kind(value.tracer.dtype) != "f":
             return value
         x = value.whole(self.size)
-        return Value(straight_through(x, _masked(taken, x)), True)
+        return BatchValue(straight_through(x, _masked(taken, x)), True)
 
-    def _loop(self, node: Node, operands: list[Value]) -> list[Tracer]:
+    def _loop(self, node: Node, operands: list[BatchValue]) -> list[Tracer]:
         first, scanned, shared = control.loop_operands(node, operands)
         go, count, start = operands[0], len(first), [x.whole(self.size) for x in first]
         stacks = [_swapped(x) if batched else x for x, batched in scanned]
 
         def run_body(
             batch: Batch, trip: Tracer, carried: Sequence[Tracer], rows: Sequence[Tracer]
-        ) -> tuple[Value, list[Tracer]]:
-            inputs = [Value(trip, False), *(Value(x, True) for x in carried)]
-            inputs += [Value(row, value.batched) for row, value in zip(rows, scanned, strict=True)]
+        ) -> tuple[BatchValue, list[Tracer]]:
+            inputs = [BatchValue(trip, False), *(BatchValue(x, True) for x in carried)]
+            inputs += [
+                BatchValue(row, value.batched) for row, value in zip(rows, scanned, strict=True)
+            ]
             again, *outputs = batch.run(node["body"], [*inputs, *shared])
             return again, [output.whole(self.size) for output in outputs]
 
@@ -202,7 +204,7 @@ def _batched(
     for x, flag in zip(parameters, flags, strict=True):
         leading = (size, *[1] * (rank - len(x.shape))) if flag else ()
         inputs.append(placeholder(x.dtype, (*leading, *x.shape)))
-        arguments.append(Value(reshaped(Tracer(inputs[-1]), (*leading[:1], *x.shape)), flag))
+        arguments.append(BatchValue(reshaped(Tracer(inputs[-1]), (*leading[:1], *x.shape)), flag))
     live = [placeholder(BOOL, (size,))] if masked else []
     with inside_body():
         outputs = Batch(size, *map(Tracer, live)).run_whole(composite.body, arguments)

@@ -17,7 +17,7 @@ from onnx_models import model_of, node, onnxruntime_session
 import narrowcast as nc
 from narrowcast.backends.gpu.cuda import libraries as vendor
 from narrowcast.backends.gpu.cuda.calls import VendorCall
-from narrowcast.backends.gpu.schedule.launches import Launch
+from narrowcast.backends.gpu.schedule.launches import GpuLaunch
 from narrowcast.errors import AllocationError, DeviceError
 from narrowcast.schedule.stages import walk
 
@@ -89,7 +89,7 @@ def assert_equal(actual, expected):
 def steps(function, *arguments):
     """The engine of each leaf of the program, with ours as "kernel"."""
     leaves = walk(simulator.planned(function, *arguments)[1].steps)
-    kinds = (x for x in leaves if isinstance(x, VendorCall | Launch))
+    kinds = (x for x in leaves if isinstance(x, VendorCall | GpuLaunch))
     return [x.plan.engine if isinstance(x, VendorCall) else "kernel" for x in kinds]
 
 

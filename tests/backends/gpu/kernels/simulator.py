@@ -29,7 +29,7 @@ from narrowcast.driver.pipeline import prepare
 from narrowcast.formats import storage
 from narrowcast.ir import index_error
 from narrowcast.reference import interpret
-from narrowcast.schedule.stages import Branch, Loop
+from narrowcast.schedule.stages import BranchStep, LoopStep
 from narrowcast.support.memory import allocate
 from narrowcast.targets import find_target, host
 from narrowcast.trace.tree import unflatten
@@ -82,10 +82,10 @@ class _Run:
 
     def perform(self, steps):
         for step in steps:
-            if isinstance(step, Loop):
+            if isinstance(step, LoopStep):
                 while self._data(step.flag)[0]:
                     self.perform(step.body)
-            elif isinstance(step, Branch):
+            elif isinstance(step, BranchStep):
                 self.perform(step.if_true if self._data(step.flag)[0] else step.if_false)
             else:
                 self._launch(step)

@@ -9,7 +9,7 @@ from target_programs import CASES
 
 import narrowcast as nc
 from narrowcast.backends.gpu.schedule import launches, tiles
-from narrowcast.backends.gpu.schedule.kernels import DotKernel
+from narrowcast.backends.gpu.schedule.kernels import GpuDotKernel
 from narrowcast.schedule.bodies import LoopKernel
 
 
@@ -46,7 +46,7 @@ def test_random_programs(seed, monkeypatch):
 
 def test_the_programs_reach_every_tile_in_every_layout():
     programs = [planned(*make())[1] for name, make in PROGRAMS.items() if "product" in name]
-    kernels = [x for program in programs for x in program.kernels if isinstance(x, DotKernel)]
+    kernels = [x for program in programs for x in program.kernels if isinstance(x, GpuDotKernel)]
     assert {x.tile for x in kernels} == {
         tiles.LARGE,
         tiles.SHALLOW,

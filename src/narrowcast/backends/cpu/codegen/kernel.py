@@ -5,20 +5,20 @@ from narrowcast.backends.cpu.codegen.reduce import emit_reduce
 from narrowcast.backends.cpu.codegen.sort import emit_sort
 from narrowcast.backends.cpu.codegen.worker import Worker, prefetch_streams
 from narrowcast.backends.cpu.schedule.kernels import (
+    CpuKernel,
     DotKernel,
-    Kernel,
     MapKernel,
     ReduceKernel,
     SortKernel,
 )
 from narrowcast.backends.llvm.builder import Builder
-from narrowcast.backends.llvm.rows import Row
+from narrowcast.backends.llvm.rows import RowEmitter
 from narrowcast.backends.llvm.serial import emit_loop, emit_running
 from narrowcast.schedule.bodies import LoopKernel, RunningKernel
 from narrowcast.targets import Target
 
 
-def emit_kernel(kernel: Kernel, target: Target, name: str = "kernel") -> Builder:
+def emit_kernel(kernel: CpuKernel, target: Target, name: str = "kernel") -> Builder:
     builder = Builder(target, name, parameter_count=5)
     entry = Worker(builder, kernel.rank)
     match kernel:
@@ -41,11 +41,11 @@ def _emit_map(entry: Worker, kernel: MapKernel) -> None:
     operands = entry.operands(kernel.body)
     with entry.rows(entry.shape) as (indices, length):
         moved = [operand.at(indices) for operand in operands]
-        row = Row(entry, kernel.body, moved, scalar=kernel.scalar)
+        row = RowEmitter(entry, kernel.body, moved, scalar=kernel.scalar)
         if kernel.vectors == 1:
             row.run(length)
             return
-        several = Row(entry, kernel.body, moved, vectors=kernel.vectors)
+        several = RowEmitter(entry, kernel.body, moved, vectors=kernel.vectors)
         whole = length & -several.lanes
         with entry.builder.loop(0, whole, several.lanes) as start:
             several.evaluate(start, None)

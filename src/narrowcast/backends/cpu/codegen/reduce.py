@@ -3,9 +3,9 @@
 from narrowcast.backends.cpu.codegen.worker import Worker, prefetch_streams
 from narrowcast.backends.cpu.schedule.kernels import PADDING, STRIP, ReduceKernel
 from narrowcast.backends.llvm.builder import first_lanes
-from narrowcast.backends.llvm.entry import Operand
+from narrowcast.backends.llvm.entry import KernelOperand
 from narrowcast.backends.llvm.legalize import Element, legalize, register_type, to_memory
-from narrowcast.backends.llvm.rows import Row, totals_at, vector_lanes
+from narrowcast.backends.llvm.rows import RowEmitter, totals_at, vector_lanes
 from narrowcast.backends.llvm.serial import identity_of
 from narrowcast.backends.llvm.values import Value
 from narrowcast.ir import order
@@ -41,7 +41,7 @@ class _Reduction:
             element = Element(element, accumulator)
         return legalize(self.kernel.combine, [Element(total, accumulator), element], accumulator)
 
-    def along(self, operands: list[Operand]) -> Value:
+    def along(self, operands: list[KernelOperand]) -> Value:
         """One result, with its partial sums side by side in registers.
 
         The registers take turns by rotating, so the body is emitted once. The pairwise join adds
@@ -52,7 +52,7 @@ class _Reduction:
         if self.kernel.is_long:
             done = self.length & -order.PARTIALS
             at_once = self._along_at_once(operands, done)
-        row = Row(self.entry, self.kernel.body, operands)
+        row = RowEmitter(self.entry, self.kernel.body, operands)
         partials = [
             builder.variable(at_once.shuffle(range(first, first + lanes)))
             for first in range(0, order.PARTIALS, lanes)
@@ -75,15 +75,17 @@ class _Reduction:
             total = self.combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
         return total
 
-    def _along_at_once(self, operands: list[Operand], length: Value) -> Value:
-        row = Row(self.entry, self.kernel.body, operands, lanes=order.PARTIALS)
+    def _along_at_once(self, operands: list[KernelOperand], length: Value) -> Value:
+        row = RowEmitter(self.entry, self.kernel.body, operands, lanes=order.PARTIALS)
         partials = self.builder.variable(self.identity.spread(order.PARTIALS))
         with self.builder.loop(0, length, order.PARTIALS) as start:
             partials.set(self.combine(partials.get(), row.evaluate(start, None)))
             prefetch_streams(row, start)
         return partials.get()
 
-    def across(self, operands: list[Operand], here: list[Value], into: Operand, run: Value) -> None:
+    def across(
+        self, operands: list[KernelOperand], here: list[Value], into: KernelOperand, run: Value
+    ) -> None:
         """A strip of results, one in each lane, with a row of scratch for each partial sum."""
         builder, lanes, accumulator = self.builder, self.lanes, self.kernel.accumulator
         count = 1 if order.is_sequential(accumulator) else order.PARTIALS
@@ -94,7 +96,7 @@ class _Reduction:
             (scratch + partial * (STRIP + PADDING) + start).store(self.identity)
         with builder.loop(0, self.length) as index:
             moved = [operand.at([*here, index]) for operand in operands]
-            row = Row(self.entry, self.kernel.body, moved, axis=-2)
+            row = RowEmitter(self.entry, self.kernel.body, moved, axis=-2)
             totals = scratch + (index & (count - 1)) * (STRIP + PADDING)
 
             def accumulate(start: Value, valid: Value | None) -> None:
@@ -117,4 +119,4 @@ class _Reduction:
             Instruction("product", accumulator, (), (), None),
             Instruction("store", accumulator, (0,), (), "next"),
         )
-        Row(self.entry, copy, [into], total=totals_at(scratch, self.entry)).run(run)
+        RowEmitter(self.entry, copy, [into], total=totals_at(scratch, self.entry)).run(run)

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 from narrowcast.backends.cpu.schedule.kernels import Frame
 from narrowcast.backends.llvm.builder import Builder
-from narrowcast.backends.llvm.entry import Entry, Operand, unravel
+from narrowcast.backends.llvm.entry import Entry, KernelOperand, unravel
 from narrowcast.backends.llvm.legalize import memory_type
-from narrowcast.backends.llvm.rows import Row
+from narrowcast.backends.llvm.rows import RowEmitter
 from narrowcast.backends.llvm.values import BYTE, Value
 from narrowcast.formats import DType
-from narrowcast.schedule.bodies import Body
+from narrowcast.schedule.bodies import KernelBody
 
 CACHE_LINE = 64
 _BYTES_AHEAD = 4096
@@ -30,16 +30,16 @@ class Worker(Entry):
     def numbers(self, count: int) -> list[Value]:
         return [self._arguments[next(self._positions)] for _ in range(count)]
 
-    def operand(self, dtype: DType, in_memory: bool = True) -> Operand:
+    def operand(self, dtype: DType, in_memory: bool = True) -> KernelOperand:
         slot, offset, rewind, lookup_stride, lookup_size = self.numbers(5)
         start = slot.equals(Frame.LOCAL).select(self.scratch, self._frame[slot.maximum(0)])
         base = self.builder.at(start + offset - self._first_unit * rewind, memory_type(dtype))
         strides = self.numbers(len(self.shape))
-        return Operand(
+        return KernelOperand(
             base, offset.like(0) if in_memory else offset, strides, lookup_stride, lookup_size
         )
 
-    def operands(self, body: Body) -> list[Operand]:
+    def operands(self, body: KernelBody) -> list[KernelOperand]:
         return [self.operand(each.dtype, each.op != "position") for each in body if each.step]
 
     def report(self, check: int, detail: Value) -> None:
@@ -66,7 +66,7 @@ class Worker(Entry):
                 carry = wraps.convert(value.dtype)
 
 
-def prefetch_streams(row: Row, start: Value) -> None:
+def prefetch_streams(row: RowEmitter, start: Value) -> None:
     """For each array that `row` reads in order, ask for one vector's worth further on.
 
     The hardware falls behind on several streams.

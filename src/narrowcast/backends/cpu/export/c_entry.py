@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from narrowcast.backends.cpu.codegen.environment import default_float_environment
-from narrowcast.backends.cpu.export.symbols import Symbol
+from narrowcast.backends.cpu.runtime.linking import Symbol
 from narrowcast.backends.cpu.schedule.kernels import Frame
-from narrowcast.backends.cpu.schedule.program import Program
+from narrowcast.backends.cpu.schedule.program import CpuProgram
 from narrowcast.backends.llvm.builder import Builder
 from narrowcast.backends.llvm.values import BIT, I32, I64, Scalar, Value, type_text, width
 from narrowcast.formats import FLOAT32, FLOAT64, DType, storage
@@ -26,14 +26,14 @@ def c_scalar(dtype: DType) -> Scalar:
     return np.dtype(dtype.name) if dtype in (FLOAT32, FLOAT64) else storage(dtype)
 
 
-def workspace_bytes(program: Program) -> int:
+def workspace_bytes(program: CpuProgram) -> int:
     """With room to spare, so that a workspace may start at any address."""
     scratch_bytes = max((launch.scratch_bytes for launch in program.launches), default=0)
     return program.arena_bytes + scratch_bytes + _ALIGNMENT
 
 
 def emit_start(
-    program: Program, run: Builder, instructions: Symbol, checks: Sequence[Symbol]
+    program: CpuProgram, run: Builder, instructions: Symbol, checks: Sequence[Symbol]
 ) -> Builder:
     """`start(frame, workspace)`, for a frame that has its arrays. It leaves a check's number."""
     builder = Builder(run.target, "runner.start", 2)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from narrowcast.backends.c_names import BANNER, Names, quoted
+from narrowcast.backends.c_names import BANNER, ExportNames, quoted
 from narrowcast.backends.cpu.export.c_entry import c_scalar
 from narrowcast.formats import DType
 from narrowcast.ir import Graph, Node, TensorType
@@ -45,7 +45,7 @@ int {function}(
 
 
 def header_text(
-    graph: Graph, names: Names, target: str, workspace_bytes: int, checks: Sequence[Node]
+    graph: Graph, names: ExportNames, target: str, workspace_bytes: int, checks: Sequence[Node]
 ) -> str:
     macro, sizes, parameters = names.function.upper(), [], []
     values = zip(

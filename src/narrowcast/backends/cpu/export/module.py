@@ -6,14 +6,13 @@ IR, where they would take many times their size: LLVM leaves a gap in the object
 
 from functools import cached_property
 
-from narrowcast.backends.c_names import Names
+from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.cpu.build import build
 from narrowcast.backends.cpu.codegen.kernel import emit_kernel
 from narrowcast.backends.cpu.codegen.runner import lone_runner
 from narrowcast.backends.cpu.export.c_entry import emit_start, entry_text, workspace_bytes
 from narrowcast.backends.cpu.export.header import header_text
-from narrowcast.backends.cpu.export.symbols import Symbol, Tables
-from narrowcast.backends.cpu.runtime.linking import Linker
+from narrowcast.backends.cpu.runtime.linking import Linker, Symbol, Tables
 from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.backends.llvm import machine_code
 from narrowcast.backends.llvm.builder import module_text
@@ -36,7 +35,7 @@ _MARK = "narrowcast's weights follow".ljust(64, ".")
 class Export:
     """A prepared graph, for contiguous inputs and one thread."""
 
-    def __init__(self, graph: Graph, target: Target, names: Names) -> None:
+    def __init__(self, graph: Graph, target: Target, names: ExportNames) -> None:
         self._graph, self._target, self._names = graph, target, names
         strides = [row_major(node.shape) for node in graph.inputs]
         self._program = program = schedule(shrink_tables(graph), strides, target, 1, True)

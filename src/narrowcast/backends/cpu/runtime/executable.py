@@ -17,9 +17,9 @@ from narrowcast.backends.cpu.runtime.interrupts import (
 )
 from narrowcast.backends.cpu.runtime.linking import Linker
 from narrowcast.backends.cpu.runtime.loader import Library
-from narrowcast.backends.cpu.schedule.kernels import Frame, Kernel
-from narrowcast.backends.cpu.schedule.launches import Step
-from narrowcast.backends.cpu.schedule.program import Program
+from narrowcast.backends.cpu.schedule.kernels import CpuKernel, Frame
+from narrowcast.backends.cpu.schedule.launches import CpuStep
+from narrowcast.backends.cpu.schedule.program import CpuProgram
 from narrowcast.formats import Data, storage
 from narrowcast.ir import index_error
 from narrowcast.schedule.access import Buffer
@@ -33,7 +33,7 @@ from narrowcast.support.memory import (
 from narrowcast.support.threads import thread_count
 
 Words: TypeAlias = "array[int]"
-Runner = Callable[[int, int, int], None]
+NativeRunner = Callable[[int, int, int], None]
 """Takes the addresses of the instructions and of the frame, and the number of threads."""
 
 # Python indexes by a plain integer several times as fast as by the member of an enum.
@@ -49,10 +49,10 @@ class Executable:
 
     def __init__(
         self,
-        program: Program,
-        kernels: Mapping[Kernel, Library],
+        program: CpuProgram,
+        kernels: Mapping[CpuKernel, Library],
         weights: Mapping[Buffer, Data],
-        runner: Runner,
+        runner: NativeRunner,
     ) -> None:
         self.program, self._kernels, self._weights, self._runner = program, kernels, weights, runner
         self._outputs = [
@@ -109,7 +109,7 @@ class Executable:
             raise index_error(self._linker.checks[frame[_STATUS]], frame[Frame.DETAIL])
         return outputs
 
-    def profile(self, arguments: Sequence[Data]) -> list[tuple[Step, float]]:
+    def profile(self, arguments: Sequence[Data]) -> list[tuple[CpuStep, float]]:
         """Run the steps one at a time, and give the seconds that each took."""
         kept, seconds = len(self._tables), []
         entries = [self._linker.assemble([step]) for step in self.program.steps]

@@ -8,21 +8,21 @@ import threading
 from collections.abc import Callable, MutableSequence, Sequence
 
 from narrowcast.backends.cpu.schedule.kernels import Frame
-from narrowcast.backends.cpu.schedule.launches import Launch, Step
-from narrowcast.schedule.stages import Loop
+from narrowcast.backends.cpu.schedule.launches import CpuLaunch, CpuStep
+from narrowcast.schedule.stages import LoopStep
 
 LONG_RUN = 2**33
 """Operations: tens of milliseconds at the least, so that starting a thread costs nothing."""
 _CANCELLED = -1
 
 
-def operations_between_pauses(steps: Sequence[Step], trips: int) -> int:
+def operations_between_pauses(steps: Sequence[CpuStep], trips: int) -> int:
     """The runner returns to Python by itself after `trips` trips of its loops."""
     total = 0
     for step in steps:
-        if isinstance(step, Launch):
+        if isinstance(step, CpuLaunch):
             total += sum(call.operations for call in step.calls)
-        elif isinstance(step, Loop):
+        elif isinstance(step, LoopStep):
             total += trips * operations_between_pauses(step.inner, 1)
         else:
             total += operations_between_pauses(step.inner, trips)

@@ -4,19 +4,21 @@ The same tables serve this process, where an address is a number, and an object 
 a symbol.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, Self, TypeVar
 
 from narrowcast.backends.cpu.codegen.runner import INSTRUCTION_WORDS, Opcode
 from narrowcast.backends.cpu.schedule.calls import Call
-from narrowcast.backends.cpu.schedule.kernels import Frame, Kernel
-from narrowcast.backends.cpu.schedule.launches import Launch, Step
-from narrowcast.backends.cpu.schedule.program import Program
+from narrowcast.backends.cpu.schedule.kernels import CpuKernel, Frame
+from narrowcast.backends.cpu.schedule.launches import CpuLaunch, CpuStep
+from narrowcast.backends.cpu.schedule.program import CpuProgram
 from narrowcast.formats import storage
 from narrowcast.ir import Node
 from narrowcast.schedule.access import Access, Buffer
-from narrowcast.schedule.stages import Loop
+from narrowcast.schedule.stages import LoopStep
 
 
 class _Offsettable(Protocol):
@@ -26,17 +28,46 @@ class _Offsettable(Protocol):
 Address = TypeVar("Address", bound=_Offsettable)
 
 
+@dataclass(frozen=True)
+class Symbol:
+    """The address `offset` bytes after a function or a constant of the module."""
+
+    name: str
+    offset: int = 0
+
+    def __add__(self, offset: int) -> Symbol:
+        return Symbol(self.name, self.offset + offset)
+
+    def __str__(self) -> str:
+        """An LLVM constant of type `i64`."""
+        start = f"ptrtoint (ptr @{self.name} to i64)"
+        return f"add (i64 {start}, i64 {self.offset})" if self.offset else start
+
+
+class Tables:
+    """Arrays of 64-bit words, which only their module sees."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+
+    def place(self, words: Sequence[Symbol | int]) -> Symbol:
+        name = f"table.{len(self.definitions)}"
+        contents = ", ".join(f"i64 {word}" for word in words)
+        self.definitions.append(f"@{name} = private constant [{len(words)} x i64] [{contents}]")
+        return Symbol(name)
+
+
 @dataclass
 class Linker(Generic[Address]):
-    program: Program
-    kernels: Mapping[Kernel, Address]
+    program: CpuProgram
+    kernels: Mapping[CpuKernel, Address]
     weights: Mapping[Buffer, Address]
     place: Callable[[Sequence[Address | int]], Address]
     """Stores a table, and gives its address."""
     checks: dict[Address, Node] = field(default_factory=dict)
     """The `check_index` node that each value of `Frame.STATUS` stands for."""
 
-    def assemble(self, steps: Sequence[Step]) -> Address:
+    def assemble(self, steps: Sequence[CpuStep]) -> Address:
         """The address of the instructions that run `steps`."""
         instructions: list[list[Address | int]] = []
 
@@ -44,19 +75,19 @@ class Linker(Generic[Address]):
             instructions.append([*words] + [0] * (INSTRUCTION_WORDS - len(words)))
             return instructions[-1]
 
-        def add_steps(steps: Sequence[Step]) -> None:
+        def add_steps(steps: Sequence[CpuStep]) -> None:
             for step in steps:
-                if isinstance(step, Launch):
+                if isinstance(step, CpuLaunch):
                     pairs = [word for call in step.calls for word in self._link(call, step)]
                     sizes = (step.units, step.chunk, step.threads, len(step.calls))
                     add(Opcode.LAUNCH, *sizes, self.place(pairs))
                     continue
                 start = len(instructions)
                 skip = add(Opcode.JUMP_UNLESS, 0, self.program.offsets[step.flag])
-                add_steps(step.body if isinstance(step, Loop) else step.if_true)
+                add_steps(step.body if isinstance(step, LoopStep) else step.if_true)
                 leave = add(Opcode.JUMP, start)
                 skip[1] = len(instructions)
-                if not isinstance(step, Loop):
+                if not isinstance(step, LoopStep):
                     add_steps(step.if_false)
                     leave[1] = len(instructions)
 
@@ -64,7 +95,7 @@ class Linker(Generic[Address]):
         add(Opcode.HALT)
         return self.place([word for instruction in instructions for word in instruction])
 
-    def _link(self, call: Call, launch: Launch) -> tuple[Address, Address]:
+    def _link(self, call: Call, launch: CpuLaunch) -> tuple[Address, Address]:
         """The addresses of a call's kernel and of its arguments."""
         words: list[Address | int] = [call.items // launch.units, *call.numbers]
         for operand in call.operands:
@@ -75,7 +106,7 @@ class Linker(Generic[Address]):
             self.checks[arguments + number] = check
         return self.kernels[call.kernel], arguments
 
-    def _locate(self, operand: Access, launch: Launch) -> tuple[int, Address | int, int]:
+    def _locate(self, operand: Access, launch: CpuLaunch) -> tuple[int, Address | int, int]:
         """An operand's slot, offset and rewind."""
         buffer = operand.buffer
         if buffer is None:

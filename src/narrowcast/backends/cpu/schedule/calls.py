@@ -11,8 +11,8 @@ from narrowcast.backends.cpu.schedule.blocking import (
     task_size,
 )
 from narrowcast.backends.cpu.schedule.kernels import (
+    CpuKernel,
     DotKernel,
-    Kernel,
     MapKernel,
     ReduceKernel,
     SortKernel,
@@ -21,9 +21,9 @@ from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
 from narrowcast.schedule.access import Access
 from narrowcast.schedule.bodies import (
-    STEPS,
+    ADVANCES,
+    Advance,
     RunningKernel,
-    Step,
     body_of,
     count_gathers,
     loop_kernel,
@@ -42,13 +42,13 @@ from narrowcast.targets import Target
 
 LONG_STREAM = 2**19
 """From this many elements, interleaving vectors is worth the longer compilation."""
-_MAP_STEPS: Mapping[int, Step] = {**STEPS, 2: "second"}
+_MAP_ADVANCES: Mapping[int, Advance] = {**ADVANCES, 2: "second"}
 """Pools and strided convolutions read every second element, which needs no gather."""
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    kernel: Kernel
+    kernel: CpuKernel
     items: int
     numbers: tuple[int, ...]
     """The size of each axis, then the kernel's own numbers."""
@@ -78,7 +78,7 @@ def lower_stage(stage: Stage, target: Target, threads: int) -> Call:
 def _lower_map(stage: MapStage, target: Target) -> Call:
     shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=0)
     lanes_may_collide = stage.order == "serial" and operands[-1].strides[-1] == 0
-    body = body_of(stage.term, operands, -1, _MAP_STEPS)
+    body = body_of(stage.term, operands, -1, _MAP_ADVANCES)
     is_long = _is_long_stream(shape, operands, len(body)) and not stage.check
     vectors = target.interleave if is_long else 1
     kernel = MapKernel(len(shape), body, lanes_may_collide, vectors)

@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 from narrowcast.formats import DType, storage
 from narrowcast.ir import order
-from narrowcast.schedule.bodies import Body, LoopKernel, RunningKernel
+from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
 
 
 class Frame(IntEnum):
@@ -57,7 +57,7 @@ class MapKernel:
     """An item is an element. Vectors run along the last axis."""
 
     rank: int
-    body: Body
+    body: KernelBody
     scalar: bool = False
     """Whether it takes one element at a time, because one may read what the last has written."""
     vectors: int = 1
@@ -76,7 +76,7 @@ class ReduceKernel:
     """An item is a result. The last axis is reduced, and the last operand is the destination."""
 
     rank: int
-    body: Body
+    body: KernelBody
     combine: str
     accumulator: DType
     across: bool
@@ -98,7 +98,7 @@ class DotKernel:
     """
 
     rank: int
-    body: Body
+    body: KernelBody
     a: tuple[DType, Layout]
     b: tuple[DType, Layout]
     accumulator: DType
@@ -123,8 +123,8 @@ class DotKernel:
         return sum(self.scratch_elements) * storage(self.work).itemsize
 
 
-Kernel = MapKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel
+CpuKernel = MapKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel
 
 
-def scratch_needed(kernel: Kernel) -> int:
+def scratch_needed(kernel: CpuKernel) -> int:
     return kernel.scratch_bytes if isinstance(kernel, ReduceKernel | DotKernel) else 0

@@ -17,9 +17,9 @@ from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
 from narrowcast.schedule.arena import aligned
 from narrowcast.schedule.bodies import RunningKernel, as_scalar_loop
 from narrowcast.schedule.stages import (
-    Branch,
+    BranchStep,
     DotStage,
-    Loop,
+    LoopStep,
     MapStage,
     ReduceStage,
     Stage,
@@ -41,7 +41,7 @@ OPERATIONS_PER_THREAD = 2**17
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class CpuLaunch:
     calls: list[Call]
     units: int
     chunk: int
@@ -63,7 +63,7 @@ class Launch:
         return [buffer for buffer in used if buffer and buffer not in self.local]
 
 
-Step = Launch | Loop[Launch] | Branch[Launch]
+CpuStep = CpuLaunch | LoopStep[CpuLaunch] | BranchStep[CpuLaunch]
 
 
 class _Group:
@@ -119,25 +119,27 @@ def _rows(shape: Shape, read: Access) -> int:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class LaunchPlanner:
     target: Target
     threads: int
     uses: Counter[Buffer | None]
 
-    def plan(self, steps: Sequence[StageStep]) -> list[Step]:
-        planned: list[_Group | Step] = []
+    def plan(self, steps: Sequence[StageStep]) -> list[CpuStep]:
+        planned: list[_Group | CpuStep] = []
         for step in fuse_tails(steps, self.uses):
-            if isinstance(step, Loop) and (whole := as_scalar_loop(step.body)):
-                planned.append(Loop(step.flag, [self._launch(_Group(whole))]))
-            elif isinstance(step, Loop):
-                planned.append(Loop(step.flag, self.plan(step.body)))
-            elif isinstance(step, Branch):
-                planned.append(Branch(step.flag, self.plan(step.if_true), self.plan(step.if_false)))
+            if isinstance(step, LoopStep) and (whole := as_scalar_loop(step.body)):
+                planned.append(LoopStep(step.flag, [self._launch(_Group(whole))]))
+            elif isinstance(step, LoopStep):
+                planned.append(LoopStep(step.flag, self.plan(step.body)))
+            elif isinstance(step, BranchStep):
+                planned.append(
+                    BranchStep(step.flag, self.plan(step.if_true), self.plan(step.if_false))
+                )
             elif not (planned and isinstance(planned[-1], _Group) and planned[-1].take(step)):
                 planned.append(_Group(step))
         return [self._launch(step) if isinstance(step, _Group) else step for step in planned]
 
-    def _launch(self, group: _Group) -> Launch:
+    def _launch(self, group: _Group) -> CpuLaunch:
         calls = [lower_stage(stage, self.target, self.threads) for stage in group.stages]
         units, chunk = calls[0].items, 1
         if group.units:
@@ -161,6 +163,6 @@ class Launcher:
                 scratch_bytes += aligned(buffer.nbytes // units * chunk)
         worthwhile = sum(call.operations for call in calls) // OPERATIONS_PER_THREAD
         threads = max(1, min(worthwhile, -(-units // chunk)))
-        return Launch(
+        return CpuLaunch(
             calls, units, chunk, threads, local, scratch_bytes, work_of(group.stages, local)
         )

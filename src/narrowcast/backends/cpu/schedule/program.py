@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from narrowcast.backends.cpu.methods import METHODS
-from narrowcast.backends.cpu.schedule.kernels import Kernel
-from narrowcast.backends.cpu.schedule.launches import Launch, Launcher, Step
+from narrowcast.backends.cpu.schedule.kernels import CpuKernel
+from narrowcast.backends.cpu.schedule.launches import CpuLaunch, CpuStep, LaunchPlanner
 from narrowcast.ir import Graph, TensorType
 from narrowcast.schedule.access import Buffer, Strides
 from narrowcast.schedule.arena import plan_arena
@@ -18,16 +18,16 @@ from narrowcast.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
-    steps: list[Step]
+class CpuProgram:
+    steps: list[CpuStep]
     input_count: int
     outputs: list[TensorType]
     offsets: dict[Buffer, int]
     arena_bytes: int
 
     @cached_property
-    def launches(self) -> list[Launch]:
-        return [step for step in walk(self.steps) if isinstance(step, Launch)]
+    def launches(self) -> list[CpuLaunch]:
+        return [step for step in walk(self.steps) if isinstance(step, CpuLaunch)]
 
     @property
     def weights(self) -> list[Buffer]:
@@ -35,14 +35,14 @@ class Program:
         return list(dict.fromkeys(x.buffer for x in operands if x.buffer and x.buffer.weight))
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[CpuKernel]:
         return list(dict.fromkeys(x.kernel for launch in self.launches for x in launch.calls))
 
 
 def schedule(
     graph: Graph, strides: Sequence[Strides], target: Target, threads: int, keep_weights: bool
-) -> Program:
+) -> CpuProgram:
     """Plan an inlined graph. `threads` only sizes the blocks of products; it changes no bit."""
     stages = fuse(plan_products(graph, METHODS, target), strides, keep_weights)
-    steps = Launcher(target, threads, count_uses(stages)).plan(stages)
-    return Program(steps, len(graph.inputs), [x.type for x in graph.outputs], *plan_arena(steps))
+    steps = LaunchPlanner(target, threads, count_uses(stages)).plan(stages)
+    return CpuProgram(steps, len(graph.inputs), [x.type for x in graph.outputs], *plan_arena(steps))

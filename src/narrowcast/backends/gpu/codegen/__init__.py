@@ -8,11 +8,11 @@ from narrowcast.backends.gpu.codegen.elements import emit_map, emit_merge, emit_
 from narrowcast.backends.gpu.codegen.reduce import emit_reduce
 from narrowcast.backends.gpu.codegen.thread import Thread
 from narrowcast.backends.gpu.schedule.kernels import (
-    DotKernel,
-    Kernel,
-    MapKernel,
+    GpuDotKernel,
+    GpuKernel,
+    GpuMapKernel,
+    GpuReduceKernel,
     MergeKernel,
-    ReduceKernel,
     ScatterKernel,
     block_size,
 )
@@ -24,25 +24,25 @@ from narrowcast.targets import Target
 __all__ = ["kernel_module"]
 
 
-def kernel_module(kernels: Sequence[Kernel], target: Target) -> str:
+def kernel_module(kernels: Sequence[GpuKernel], target: Target) -> str:
     """A module in which a lone kernel is named `kernel`, and several `kernel0` and so on."""
     names = ["kernel"] if len(kernels) == 1 else [f"kernel{x}" for x in range(len(kernels))]
     return module_text(*(_emit(x, target, name) for x, name in zip(kernels, names, strict=True)))
 
 
-def _emit(kernel: Kernel, target: Target, name: str) -> GpuBuilder:
-    may_overwrite = isinstance(kernel, MapKernel | ScatterKernel | LoopKernel)
+def _emit(kernel: GpuKernel, target: Target, name: str) -> GpuBuilder:
+    may_overwrite = isinstance(kernel, GpuMapKernel | ScatterKernel | LoopKernel)
     thread = Thread(GpuBuilder(target, name, block_size(kernel)), kernel.rank, may_overwrite)
     match kernel:
-        case MapKernel():
+        case GpuMapKernel():
             emit_map(thread, kernel)
         case ScatterKernel():
             emit_scatter(thread, kernel)
         case MergeKernel():
             emit_merge(thread)
-        case ReduceKernel():
+        case GpuReduceKernel():
             emit_reduce(thread, kernel)
-        case DotKernel():
+        case GpuDotKernel():
             emit_dot(thread, kernel)
         case RunningKernel():
             emit_running(thread, kernel)

@@ -10,11 +10,11 @@ one loop.
 from collections.abc import Iterator
 
 from narrowcast.backends.gpu.codegen.thread import Thread
-from narrowcast.backends.gpu.schedule.kernels import DotKernel, Factor, Side
+from narrowcast.backends.gpu.schedule.kernels import GpuDotKernel, Side, TileOperand
 from narrowcast.backends.llvm.builder import Pointer, Variable
-from narrowcast.backends.llvm.entry import Operand, unravel
+from narrowcast.backends.llvm.entry import KernelOperand, unravel
 from narrowcast.backends.llvm.legalize import Element, from_memory, legalize, register_type
-from narrowcast.backends.llvm.rows import Row
+from narrowcast.backends.llvm.rows import RowEmitter
 from narrowcast.backends.llvm.values import BIT, BYTE, Like, Value
 from narrowcast.ir import order
 
@@ -22,7 +22,7 @@ _PADDING = 4
 """Added to each step in shared memory, so that a line's steps are not all in one bank."""
 
 
-def emit_dot(thread: Thread, kernel: DotKernel) -> None:
+def emit_dot(thread: Thread, kernel: GpuDotKernel) -> None:
     builder, tile = thread.builder, kernel.tile
     (*batch, rows, columns), (depth,) = thread.shape, thread.numbers(1)
     a, b = thread.operand(kernel.a.dtype), thread.operand(kernel.b.dtype)
@@ -41,7 +41,7 @@ def emit_dot(thread: Thread, kernel: DotKernel) -> None:
         row, column = height.at(slot // tile.columns.each), breadth.at(slot % tile.columns.each)
         with builder.when((row < rows) & (column < columns)):
             moved, total = [x.at([*matrix, row]) for x in tail], (totals + slot).load(kernel.lanes)
-            line = Row(thread, kernel.body, moved, lanes=kernel.lanes, total=lambda _: total)
+            line = RowEmitter(thread, kernel.body, moved, lanes=kernel.lanes, total=lambda _: total)
             line.evaluate(column, None)
 
 
@@ -66,10 +66,10 @@ class _Strip:
     def __init__(
         self,
         thread: Thread,
-        kernel: DotKernel,
+        kernel: GpuDotKernel,
         name: str,
-        factor: Factor,
-        operand: Operand,
+        factor: TileOperand,
+        operand: KernelOperand,
         lines: _Lines,
         depth: Value,
         beyond: float,
@@ -131,7 +131,7 @@ class _Strip:
         return [(start + x).load(side.run) for x in range(0, side.size, side.run * side.threads)]
 
 
-def _multiply(thread: Thread, kernel: DotKernel, a: _Strip, b: _Strip, depth: Value) -> Pointer:
+def _multiply(thread: Thread, kernel: GpuDotKernel, a: _Strip, b: _Strip, depth: Value) -> Pointer:
     """The totals of this thread's results, row by row."""
     builder, tile, scalar = thread.builder, kernel.tile, register_type(kernel.accumulator)
     count, run = tile.rows.each * tile.columns.each, tile.columns.run
@@ -158,7 +158,7 @@ def _multiply(thread: Thread, kernel: DotKernel, a: _Strip, b: _Strip, depth: Va
     return totals
 
 
-def _add_terms(kernel: DotKernel, a: list[Value], b: list[Value], sums: list[Variable]) -> None:
+def _add_terms(kernel: GpuDotKernel, a: list[Value], b: list[Value], sums: list[Variable]) -> None:
     """One step: every row's value times every run of columns."""
     pairs = [(x.spread(y.lanes), y) for run in a for x in run.split() for y in b]
     for (x, y), partial in zip(pairs, sums, strict=True):

@@ -1,16 +1,18 @@
 """The kernels whose threads never meet: maps, scatters, and the passes of a sort."""
 
 from narrowcast.backends.gpu.codegen.thread import Thread
-from narrowcast.backends.gpu.schedule.kernels import MapKernel, ScatterKernel
-from narrowcast.backends.llvm.rows import Row
+from narrowcast.backends.gpu.schedule.kernels import GpuMapKernel, ScatterKernel
+from narrowcast.backends.llvm.rows import RowEmitter
 from narrowcast.formats import INT64
 
 
-def emit_map(thread: Thread, kernel: MapKernel) -> None:
+def emit_map(thread: Thread, kernel: GpuMapKernel) -> None:
     operands = thread.operands(kernel.body)
     with thread.item(thread.shape) as (*row, vector):
         moved = [operand.at(row) for operand in operands]
-        Row(thread, kernel.body, moved, lanes=kernel.lanes).evaluate(vector * kernel.lanes, None)
+        RowEmitter(thread, kernel.body, moved, lanes=kernel.lanes).evaluate(
+            vector * kernel.lanes, None
+        )
 
 
 def emit_scatter(thread: Thread, kernel: ScatterKernel) -> None:
@@ -18,8 +20,8 @@ def emit_scatter(thread: Thread, kernel: ScatterKernel) -> None:
     builder, (owners, *_, updates) = thread.builder, thread.shape
     of_index, operands = thread.operands(kernel.index), thread.operands(kernel.body)
     with thread.item(thread.shape[:-1]) as here:
-        index = Row(thread, kernel.index, [x.at(here) for x in of_index], scalar=True)
-        update = Row(thread, kernel.body, [x.at(here) for x in operands], scalar=True)
+        index = RowEmitter(thread, kernel.index, [x.at(here) for x in of_index], scalar=True)
+        update = RowEmitter(thread, kernel.body, [x.at(here) for x in operands], scalar=True)
         with builder.loop(0, updates) as number:
             row = index.evaluate(number, None).value
             row = row.maximum(0).minimum(operands[-1].lookup_size - 1)

@@ -7,15 +7,15 @@ where one thread for each result joins them pairwise.
 from collections.abc import Callable
 
 from narrowcast.backends.gpu.codegen.thread import Thread
-from narrowcast.backends.gpu.schedule.kernels import THREADS, ReduceKernel
-from narrowcast.backends.llvm.entry import Operand
+from narrowcast.backends.gpu.schedule.kernels import THREADS, GpuReduceKernel
+from narrowcast.backends.llvm.entry import KernelOperand
 from narrowcast.backends.llvm.legalize import Element, legalize, register_type, to_memory
-from narrowcast.backends.llvm.rows import Row
+from narrowcast.backends.llvm.rows import RowEmitter
 from narrowcast.backends.llvm.serial import identity_of
 from narrowcast.backends.llvm.values import Value
 
 
-def emit_reduce(thread: Thread, kernel: ReduceKernel) -> None:
+def emit_reduce(thread: Thread, kernel: GpuReduceKernel) -> None:
     builder, kept, accumulator = thread.builder, thread.shape[:-1], kernel.accumulator
     operands, destination = thread.operands(kernel.body), thread.operand(accumulator)
     if kernel.partials == 1:
@@ -52,7 +52,11 @@ def emit_reduce(thread: Thread, kernel: ReduceKernel) -> None:
 
 
 def _partial_sums(
-    thread: Thread, kernel: ReduceKernel, operands: list[Operand], here: list[Value], first: Value
+    thread: Thread,
+    kernel: GpuReduceKernel,
+    operands: list[KernelOperand],
+    here: list[Value],
+    first: Value,
 ) -> Value:
     """This thread's, which begin with element `first` of the result at `here`."""
     builder, accumulator = thread.builder, kernel.accumulator
@@ -65,13 +69,13 @@ def _partial_sums(
 
 
 def _reader(
-    thread: Thread, kernel: ReduceKernel, operands: list[Operand], here: list[Value]
+    thread: Thread, kernel: GpuReduceKernel, operands: list[KernelOperand], here: list[Value]
 ) -> Callable[[Value], Element]:
     """Gives the vector at an index of the reduced axis."""
 
-    def row_at(indices: list[Value], axis: int) -> Row:
+    def row_at(indices: list[Value], axis: int) -> RowEmitter:
         moved = [operand.at(indices) for operand in operands]
-        return Row(thread, kernel.body, moved, axis=axis, lanes=kernel.lanes)
+        return RowEmitter(thread, kernel.body, moved, axis=axis, lanes=kernel.lanes)
 
     if kernel.across:
         return lambda index: row_at([*here, index], -2).evaluate(index.like(0), None)
@@ -79,5 +83,5 @@ def _reader(
     return lambda index: row.evaluate(index, None)
 
 
-def _combine(kernel: ReduceKernel, total: Element, element: Element) -> Element:
+def _combine(kernel: GpuReduceKernel, total: Element, element: Element) -> Element:
     return Element(legalize(kernel.combine, [total, element], total.dtype), total.dtype)

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from narrowcast.backends.gpu.codegen.builder import GpuBuilder
 from narrowcast.backends.llvm.builder import Pointer
-from narrowcast.backends.llvm.entry import Entry, Operand, unravel
+from narrowcast.backends.llvm.entry import Entry, KernelOperand, unravel
 from narrowcast.backends.llvm.legalize import memory_type
 from narrowcast.backends.llvm.values import BIT, I32, I64, Value
 from narrowcast.formats import DType
-from narrowcast.schedule.bodies import Body
+from narrowcast.schedule.bodies import KernelBody
 
 
 class Thread(Entry):
@@ -30,16 +30,16 @@ class Thread(Entry):
 
     def operand(
         self, dtype: DType, in_memory: bool = True, looks_up: bool = False, is_read: bool = False
-    ) -> Operand:
+    ) -> KernelOperand:
         (offset,), zero = self.numbers(1), self.builder.constant(0)
         lookup_stride, lookup_size = self.numbers(2) if looks_up else (zero, zero)
         strides = self.numbers(len(self.shape))
         if not in_memory:
-            return Operand(Pointer(self.builder, "null", I64), offset, strides, zero, zero)
+            return KernelOperand(Pointer(self.builder, "null", I64), offset, strides, zero, zero)
         base = self.builder.next_pointer(memory_type(dtype), is_read and not self._may_overwrite)
-        return Operand(base + offset, zero, strides, lookup_stride, lookup_size)
+        return KernelOperand(base + offset, zero, strides, lookup_stride, lookup_size)
 
-    def operands(self, body: Body) -> list[Operand]:
+    def operands(self, body: KernelBody) -> list[KernelOperand]:
         return [
             self.operand(dtype, op != "position", len(reads) > (op == "store"), op == "load")
             for op, dtype, reads, _, step in body

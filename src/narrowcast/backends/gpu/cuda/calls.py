@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from narrowcast.backends.gpu.schedule.launches import Launch, lower_stage
+from narrowcast.backends.gpu.schedule.launches import GpuLaunch, lower_stage
 from narrowcast.formats import DType, storage
 from narrowcast.ir import Node, Shape, Source, make
 from narrowcast.ir.contraction import windows_of
@@ -72,7 +72,7 @@ class VendorCall:
         return [operand.buffer for operand in self.operands if operand.buffer]
 
 
-def lower_vendor(stage: DotStage, target: Target, multiple: int) -> list[Launch | VendorCall]:
+def lower_vendor(stage: DotStage, target: Target, multiple: int) -> list[GpuLaunch | VendorCall]:
     """The copies that must come first, and the call. Offsets must count from aligned bases.
 
     With a `multiple` above 1, the routine reads along the summed axis, from multiples of that.

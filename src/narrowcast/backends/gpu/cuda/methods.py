@@ -14,7 +14,7 @@ from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from narrowcast.formats.format import TF32
 from narrowcast.ir import Graph, Mode, Node
 from narrowcast.ir.contraction import padded_first, written_out
-from narrowcast.schedule.methods import Method, emitted_by
+from narrowcast.schedule.methods import ProductMethod, emitted_by
 from narrowcast.schedule.plans import OperandTypes, Product, ProductPlan, kernel_plan
 
 
@@ -34,10 +34,10 @@ class Routine(NamedTuple):
     deepest: int = INDEX_LIMIT
     only_fast: bool = False
 
-    def as_method(self) -> Method:
+    def as_method(self) -> ProductMethod:
         lower = emitted_by(partial(lower_vendor, multiple=self.multiple))
         form = _evenly_padded if self.engine == "cuDNN" else written_out
-        return Method(self.engine, self._fits, lower, self._plan, form)
+        return ProductMethod(self.engine, self._fits, lower, self._plan, form)
 
     def _fits(self, product: Product) -> bool:
         mode, target = product.dot.mode, product.target

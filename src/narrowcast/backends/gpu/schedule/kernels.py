@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from narrowcast.formats import DType
-from narrowcast.schedule.bodies import Body, LoopKernel, RunningKernel
+from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
 
 ALIGNMENT = 16
 """The bytes of the widest access."""
@@ -29,11 +29,11 @@ MOST_POINTERS, MOST_NUMBERS = 68, 60
 
 
 @dataclass(frozen=True)
-class MapKernel:
+class GpuMapKernel:
     """A thread takes one vector along the last axis, whose size counts vectors."""
 
     rank: int
-    body: Body
+    body: KernelBody
     lanes: int
 
 
@@ -46,8 +46,8 @@ class ScatterKernel:
     """
 
     rank: int
-    index: Body
-    body: Body
+    index: KernelBody
+    body: KernelBody
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,11 @@ class MergeKernel:
 
 
 @dataclass(frozen=True)
-class ReduceKernel:
+class GpuReduceKernel:
     """A thread keeps `lanes` partial sums. The last axis is reduced into the last operand."""
 
     rank: int
-    body: Body
+    body: KernelBody
     combine: str
     accumulator: DType
     partials: int
@@ -108,7 +108,7 @@ class Tile(NamedTuple):
         return self.rows.threads * self.columns.threads
 
 
-class Factor(NamedTuple):
+class TileOperand(NamedTuple):
     """How one operand of a product is read."""
 
     dtype: DType
@@ -118,25 +118,31 @@ class Factor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DotKernel:
+class GpuDotKernel:
     """A block takes a tile. `a` and `b` are the first operands; its own number is the depth."""
 
     rank: int
-    body: Body
+    body: KernelBody
     lanes: int
     """Of `body`, which is the tail."""
-    a: Factor
-    b: Factor
+    a: TileOperand
+    b: TileOperand
     accumulator: DType
     tile: Tile
 
 
-Kernel = (
-    MapKernel | ScatterKernel | MergeKernel | RunningKernel | ReduceKernel | DotKernel | LoopKernel
+GpuKernel = (
+    GpuMapKernel
+    | ScatterKernel
+    | MergeKernel
+    | RunningKernel
+    | GpuReduceKernel
+    | GpuDotKernel
+    | LoopKernel
 )
 
 
-def block_size(kernel: Kernel) -> int:
-    if isinstance(kernel, DotKernel):
+def block_size(kernel: GpuKernel) -> int:
+    if isinstance(kernel, GpuDotKernel):
         return kernel.tile.threads
     return 1 if isinstance(kernel, LoopKernel) else THREADS

@@ -7,11 +7,11 @@ from narrowcast.backends.gpu.schedule import tiles
 from narrowcast.backends.gpu.schedule.kernels import (
     ALIGNMENT,
     THREADS,
-    DotKernel,
-    Kernel,
-    MapKernel,
+    GpuDotKernel,
+    GpuKernel,
+    GpuMapKernel,
+    GpuReduceKernel,
     MergeKernel,
-    ReduceKernel,
     ScatterKernel,
     block_size,
 )
@@ -50,8 +50,8 @@ _MOST_PARTIAL_LANES = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
-    kernel: Kernel
+class GpuLaunch:
+    kernel: GpuKernel
     grid: int
     """How many blocks it has, along one axis."""
     numbers: tuple[int, ...]
@@ -74,7 +74,7 @@ class Launch:
         return [operand.buffer for operand in self.operands if operand.buffer]
 
 
-def lower_stage(stage: Stage, target: Target) -> list[Launch]:
+def lower_stage(stage: Stage, target: Target) -> list[GpuLaunch]:
     work = work_of([stage])
     return [
         replace(launch, grid=min(launch.grid - first, MOST_BLOCKS), first_block=first, work=work)
@@ -83,7 +83,7 @@ def lower_stage(stage: Stage, target: Target) -> list[Launch]:
     ]
 
 
-def _lower(stage: Stage, target: Target) -> list[Launch]:
+def _lower(stage: Stage, target: Target) -> list[GpuLaunch]:
     match stage:
         case MapStage(order="rows"):
             return [_lower_running(stage)]
@@ -99,33 +99,33 @@ def _lower(stage: Stage, target: Target) -> list[Launch]:
             return _lower_sort(stage, target)
         case ScalarLoopStage():
             kernel, operands = loop_kernel(stage)
-            return [Launch(kernel, 1, (), operands, stage.sources, stage.checks)]
+            return [GpuLaunch(kernel, 1, (), operands, stage.sources, stage.checks)]
 
 
-def _lower_map(stage: MapStage, target: Target) -> list[Launch]:
+def _lower_map(stage: MapStage, target: Target) -> list[GpuLaunch]:
     (*leading, length), operands = simplify_axes(stage.shape, stage.accesses(), kept_last=0)
     body = body_of(stage.term, operands, axis=-1)
     most = length if stage.items >= LONG_MAP else dividing(length, ALIGNMENT)
     lanes = widest_vector(target, operands, -1, most, len(body))
     sources, checks = sources_of(stage.term), (stage.check,) if stage.check else ()
 
-    def part(start: int, vectors: int, lanes: int) -> Launch:
+    def part(start: int, vectors: int, lanes: int) -> GpuLaunch:
         shape = (*leading, vectors)
         moved = [x._replace(offset=x.offset + start * x.strides[-1]) for x in operands]
-        kernel = MapKernel(len(shape), body, lanes)
-        return Launch(kernel, _blocks(shape), shape, moved, sources, checks)
+        kernel = GpuMapKernel(len(shape), body, lanes)
+        return GpuLaunch(kernel, _blocks(shape), shape, moved, sources, checks)
 
     vectors, rest = divmod(length, lanes)
     return [part(0, vectors, lanes), part(length - rest, rest, 1)]
 
 
-def _lower_running(stage: MapStage) -> Launch:
+def _lower_running(stage: MapStage) -> GpuLaunch:
     shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
     kernel = RunningKernel(len(shape), body_of(stage.term, operands, axis=-2), scalar=True)
-    return Launch(kernel, _blocks(shape[:-1]), shape, operands, sources_of(stage.term))
+    return GpuLaunch(kernel, _blocks(shape[:-1]), shape, operands, sources_of(stage.term))
 
 
-def _lower_scatter(stage: MapStage) -> Launch:
+def _lower_scatter(stage: MapStage) -> GpuLaunch:
     """Updates collide only in one column of one row, so the rest may go in any order."""
     _, index = stage.term.operands
     updates, *within = stage.shape
@@ -141,17 +141,17 @@ def _lower_scatter(stage: MapStage) -> Launch:
         index=body_of(index, operands, axis=-1),
         body=body_of(stage.term, operands[len(index.accesses()) :], axis=-1),
     )
-    return Launch(kernel, _blocks(shape[:-1]), shape, operands, sources_of(stage.term))
+    return GpuLaunch(kernel, _blocks(shape[:-1]), shape, operands, sources_of(stage.term))
 
 
-def _lower_sort(stage: SortStage, target: Target) -> list[Launch]:
+def _lower_sort(stage: SortStage, target: Target) -> list[GpuLaunch]:
     """The work space is two halves that take turns, each with keys and then their positions."""
     length, sources = stage.shape[-1], (stage.source,) if stage.source else ()
 
     def quarter(number: int) -> Access:
         return stage.work._replace(offset=stage.work.offset + number * length)
 
-    def store(op: str, source: Access, destination: Access) -> list[Launch]:
+    def store(op: str, source: Access, destination: Access) -> list[GpuLaunch]:
         value = Term(op, INT64, access=source)
         term = Term("store", INT64, (value,), access=destination, source=stage.source)
         return _lower_map(MapStage(stage.shape, term), target)
@@ -162,11 +162,13 @@ def _lower_sort(stage: SortStage, target: Target) -> list[Launch]:
         halves = [quarter(2 * (each % 2)) for each in (number, number + 1)]
         shape, operands = simplify_axes(stage.shape, halves, kept_last=1)
         numbers = (*shape, 2**number)
-        launches.append(Launch(MergeKernel(len(shape)), _blocks(shape), numbers, operands, sources))
+        launches.append(
+            GpuLaunch(MergeKernel(len(shape)), _blocks(shape), numbers, operands, sources)
+        )
     return launches + store("load", quarter(2 * (passes % 2) + 1), stage.destination)
 
 
-def _lower_reduce(stage: ReduceStage, target: Target) -> Launch:
+def _lower_reduce(stage: ReduceStage, target: Target) -> GpuLaunch:
     shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
     read = operands[:-1]
     across = shape[-2] > 1 and count_gathers(read, -2) < count_gathers(read, -1)
@@ -176,14 +178,14 @@ def _lower_reduce(stage: ReduceStage, target: Target) -> Launch:
     body = body_of(stage.term, operands, axis)
     most = dividing(shape[axis], min(partials, _MOST_PARTIAL_LANES))
     lanes = widest_vector(target, read, axis, most, len(body))
-    kernel = ReduceKernel(
+    kernel = GpuReduceKernel(
         len(shape), body, stage.combine, stage.accumulator, partials, across, lanes
     )
     grid = -(-stage.items // kernel.results)
-    return Launch(kernel, grid, shape, operands, sources_of(stage.term, stage.source))
+    return GpuLaunch(kernel, grid, shape, operands, sources_of(stage.term, stage.source))
 
 
-def _lower_dot(stage: DotStage, target: Target) -> Launch:
+def _lower_dot(stage: DotStage, target: Target) -> GpuLaunch:
     shape, (a, b, *tail) = simplify_axes(stage.shape, stage.accesses(), kept_last=2)
     *batch, rows, columns = shape
     swap = [*range(len(batch)), -1, -2]
@@ -194,7 +196,7 @@ def _lower_dot(stage: DotStage, target: Target) -> Launch:
 
     tile, factors = tiles.choose(target, shape, stage.depth, a, b, stage.accumulator)
     body = body_of(stage.term, tail, axis=-1)
-    kernel = DotKernel(
+    kernel = GpuDotKernel(
         rank=len(shape),
         body=body,
         lanes=widest_vector(target, tail, -1, dividing(columns, tile.columns.run), len(body)),
@@ -204,7 +206,7 @@ def _lower_dot(stage: DotStage, target: Target) -> Launch:
         tile=tile,
     )
     grid, sources = tiles.count_tiles(shape, tile), sources_of(stage.term, stage.source)
-    return Launch(kernel, grid, (*shape, stage.depth), [a, b, *tail], sources)
+    return GpuLaunch(kernel, grid, (*shape, stage.depth), [a, b, *tail], sources)
 
 
 def _blocks(shape: Shape) -> int:

@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from narrowcast.schedule.access import Access, Buffer, whole
-from narrowcast.schedule.stages import Branch, DotStage, Loop, MapStage, ReduceStage, StageStep
+from narrowcast.schedule.stages import (
+    BranchStep,
+    DotStage,
+    LoopStep,
+    MapStage,
+    ReduceStage,
+    StageStep,
+)
 from narrowcast.schedule.terms import Term
 
 MOST_ACCESSES = 20
@@ -23,10 +30,10 @@ def fit_operands(steps: Sequence[StageStep], starts: Sequence[int]) -> list[Stag
     fitted: list[StageStep] = []
     for step in steps:
         match step:
-            case Loop(flag, body):
-                fitted.append(Loop(flag, fit_operands(body, starts)))
-            case Branch(flag, yes, no):
-                fitted.append(Branch(flag, fit_operands(yes, starts), fit_operands(no, starts)))
+            case LoopStep(flag, body):
+                fitted.append(LoopStep(flag, fit_operands(body, starts)))
+            case BranchStep(flag, yes, no):
+                fitted.append(BranchStep(flag, fit_operands(yes, starts), fit_operands(no, starts)))
             case MapStage() | ReduceStage():
                 fitted += _split(replace(step, term=step.term.through(moved)))
             case DotStage():

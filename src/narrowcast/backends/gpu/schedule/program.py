@@ -14,8 +14,8 @@ import numpy as np
 
 from narrowcast.backends.gpu.cuda.calls import VendorCall
 from narrowcast.backends.gpu.methods import METHODS
-from narrowcast.backends.gpu.schedule.kernels import MOST_NUMBERS, MOST_POINTERS, Kernel
-from narrowcast.backends.gpu.schedule.launches import Launch, lower_stage
+from narrowcast.backends.gpu.schedule.kernels import MOST_NUMBERS, MOST_POINTERS, GpuKernel
+from narrowcast.backends.gpu.schedule.launches import GpuLaunch, lower_stage
 from narrowcast.backends.gpu.schedule.operands import fit_operands
 from narrowcast.formats import INT64, storage
 from narrowcast.ir import Graph, Node, TensorType
@@ -25,11 +25,20 @@ from narrowcast.schedule.arena import plan_arena
 from narrowcast.schedule.bodies import as_scalar_loop
 from narrowcast.schedule.fuse import fuse
 from narrowcast.schedule.products import plan_products
-from narrowcast.schedule.stages import Branch, DotStage, Loop, ScalarLoopStage, StageStep, walk
+from narrowcast.schedule.stages import (
+    BranchStep,
+    DotStage,
+    LoopStep,
+    ScalarLoopStage,
+    StageStep,
+    walk,
+)
 from narrowcast.schedule.tails import count_uses, fuse_tails
 from narrowcast.targets import Target
 
-Step = Launch | VendorCall | Loop[Launch | VendorCall] | Branch[Launch | VendorCall]
+GpuStep = (
+    GpuLaunch | VendorCall | LoopStep[GpuLaunch | VendorCall] | BranchStep[GpuLaunch | VendorCall]
+)
 
 
 class Arguments(NamedTuple):
@@ -41,8 +50,8 @@ class Arguments(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
-    steps: list[Step]
+class GpuProgram:
+    steps: list[GpuStep]
     input_count: int
     outputs: list[TensorType]
     offsets: dict[Buffer, int]
@@ -52,16 +61,16 @@ class Program:
     """Two words, zero before a run. After it: 1 plus a position in `checks`, and the bad index."""
 
     @cached_property
-    def launches(self) -> list[Launch]:
-        return [step for step in walk(self.steps) if isinstance(step, Launch)]
+    def launches(self) -> list[GpuLaunch]:
+        return [step for step in walk(self.steps) if isinstance(step, GpuLaunch)]
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[GpuKernel]:
         return list(dict.fromkeys(launch.kernel for launch in self.launches))
 
     @property
     def weights(self) -> list[Buffer]:
-        leaves = (step for step in walk(self.steps) if not isinstance(step, Loop | Branch))
+        leaves = (step for step in walk(self.steps) if not isinstance(step, LoopStep | BranchStep))
         used = [step.buffers for step in leaves] + [[*x.buffers] for x in self.arguments.values()]
         return list(dict.fromkeys(x for buffers in used for x in buffers if x.weight))
 
@@ -70,14 +79,14 @@ class Program:
         return [check for launch in self.launches for check in launch.checks]
 
     @cached_property
-    def arguments(self) -> dict[Launch, Arguments]:
+    def arguments(self) -> dict[GpuLaunch, Arguments]:
         linked, code = {}, 1
         for launch in self.launches:
             linked[launch] = self._link(launch, code)
             code += len(launch.checks)
         return linked
 
-    def _link(self, launch: Launch, first_code: int) -> Arguments:
+    def _link(self, launch: GpuLaunch, first_code: int) -> Arguments:
         buffers, numbers = [self.status], [launch.first_block, first_code, *launch.numbers]
         for buffer, offset, strides, lookup in launch.operands:
             if buffer and buffer.kind == "temporary":
@@ -98,7 +107,7 @@ def schedule(
     target: Target,
     keep_weights: bool,
     starts: Sequence[int] | None = None,
-) -> Program:
+) -> GpuProgram:
     """Plan an inlined graph. `starts` gives how many elements each input is after its pointer."""
     stages = fuse(plan_products(graph, METHODS, target), strides, keep_weights)
     stages = fit_operands(stages, starts or [0] * len(strides))
@@ -106,19 +115,21 @@ def schedule(
     offsets, arena_bytes = plan_arena(steps)
     arena, status = Buffer(np.dtype("uint8"), arena_bytes), Buffer(INT64, 2)
     outputs = [output.type for output in graph.outputs]
-    return Program(steps, len(graph.inputs), outputs, offsets, arena, status)
+    return GpuProgram(steps, len(graph.inputs), outputs, offsets, arena, status)
 
 
-def _plan(stages: Sequence[StageStep], target: Target, uses: Counter[Buffer | None]) -> list[Step]:
-    steps: list[Step] = []
+def _plan(
+    stages: Sequence[StageStep], target: Target, uses: Counter[Buffer | None]
+) -> list[GpuStep]:
+    steps: list[GpuStep] = []
     for stage in fuse_tails(stages, uses):
         match stage:
-            case Loop(flag, body) if whole := _as_one_kernel(body):
-                steps.append(Loop(flag, lower_stage(whole, target)))
-            case Loop(flag, body):
-                steps.append(Loop(flag, _plan(body, target, uses)))
-            case Branch(flag, yes, no):
-                steps.append(Branch(flag, _plan(yes, target, uses), _plan(no, target, uses)))
+            case LoopStep(flag, body) if whole := _as_one_kernel(body):
+                steps.append(LoopStep(flag, lower_stage(whole, target)))
+            case LoopStep(flag, body):
+                steps.append(LoopStep(flag, _plan(body, target, uses)))
+            case BranchStep(flag, yes, no):
+                steps.append(BranchStep(flag, _plan(yes, target, uses), _plan(no, target, uses)))
             case DotStage():
                 steps += stage.emitter(stage, target)
             case _:

@@ -2,7 +2,7 @@
 
 import math
 
-from narrowcast.backends.gpu.schedule.kernels import Factor, Side, Tile
+from narrowcast.backends.gpu.schedule.kernels import Side, Tile, TileOperand
 from narrowcast.backends.gpu.schedule.vectors import dividing, widest_vector
 from narrowcast.formats import DType, storage, wide
 from narrowcast.ir import Shape, order
@@ -23,10 +23,10 @@ ENOUGH_BLOCKS = 128
 
 def choose(
     target: Target, shape: Shape, depth: int, a: Access, b: Access, accumulator: DType
-) -> tuple[Tile, list[Factor]]:
+) -> tuple[Tile, list[TileOperand]]:
     """Each operand is [..., lines, depth], so `b` is transposed."""
 
-    def factors(tile: Tile) -> list[Factor]:
+    def factors(tile: Tile) -> list[TileOperand]:
         sides = zip((a, b), shape[-2:], (tile.rows, tile.columns), strict=True)
         return [_factor(target, x, lines, depth, side, tile) for x, lines, side in sides]
 
@@ -58,11 +58,11 @@ def count_tiles(shape: Shape, tile: Tile) -> int:
 
 def _factor(
     target: Target, operand: Access, lines: int, depth: int, side: Side, tile: Tile
-) -> Factor:
+) -> TileOperand:
     assert operand.buffer is not None
     *_, line_stride, step_stride = operand.strides
     along_depth = not line_stride or 0 < abs(step_stride) <= abs(line_stride)
     share = max(side.size * tile.depth // tile.threads, 1)
     most = dividing(depth, share) if along_depth else dividing(lines, min(share, side.size))
     lanes = widest_vector(target, [operand], -1 if along_depth else -2, most)
-    return Factor(operand.buffer.dtype, along_depth, lanes)
+    return TileOperand(operand.buffer.dtype, along_depth, lanes)

@@ -11,7 +11,7 @@ from narrowcast.backends.cpu.codegen.dot.sweep import Matrix
 from narrowcast.backends.cpu.codegen.worker import Worker
 from narrowcast.backends.cpu.schedule.kernels import DotKernel
 from narrowcast.backends.llvm.entry import unravel
-from narrowcast.backends.llvm.rows import Row, totals_at
+from narrowcast.backends.llvm.rows import RowEmitter, totals_at
 from narrowcast.ir import order
 
 
@@ -46,4 +46,4 @@ def emit_dot(entry: Worker, kernel: DotKernel) -> None:
         with builder.loop(0, height) as row:
             operands = [operand.at([*matrix, top + row, left]) for operand in tail]
             totals = product.totals + row * TOTALS_STRIDE
-            Row(entry, kernel.body, operands, total=totals_at(totals, entry)).run(breadth)
+            RowEmitter(entry, kernel.body, operands, total=totals_at(totals, entry)).run(breadth)
