@@ -25,7 +25,7 @@ INDEX_LIMIT = 2**31
 """The routines take sizes and leading dimensions as 32-bit integers."""
 
 
-class Matrices(NamedTuple):
+class MatrixLayout(NamedTuple):
     """How a batch of matrices lies in memory. Distances count elements."""
 
     along_depth: bool
@@ -43,8 +43,8 @@ class Gemm(NamedTuple):
     rows: int
     columns: int
     depth: int
-    a: Matrices
-    b: Matrices
+    a: MatrixLayout
+    b: MatrixLayout
 
 
 class Geometry(NamedTuple):
@@ -109,7 +109,7 @@ class _Operands:
             return access
         return self._copy(access, shape, dtype)
 
-    def matrices(self, access: Access, shape: Shape, dtype: DType) -> tuple[Access, Matrices]:
+    def matrices(self, access: Access, shape: Shape, dtype: DType) -> tuple[Access, MatrixLayout]:
         """`shape` ends with the summed axis."""
         access = _with_weight_in(access, dtype)
         layout = self._layout(access, shape) if _type(access) == dtype else None
@@ -122,13 +122,13 @@ class _Operands:
             assert layout is not None
         return access, layout
 
-    def _layout(self, access: Access, shape: Shape) -> Matrices | None:
+    def _layout(self, access: Access, shape: Shape) -> MatrixLayout | None:
         (*batch, count, depth), (*steps, across, along) = shape, access.strides
         _, [(step, *more)] = coalesce(tuple(batch), [tuple(steps)])
         if along == 1 or depth == 1:
-            layout, least = Matrices(True, across if count > 1 else depth, step), depth
+            layout, least = MatrixLayout(True, across if count > 1 else depth, step), depth
         elif (across == 1 or count == 1) and self.multiple == 1:
-            layout, least = Matrices(False, along, step), count
+            layout, least = MatrixLayout(False, along, step), count
         else:
             return None
         distances = (access.offset, layout.leading, step)
