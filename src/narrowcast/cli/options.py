@@ -35,7 +35,7 @@ MathMode = Annotated[
         "operands of products.",
     ),
 ]
-Device = Annotated[
+DeviceName = Annotated[
     str,
     typer.Option(metavar="NAME", help="cpu, cuda, cuda:N, opencl, or reference: the interpreter."),
 ]
@@ -54,11 +54,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Spread the samples over a Dask cluster.")
 ]
-Metric = Annotated[
+MetricName = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Judge by l2, kl, cosine, ranking, boxes or spectrum."),
 ]
-Outputs = Annotated[
+OutputPatterns = Annotated[
     list[str] | None,
     typer.Option(
         metavar="GLOB", help="The outputs to judge; by default all but a cache. Repeatable."

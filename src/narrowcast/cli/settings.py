@@ -23,7 +23,7 @@ class Settings:
     accumulate: options.Accumulate = None
     saturate: options.Saturate = False
     math_mode: options.MathMode = "default"
-    device: options.Device = "cpu"
+    device: options.DeviceName = "cpu"
     threads: options.Threads = None
 
     @property
@@ -53,8 +53,8 @@ class Judging:
     """What `verify`, `convert` and `sweep` are told beside that."""
 
     tolerance: options.Tolerance = None
-    metric: options.Metric = None
-    outputs: options.Outputs = None
+    metric: options.MetricName = None
+    outputs: options.OutputPatterns = None
     reference: options.Reference = None
     scheduler: options.Scheduler = None
 

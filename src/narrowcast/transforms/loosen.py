@@ -2,7 +2,7 @@
 
 The last rounding of an operation and the first readers in the next one become loose. Where both
 land in one kernel, the reader takes the float32 value. Nothing else changes: a rounding inside an
-operation may be what the operation is for, so only the operations listed here take part.
+operation may be what the operation is for, so only the `CONTINUOUS` ones take part.
 """
 
 from collections.abc import Iterable
@@ -17,6 +17,7 @@ from narrowcast.ir import (
     Graph,
     Node,
     Rewritten,
+    Trait,
     is_widening,
     make,
     order,
@@ -25,17 +26,6 @@ from narrowcast.ir import (
     subgraphs,
     with_subgraphs,
 )
-
-_CONTINUOUS = frozenset(
-    """
-    add sub subtract mul multiply div divide neg negative abs absolute fabs fma square reciprocal
-    sqrt rsqrt pow power min max minimum maximum exp exp2 expm1 log log2 log10 log1p sin cos tanh
-    erf sigmoid relu gelu fastgelu biasgelu softplus sum mean reducesum reducemean softmax
-    logsoftmax logsumexp layernorm layernormalization rmsnorm rmsnormalization batchnormalization
-    matmul dot einsum tensordot gemm conv
-    """.split()  # noqa: SIM905
-)
-"""Operations that mean the same for a value between two of its format's, unlike `nextafter`."""
 
 
 def loosen(graph: Graph) -> Graph:
@@ -67,8 +57,7 @@ def _loosened(graph: Graph) -> Graph:
 def _with_loose_body(node: Node, inputs: list[Node]) -> Node:
     if node.op != "call":
         return with_subgraphs(node, inputs, _loosened)
-    name = node.source.op if node.source else node["composite"].name
-    if not node.mode.is_fast or name.lower().replace("_", "") not in _CONTINUOUS:
+    if not node.mode.is_fast or Trait.CONTINUOUS not in (node.source or node["composite"]).traits:
         return node.with_inputs(inputs)
     return make("call", *inputs, composite=_loose_body(node["composite"]), source=node.source)
 

@@ -126,4 +126,6 @@ def test_a_function_with_float32_constants_stays_wide(engine):
     normalizing = node("MeanVarianceNormalization", "x", "y")
     proto = model_of([normalizing], {"x": (np.float32, [2, 2, 2, 2])})
     assert unwritable(nc.onnx.load(proto), FLOAT16, engine).keys() == {0}
-    checked(proto, {"x": normal(2, 2, 2, 2)}, engine=engine)
+    model = nc.onnx.load(proto)
+    written = file_of(model, narrowing_for(model, "f16", engine=engine), engine)
+    assert operators(written) == ["MeanVarianceNormalization"]

@@ -11,7 +11,7 @@ from narrowcast.frontends.onnx.write.builder import FreshNames, Nodes
 from narrowcast.frontends.onnx.write.constants import filler_of
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.epsilons import must_not_be_zero
-from narrowcast.frontends.onnx.write.forms import Form, Forms
+from narrowcast.frontends.onnx.write.forms import ValueForm, ValueForms
 from narrowcast.frontends.onnx.write.proto_graph import ProtoNode, ProtoScope
 from narrowcast.frontends.onnx.write.protos import annotate, copy_fields
 from narrowcast.frontends.onnx.write.upgrades import Upgrade, add_upgraded
@@ -24,7 +24,7 @@ _OPTIONAL_SCALES = 13
 
 class GraphWriter:
     def __init__(
-        self, forms: Forms, names: FreshNames, values: ValueWriter, ranks: Mapping[Name, int]
+        self, forms: ValueForms, names: FreshNames, values: ValueWriter, ranks: Mapping[Name, int]
     ) -> None:
         """`ranks` has the rank of those values whose upgrade depends on it."""
         self._forms, self._values, self._ranks = forms, values, ranks
@@ -39,7 +39,7 @@ class GraphWriter:
         inputs.update(map(local_name, forms.original.defaults & scope.body.constants.keys()))
         graph.input.extend(each for each in scope.proto.input if each.name in inputs)
         for name in scope.body.inputs:
-            values.reserve(name, Form.DECLARED)
+            values.reserve(name, ValueForm.DECLARED)
             values.derive(nodes, name)
         for name in scope.body.constants:
             values.literal(nodes, name, scope.constant_nodes.get(local_name(name)))
@@ -65,7 +65,7 @@ class GraphWriter:
         """Each output of a subgraph must be a value of its own, defined in it."""
         free = {name for node in self._nodes.written for name in node.output}
         for name, output in zip(scope.body.outputs, graph.output, strict=True):
-            written = self._values.read(name, Form.DECLARED)
+            written = self._values.read(name, ValueForm.DECLARED)
             output.name = written if written in free else self._nodes.add("Identity", [written])
             free.discard(written)
 
@@ -81,7 +81,7 @@ class GraphWriter:
                 node.input[at] = self._shielded(node.input[at])
         for at in self._left_out(operation):
             node.input[at] = ""
-        if forms.gives[operation] == Form.SCALED:
+        if forms.gives[operation] == ValueForm.SCALED:
             fraction = np.array(1 / forms.narrowed[operation].headroom, forms.fmt.dtype)
             part = self._nodes.constant(fraction, f"{node.name}/scale")
             node.input[0] = self._nodes.add("Mul", [node.input[0], part])

@@ -23,7 +23,7 @@ BFLOAT16_OPSET = 13
 FLOAT8_OPSET = 19
 
 
-class Form(Enum):
+class ValueForm(Enum):
     """How a node takes or gives a value."""
 
     DECLARED = auto()
@@ -47,7 +47,7 @@ def can_be_scaled(original: ProtoGraph, operation: ProtoNode, fmt: Format) -> bo
     return is_product and original.types.element(operation.results[0]) != fmt
 
 
-class Forms:
+class ValueForms:
     def __init__(
         self, original: ProtoGraph, constants: Constants, legality: Legality, recipe: Recipe
     ) -> None:
@@ -75,10 +75,10 @@ class Forms:
         """For the result of each product that works at a part of its size."""
         self.codings: dict[Name, Edge] = {}
         """How each value that is wanted `QUANTIZED` is."""
-        self.wanted: dict[Name, set[Form]] = defaultdict(set)
-        self.takes: dict[ProtoNode, list[Form]] = {}
+        self.wanted: dict[Name, set[ValueForm]] = defaultdict(set)
+        self.takes: dict[ProtoNode, list[ValueForm]] = {}
         """For each node that is written, the form of each input."""
-        self.gives: dict[ProtoNode, Form] = {}
+        self.gives: dict[ProtoNode, ValueForm] = {}
         """For each node that is written, the form of its float results."""
         self._narrow = {x.node.inputs[0] for x, each in precisions.items() if each.weights}
         """The values that have been rounded, and so lose nothing in `fmt`."""
@@ -87,27 +87,27 @@ class Forms:
         for operation in original.operations:
             self._follow(operation)
         for name in original.main.body.outputs:
-            self._want(name, Form.DECLARED)
+            self._want(name, ValueForm.DECLARED)
         for operation in reversed(original.operations):
             self._choose(operation)
 
-    def rounding_of(self, name: Name) -> Form:
+    def rounding_of(self, name: Name) -> ValueForm:
         """How a narrowed node takes a value."""
         dtype = self.original.types.element(name)
         if not isinstance(dtype, Format) or dtype == self.fmt:
-            return Form.DECLARED
+            return ValueForm.DECLARED
         is_table = name in self.constants.tables
         clamps = is_table and overflows(self.constants.extremes(name).largest, self.fmt)
-        return Form.CLAMPED if clamps else Form.ROUNDED
+        return ValueForm.CLAMPED if clamps else ValueForm.ROUNDED
 
-    def form_of(self, name: Name, form: Form) -> Form:
+    def form_of(self, name: Name, form: ValueForm) -> ValueForm:
         """`form`, or the plainer one that comes to the same for this value."""
-        if form in (Form.DECLARED, Form.SCALED):
+        if form in (ValueForm.DECLARED, ValueForm.SCALED):
             return form
         rounding = self.rounding_of(name)
-        if form == Form.LIFTED and rounding != Form.DECLARED:
+        if form == ValueForm.LIFTED and rounding != ValueForm.DECLARED:
             return form
-        return form if rounding == Form.CLAMPED else rounding
+        return form if rounding == ValueForm.CLAMPED else rounding
 
     def _is_copy(self, operation: ProtoNode) -> bool:
         """Whether a cast has nothing left to do once it has taken its input."""
@@ -169,13 +169,13 @@ class Forms:
         if not wanted or self._is_folded(operation, wanted):
             return
         if not self.headroom.keys().isdisjoint(operation.results):
-            form, self.gives[operation] = Form.CLAMPED, Form.SCALED
+            form, self.gives[operation] = ValueForm.CLAMPED, ValueForm.SCALED
         elif operation in self.narrowed:
-            form = Form.CLAMPED
+            form = ValueForm.CLAMPED
             is_narrow = self._narrow.issuperset(self.original.floats(operation.results))
-            self.gives[operation] = Form.ROUNDED if is_narrow else Form.DECLARED
+            self.gives[operation] = ValueForm.ROUNDED if is_narrow else ValueForm.DECLARED
         else:
-            form = self._moving(operation) if self._moves(operation) else Form.DECLARED
+            form = self._moving(operation) if self._moves(operation) else ValueForm.DECLARED
             self.gives[operation] = form
         inputs = operation.node.inputs[: 1 if operation.role == "cast" else None]
         self.takes[operation] = [self._taking(operation, at, form) for at in range(len(inputs))]
@@ -183,37 +183,39 @@ class Forms:
             self._want(name, taken)
         for inner in operation.subgraphs.values():
             for name in inner.body.outputs:
-                self._want(name, Form.DECLARED)
+                self._want(name, ValueForm.DECLARED)
 
-    def _asked_of_writer(self, name: Name) -> set[Form]:
+    def _asked_of_writer(self, name: Name) -> set[ValueForm]:
         """A quantized weight is stored as such, whichever node would have computed it."""
-        return self.wanted.get(name, set()) - {Form.QUANTIZED}
+        return self.wanted.get(name, set()) - {ValueForm.QUANTIZED}
 
-    def _is_folded(self, operation: ProtoNode, wanted: set[Form]) -> bool:
+    def _is_folded(self, operation: ProtoNode, wanted: set[ValueForm]) -> bool:
         """A move is not, so that a weight and its transpose are stored once."""
-        if self._moves(operation) or Form.DECLARED in wanted or wanted == {Form.ANY}:
+        if self._moves(operation) or ValueForm.DECLARED in wanted or wanted == {ValueForm.ANY}:
             return False
         names = [name for name in operation.results if self._asked_of_writer(name)]
         return all(
             self.constants.is_fixed(x) and self.constants.growth(x) <= 2 * SMALL for x in names
         )
 
-    def _moving(self, operation: ProtoNode) -> Form:
+    def _moving(self, operation: ProtoNode) -> ValueForm:
         data, results = self.original.float_data(operation), self.original.floats(operation.results)
         if operation.role != "cast" and self._legality.obstacle(operation, self.opset):
-            return Form.DECLARED
-        wanted = {form for name in results for form in self._asked_of_writer(name)} - {Form.ANY}
+            return ValueForm.DECLARED
+        wanted = {form for name in results for form in self._asked_of_writer(name)} - {
+            ValueForm.ANY
+        }
         if data and self._narrow.issuperset(data):
-            return Form.ROUNDED
+            return ValueForm.ROUNDED
         if self._widens(operation):
-            return Form.DECLARED if Form.DECLARED in wanted else Form.ROUNDED
+            return ValueForm.DECLARED if ValueForm.DECLARED in wanted else ValueForm.ROUNDED
         if (
             len(wanted) == 1
             and self._partly_narrow.issuperset(results)
             and self._commutes(operation)
         ):
             return wanted.pop()
-        return Form.DECLARED
+        return ValueForm.DECLARED
 
     def _commutes(self, operation: ProtoNode) -> bool:
         """A node that also gives indices chooses by value, and a training Dropout scales."""
@@ -221,25 +223,25 @@ class Forms:
             return not any(operation.node.inputs[2:])
         return operation.proto.op_type not in ("TopK", "Unique")
 
-    def _taking(self, operation: ProtoNode, at: int, form: Form) -> Form:
+    def _taking(self, operation: ProtoNode, at: int, form: ValueForm) -> ValueForm:
         name = operation.node.inputs[at]
         if operation.reads_only_shape:
-            return Form.ANY
+            return ValueForm.ANY
         is_plain_cast = operation.role == "cast" and operation not in self._coding_casts
         if is_plain_cast and name in self._narrow and not self._is_copy(operation):
             return self.rounding_of(name)  # Even if it is kept, it has no use for a widened input.
-        if form == Form.DECLARED or at in operation.node.positions:
-            return Form.DECLARED
+        if form == ValueForm.DECLARED or at in operation.node.positions:
+            return ValueForm.DECLARED
         if precision := self.narrowed.get(operation):
             edge = precision.edge(at, is_constant=name in self.constants.tables)
             if edge.codes:
                 self.codings[name] = edge
-                return Form.QUANTIZED
-            form = Form.LIFTED if edge.lifts else form
+                return ValueForm.QUANTIZED
+            form = ValueForm.LIFTED if edge.lifts else form
         return self.form_of(name, form)
 
-    def _want(self, name: Name, form: Form) -> None:
+    def _want(self, name: Name, form: ValueForm) -> None:
         if name != ABSENT:
             self.wanted[name].add(form)
-            if form == Form.QUANTIZED and not self.constants.is_fixed(name):
+            if form == ValueForm.QUANTIZED and not self.constants.is_fixed(name):
                 self.wanted[name].add(self.rounding_of(name))

@@ -12,7 +12,7 @@ from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, DType, Format
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name
 from narrowcast.frontends.onnx.write.builder import FreshNames, Initializers, Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
-from narrowcast.frontends.onnx.write.forms import Form, Forms
+from narrowcast.frontends.onnx.write.forms import ValueForm, ValueForms
 from narrowcast.frontends.onnx.write.proto_graph import SMALL
 from narrowcast.frontends.onnx.write.storage import Recoding
 from narrowcast.frontends.onnx.write.upgrades import add_upgraded
@@ -25,24 +25,24 @@ from narrowcast.frontends.onnx.write.weights import (
     tensor_of,
 )
 
-_PLAIN = (Form.DECLARED, Form.ROUNDED, Form.CLAMPED, Form.LIFTED)
+_PLAIN = (ValueForm.DECLARED, ValueForm.ROUNDED, ValueForm.CLAMPED, ValueForm.LIFTED)
 """The forms in which a constant can be stored."""
 
 
 class ValueWriter:
-    def __init__(self, forms: Forms, names: FreshNames, initializers: Initializers) -> None:
+    def __init__(self, forms: ValueForms, names: FreshNames, initializers: Initializers) -> None:
         self._forms, self._names, self._initializers = forms, names, initializers
-        self._written: dict[Name, dict[Form, str]] = {ABSENT: dict.fromkeys(Form, "")}
+        self._written: dict[Name, dict[ValueForm, str]] = {ABSENT: dict.fromkeys(ValueForm, "")}
         self._interface = {*forms.original.main.body.outputs, *forms.original.defaults}
 
-    def read(self, name: Name, form: Form) -> str:
+    def read(self, name: Name, form: ValueForm) -> str:
         known = self._written[name]
-        return next(iter(known.values())) if form == Form.ANY else known[form]
+        return next(iter(known.values())) if form == ValueForm.ANY else known[form]
 
-    def dtype(self, name: Name, form: Form) -> DType:
+    def dtype(self, name: Name, form: ValueForm) -> DType:
         """The element type of a value in a form. For a sequence it has no meaning."""
         declared = self._forms.original.types.element(name)
-        is_declared = self._forms.form_of(name, form) == Form.DECLARED
+        is_declared = self._forms.form_of(name, form) == ValueForm.DECLARED
         return declared if is_declared and declared is not None else self._forms.fmt
 
     def types_of(self, name: Name) -> dict[str, DType]:
@@ -51,9 +51,9 @@ class ValueWriter:
 
     def is_stored_narrow(self, name: Name) -> bool:
         """Whether a weight that is listed as an input has changed its type."""
-        return Form.DECLARED not in self._written[name]
+        return ValueForm.DECLARED not in self._written[name]
 
-    def reserve(self, name: Name, form: Form) -> str:
+    def reserve(self, name: Name, form: ValueForm) -> str:
         """The name under which a node gives a value: its own, unless an output needs that."""
         if name == ABSENT:
             return ""
@@ -62,17 +62,17 @@ class ValueWriter:
     def derive(self, nodes: Nodes, name: Name) -> None:
         """Add the forms that are wanted of a value, and that it was not given in."""
         wanted, written = self._forms.wanted.get(name, set()), self._written[name]
-        if Form.SCALED in written:
+        if ValueForm.SCALED in written:
             self._take_scale_back(nodes, name)
         for form in _PLAIN:
             if form in wanted and form not in written:
-                source = self.read(name, Form.ANY)
-                if form in (Form.CLAMPED, Form.LIFTED):
+                source = self.read(name, ValueForm.ANY)
+                if form in (ValueForm.CLAMPED, ValueForm.LIFTED):
                     source = self._limited(nodes, name, source, form)
                 to = type_code(self.dtype(name, form))
                 nodes.add("Cast", [source], self._name(name, form), to=to)
-        if Form.QUANTIZED in wanted:
-            written[Form.QUANTIZED] = self._quantized(nodes, name)
+        if ValueForm.QUANTIZED in wanted:
+            written[ValueForm.QUANTIZED] = self._quantized(nodes, name)
 
     def literal(self, nodes: Nodes, name: Name, origin: NodeProto | None = None) -> None:
         """Store a constant. `origin` is its Constant node, if it had one."""
@@ -83,14 +83,14 @@ class ValueWriter:
         known = [form for form in _PLAIN if form in wanted]
         # The other forms of a weight, or of an input, are made from it as the model runs.
         is_stored_once = len(known) > 1 and (size > SMALL or name in original.defaults)
-        has_no_form = not known and wanted != {Form.QUANTIZED}
+        has_no_form = not known and wanted != {ValueForm.QUANTIZED}
         if name in original.settings or is_stored_once or has_no_form:
-            known = [Form.DECLARED]
+            known = [ValueForm.DECLARED]
         for form in known:
             self._store(nodes, name, form, origin)
         self.derive(nodes, name)
 
-    def _store(self, nodes: Nodes, name: Name, form: Form, origin: NodeProto | None) -> None:
+    def _store(self, nodes: Nodes, name: Name, form: ValueForm, origin: NodeProto | None) -> None:
         values, convert = self._forms.constants.value(name), self.conversion(form)
         is_first, stored = not self._written[name], self._name(name, form)
         # A subgraph keeps its small constants: shape inference does not look for them outside.
@@ -104,18 +104,18 @@ class ValueWriter:
             written = self._initializers.add(values, stored, convert, is_shared=is_shared)
             self._written[name][form] = written
 
-    def conversion(self, form: Form) -> Recoding:
+    def conversion(self, form: ValueForm) -> Recoding:
         """How a constant is brought into a form."""
-        if form == Form.DECLARED:
+        if form == ValueForm.DECLARED:
             return np.asarray
-        if form == Form.LIFTED:
+        if form == ValueForm.LIFTED:
             return partial(lifted, fmt=self._forms.fmt)
-        return partial(rounded, fmt=self._forms.fmt, clamp=form == Form.CLAMPED)
+        return partial(rounded, fmt=self._forms.fmt, clamp=form == ValueForm.CLAMPED)
 
-    def _name(self, name: Name, form: Form) -> str:
+    def _name(self, name: Name, form: ValueForm) -> str:
         written = self._written.setdefault(name, {})
         is_output = name in self._forms.original.main.body.outputs
-        has_own_name = form == Form.DECLARED if is_output else not written
+        has_own_name = form == ValueForm.DECLARED if is_output else not written
         if has_own_name:
             written[form] = local_name(name)
         else:
@@ -124,17 +124,17 @@ class ValueWriter:
 
     def _take_scale_back(self, nodes: Nodes, name: Name) -> None:
         """The other forms all come from the wide one."""
-        part, dtype = self._written[name][Form.SCALED], self.dtype(name, Form.DECLARED)
+        part, dtype = self._written[name][ValueForm.SCALED], self.dtype(name, ValueForm.DECLARED)
         wide = nodes.add("Cast", [part], to=type_code(dtype))
         scale = nodes.constant(
             np.array(self._forms.headroom[name], numpy_type(dtype)), f"{part}_scale"
         )
-        nodes.add("Mul", [wide, scale], self._name(name, Form.DECLARED))
-        del self._written[name][Form.SCALED]
+        nodes.add("Mul", [wide, scale], self._name(name, ValueForm.DECLARED))
+        del self._written[name][ValueForm.SCALED]
 
-    def _limited(self, nodes: Nodes, name: Name, source: str, form: Form) -> str:
+    def _limited(self, nodes: Nodes, name: Name, source: str, form: ValueForm) -> str:
         """Clamp or lift at run time what is also read wide, or is not stored at all."""
-        forms, dtype = self._forms, self.dtype(name, Form.DECLARED)
+        forms, dtype = self._forms, self.dtype(name, ValueForm.DECLARED)
         if dtype == BFLOAT16:  # It cannot hold the limits.
             source, dtype = nodes.add("Cast", [source], to=type_code(FLOAT32)), FLOAT32
 
@@ -143,7 +143,7 @@ class ValueWriter:
                 nodes, "Clip", x, forms.opset, dtype, min=least or -limit, max=limit
             )
 
-        if form == Form.LIFTED:
+        if form == ValueForm.LIFTED:
             return clipped(source, forms.fmt.max, forms.fmt.smallest_positive)
         if not forms.constants.extremes(name).has_infinity:
             return clipped(source, forms.fmt.max)

@@ -21,7 +21,7 @@ from narrowcast.frontends.onnx.write.builder import Initializers
 from narrowcast.frontends.onnx.write.constants import Constants
 from narrowcast.frontends.onnx.write.emission import GraphWriter
 from narrowcast.frontends.onnx.write.epsilons import epsilons_of
-from narrowcast.frontends.onnx.write.forms import Forms, can_be_scaled
+from narrowcast.frontends.onnx.write.forms import ValueForms, can_be_scaled
 from narrowcast.frontends.onnx.write.legality import Legality, check_writable
 from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoNode
 from narrowcast.frontends.onnx.write.protos import copy_fields, set_versions
@@ -132,7 +132,7 @@ class ModelWriter:
 
     def write(self, overrides: Mapping[int, Precision | None]) -> Program:
         recipe = self.narrowing.overridden(overrides).recipe(self.outline)
-        forms = Forms(self._graph, self._constants, self._legality, recipe)
+        forms = ValueForms(self._graph, self._constants, self._legality, recipe)
         with temporary_storage() as storage:
             source = storage.source(_assembled(forms, storage))
         return program_of(Model(source, self._model.device))
@@ -177,7 +177,7 @@ def widened(model: Model) -> Model:
         return Model(storage.source(Widener(graph, storage).model()), model.device)
 
 
-def _assembled(forms: Forms, storage: Storage) -> ModelProto:
+def _assembled(forms: ValueForms, storage: Storage) -> ModelProto:
     """The written graph in a model, with the original's metadata and the versions that it needs."""
     graph, model = forms.original, ModelProto()
     bare, names = graph.source.bare, graph.names()
