@@ -1,9 +1,29 @@
+import random
+from collections import defaultdict
+
 import pytest
 
 import narrowcast as nc
 from narrowcast.driver import pipeline
 from narrowcast.ir import verify
 from narrowcast.support.threads import thread_count
+
+FEWEST_CASES, SAMPLED_SHARE = 4, 1 / 5
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A run of the whole tree takes a fixed sample of each test's cases. The rest are thorough."""
+    if config.args_source == pytest.Config.ArgsSource.ARGS:
+        return
+    tests = defaultdict(list)
+    for item in items:
+        if not any(map(item.get_closest_marker, ("slow", "thorough", "gpu", "packaging"))):
+            tests[item.path, item.originalname].append(item)
+    for cases in tests.values():
+        count = min(max(FEWEST_CASES, int(SAMPLED_SHARE * len(cases))), len(cases))
+        for item in random.Random(0).sample(cases, len(cases) - count):
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture(scope="session", autouse=True)

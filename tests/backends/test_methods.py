@@ -85,6 +85,7 @@ def keeps_every_value(source, result):
         return np.array_equal(values.astype(result.dtype).astype(float), values, equal_nan=True)
 
 
+@pytest.mark.thorough
 def test_every_vendor_plan_is_a_combination_that_nvidia_documents():
     cards = [find_target(f"sm_{capability}") for capability in (75, 80, 89, 90, 120)]
     requests, used, conversions = list(every_product()), set(), set()

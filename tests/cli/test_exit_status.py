@@ -36,6 +36,7 @@ def shell(line, **options):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 @pytest.mark.parametrize("line", ["--help", "--version", "formats", f"{VERIFY} --tolerance 1e-9"])
+@pytest.mark.thorough
 def test_a_full_output(line):
     status, errors = shell(f"{line} >/dev/full")
     assert status == 2 and "Traceback" not in errors
@@ -43,6 +44,7 @@ def test_a_full_output(line):
 
 
 @pytest.mark.parametrize("line", ["--help", "formats"])
+@pytest.mark.thorough
 def test_a_closed_output(line):
     assert shell(f"{line} >&-") == (2, "error: cannot write to standard output: it is closed\n")
     reading, writing = os.pipe()
@@ -55,6 +57,7 @@ def test_a_closed_output(line):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 @pytest.mark.parametrize("errors", ["2>/dev/full", "2>&-"])
 @pytest.mark.parametrize(("more", "status"), [("", 0), ("--tolerance 1e-9", 1), ("--keep no", 2)])
+@pytest.mark.thorough
 def test_messages_that_cannot_be_written_change_nothing(errors, more, status):
     assert shell(f"{VERIFY} {more} >out {errors}")[0] == status
     assert "error:" not in Path("out").read_text()

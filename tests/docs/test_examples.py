@@ -140,11 +140,11 @@ def test_page(page, capsys):
 
 
 def real_model_commands():
-    """Each once, with its output if a page shows it. Only the README's are quick enough for CI."""
+    """Each once, with its output if a page shows it. `./dev test` runs only the README's."""
     in_readme = {command.line for page, command in COMMANDS if page == "README.md"}
     ordered = sorted(COMMANDS, key=lambda pair: pair[1].shown is not None)
     for command in {command.line: command for _, command in ordered if command.downloads}.values():
-        marks = [] if command.line in in_readme else [pytest.mark.slow]
+        marks = [] if command.line in in_readme else [pytest.mark.thorough]
         yield pytest.param(command, marks=marks, id=command.line.split()[1])
 
 

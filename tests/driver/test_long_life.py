@@ -148,6 +148,7 @@ def run_1_000_shapes(kind):
 @pytest.mark.parametrize(
     "work", ["make_100_000_calls()", "run_1_000_shapes('function')", "run_1_000_shapes('model')"]
 )
+@pytest.mark.thorough
 def test_memory_stays_bounded(work):
     """In a process of its own, where nothing that earlier tests left can change its size."""
     folders = [str(Path(__file__).parent), *sys.path]

@@ -28,6 +28,7 @@ def run(name, plot):
     return result.stdout
 
 
+@pytest.mark.thorough
 def test_digits(tmp_path):
     pytest.importorskip("sklearn")
     output = run("digits.py", tmp_path / "digits.png")

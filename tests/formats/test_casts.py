@@ -128,6 +128,7 @@ def test_64_bit_integers_round_in_every_mode(fmt):
 
 
 @each_format(map(as_format, ["bf16", "f32", "e4m3fn"]))
+@pytest.mark.thorough
 def test_smaller_integers_and_bools_round_in_every_mode(fmt):
     sources = [integer_source(dtype, fmt) for dtype in INTEGERS if dtype.itemsize < 8]
     check_casts([*sources, np.array([False, True])], fmt)

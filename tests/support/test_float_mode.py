@@ -48,6 +48,7 @@ def expected(tmp_path_factory):
         ),
     ],
 )
+@pytest.mark.thorough
 def test_no_result_changes(expected, bits, when, tmp_path):
     actual = results_in(bits, when, tmp_path)
     assert [name for name in expected if actual[name] != expected[name]] == []

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits its addr
         pytest.param("text", 20_000, "reference", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.thorough
 def test_fuzz(kind, count, device):
     script = Path(__file__).with_name("fuzz.py")
     command = [sys.executable, script, kind, "0", str(count), "--device", device]

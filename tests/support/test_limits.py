@@ -165,6 +165,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.thorough
 def test_in_python(name, device):
     make, message = MODELS[name]
     proto = make()
@@ -243,6 +244,7 @@ def test_a_download_that_is_all_zeros():
 @pytest.mark.parametrize(
     ("make", "depth"), [(chain, 24), (branches, 24), pytest.param(loops, 8, marks=pytest.mark.slow)]
 )
+@pytest.mark.thorough
 def test_the_deepest_nesting_runs(make, depth):
     model = nc.narrow(nc.onnx.load(make(depth)), "bf16")
     assert [each.tolist() for each in model(FEEDS).values()] == [[-1, -2]]
@@ -261,6 +263,7 @@ def test_functions_whose_nodes_would_not_fit(monkeypatch):
         nc.onnx.load(proto)
 
 
+@pytest.mark.thorough
 def test_a_graph_of_too_many_nodes():
     small = model_of([node("Neg", "x", "y")], X).SerializeToString()
     more = onnx.ModelProto(graph=onnx.GraphProto(node=[onnx.NodeProto()] * 1000))

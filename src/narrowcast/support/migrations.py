@@ -38,7 +38,7 @@ HOMES = {
     "passes": [],
     "passes.assign": ["transforms.precision.narrowing"],
     "runtime": [],
-    "runtime.pool": ["backends.cpu.runtime.pool"],
+    "runtime.pool": ["support.threads"],
 }
 """For each module of version 1, without the package's own name."""
 

@@ -76,6 +76,7 @@ def untimed(result):
     return {key: x for key, x in fields.items() if not key.endswith("_seconds")}
 
 
+@pytest.mark.thorough
 def test_verify_gives_the_local_report(address, model):
     local = nc.verify(model, SAMPLES, "f16")
     assert (local.samples, local.findings[0].node) == (9, "square")
@@ -231,6 +232,7 @@ def test_a_sample_that_kills_every_worker(address, model):
         nc.verify(model, SAMPLES[0], "f16", metric=lambda *_: os._exit(1), scheduler=address)
 
 
+@pytest.mark.thorough
 def test_a_scheduler_that_is_not_there(model):
     tools.module("distributed")
     with socket.socket() as reserved:  # Bound, so nobody else has it, and not listening.

@@ -328,6 +328,7 @@ def test_a_loop_that_stalls_in_a_model_is_repaired(grows):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.thorough
 def test_only_the_guilty_are_named_and_their_remedy_works(seed):
     """Faults of three kinds hide among many sound nodes, and overflows that do no harm."""
     generator = np.random.default_rng(seed)

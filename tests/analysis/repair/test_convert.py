@@ -208,6 +208,7 @@ def test_the_hardest_sample_may_come_last_from_a_generator_that_reuses_its_array
     assert conversion.report.samples == 4
 
 
+@pytest.mark.thorough
 def test_more_samples_take_no_more_memory():
     model = nc.onnx.load(layers(1))
 

@@ -91,7 +91,10 @@ def repaired(path, repository, folder, fmt, tolerance):
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 @pytest.mark.parametrize(
     ("repository", "most_nodes", "most_work"),
-    [("google-t5/t5-small", 60, 0), ("google/flan-t5-small", 100, 0.06)],
+    [
+        pytest.param("google-t5/t5-small", 60, 0, marks=pytest.mark.thorough),
+        ("google/flan-t5-small", 100, 0.06),
+    ],
 )
 def test_t5(repository, most_nodes, most_work, exporter, tmp_path):
     path = exported(repository.split("/")[1], exporter)
@@ -118,7 +121,12 @@ def test_distilgpt2(exporter, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("exporter", "fmt"), [("torchscript", "bf16"), ("torchscript", "f16"), ("dynamo", "bf16")]
+    ("exporter", "fmt"),
+    [
+        pytest.param("torchscript", "bf16", marks=pytest.mark.thorough),
+        ("torchscript", "f16"),
+        ("dynamo", "bf16"),
+    ],
 )
 def test_smollm2_works_far_beyond_its_prompts(exporter, fmt, tmp_path):
     path, ids = exported("smollm2", exporter), prose(4300)

@@ -104,6 +104,7 @@ def test_one_operation_at_a_time_gives_the_error_of_the_fused_program(options):
     assert report.operations[-1].total_error == pytest.approx(report.error, rel=1e-9)
 
 
+@pytest.mark.thorough
 def test_samples_are_not_held():
     alive = []
 

@@ -118,5 +118,6 @@ def outcome(function, arguments):
         pytest.param("reference", range(1000, 5000), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.thorough
 def test_random_functions(device, seeds):
     assert sum(compare(seed, device) for seed in seeds) > 3 * len(seeds)

@@ -16,6 +16,7 @@ EXPECTED = X * X + X  # ml_dtypes rounds each operation.
 
 
 @pytest.mark.parametrize("scheduler", ["threads", "processes"])
+@pytest.mark.thorough
 def test_map_blocks(scheduler):
     dask, arrays = tools.module("dask"), tools.module("dask.array")
     mapped = arrays.from_array(X, chunks=(16, 4)).map_blocks(nc.jit(lambda x: x * x + x))

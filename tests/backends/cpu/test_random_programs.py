@@ -53,6 +53,7 @@ def test_on_every_vector_width(seed, target):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect from the C library")
 @pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.thorough
 def test_nothing_is_touched_beside_a_buffer(side):
     script = Path(__file__).with_name("guarded_run.py")
     finished = subprocess.run([sys.executable, script, side], capture_output=True, text=True)

@@ -63,6 +63,7 @@ def test_every_code_of_the_small_formats(fmt):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.thorough
 def test_random_formats(seed):
     for name in UNARY:
         check_every_code(name, random_format(seed, most_bits=11))

@@ -41,6 +41,7 @@ def test_tables_in_the_interpreter():
 
 
 @pytest.mark.parametrize("fmt", ["f32", "f64"])
+@pytest.mark.thorough
 def test_the_oldest_instruction_set(fmt):
     """On x86 it has no fused multiply-add."""
     (x, y), oldest = operands(fmt), runnable_targets()[0]

@@ -74,6 +74,7 @@ def test_writes(statements, device):
 
 
 @pytest.mark.parametrize(("device", "count"), [("reference", 600), ("cpu", 20)])
+@pytest.mark.thorough
 def test_random_keys(device, count):
     generator = np.random.default_rng(count)
     for _ in range(count):

@@ -136,6 +136,7 @@ def random_statement(generator, variables, arguments):
 
 
 @pytest.mark.parametrize(("device", "count"), [("reference", 150), ("cpu", 5)])
+@pytest.mark.thorough
 def test_random_sequences(device, count):
     generator = np.random.default_rng(count)
     for _ in range(count):

@@ -33,6 +33,7 @@ def test_every_cpu_has_a_machine_to_run_on():
 @pytest.mark.parametrize(
     "target", [x if x in EMULATED_IN_CI else runnable(x, pytest.mark.slow) for x in MACHINES]
 )
+@pytest.mark.thorough
 def test_the_programs_of_every_target(target, fmt, tmp_path):
     cases = [case for case in CASES if case.format == fmt]
     calls = [

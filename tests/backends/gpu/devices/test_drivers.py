@@ -22,6 +22,7 @@ from narrowcast.reference import interpret
 from narrowcast.targets import GPUS
 
 
+@pytest.mark.thorough
 def test_the_cuda_tests_pass_on_a_stand_in_for_the_driver():
     tools.program("gcc")
     tools.module("cuda.bindings")

@@ -76,6 +76,7 @@ def test_onnx_nodes(gpu, name):
         *(pytest.param(x, 8, 20, marks=pytest.mark.slow) for x in ("bf16", "f16", "f32")),
     ],
 )
+@pytest.mark.thorough
 def test_minilm_has_the_bits_of_the_cpu(gpu, fmt, batch, length):
     text = (ROOT / "examples" / "sentences.json").read_text()
     feeds = {x: np.array(rows)[:batch, :length] for x, rows in json.loads(text).items() if "_" in x}

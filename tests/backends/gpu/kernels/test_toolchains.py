@@ -40,11 +40,13 @@ def own_programs():
 
 
 @pytest.mark.parametrize("target", [*NVIDIA, *AMD, "spirv", *slow("sm_120", "gfx1201")])
+@pytest.mark.thorough
 def test_the_programs_of_every_target(target, tmp_path):
     check(compiled([(x.function, *x.arguments) for x in CASES], target), target, tmp_path)
 
 
 @pytest.mark.parametrize("target", [*NVIDIA, "spirv", *slow(*AMD)])
+@pytest.mark.thorough
 def test_every_choice_of_the_schedule(target, tmp_path):
     check(compiled(own_programs(), target), target, tmp_path)
 

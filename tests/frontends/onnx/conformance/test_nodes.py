@@ -61,7 +61,7 @@ SAMPLE = sample()
 
 
 def case(name):
-    marks = [] if name in SAMPLE else [pytest.mark.slow]
+    marks = [] if name in SAMPLE else [pytest.mark.thorough]
     if reason := listed(CANNOT_PASS, name):
         marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     return pytest.param(name, marks=marks)

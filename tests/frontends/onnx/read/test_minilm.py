@@ -62,6 +62,7 @@ def rounded_after_each_node(proto, feeds, dtype):
 
 @pytest.mark.parametrize(("dtype", "typical"), [(ml_dtypes.bfloat16, 0.017), (np.float16, 0.002)])
 @pytest.mark.parametrize("shape", [(8, 20), (2, 64)])
+@pytest.mark.thorough
 def test_narrow_error_is_that_of_an_independent_simulation(model, session, dtype, typical, shape):
     feeds = sentences(*shape)
     (wide,) = session.run(None, feeds)

@@ -67,6 +67,7 @@ def test_a_whole_unit_has_casts_only_around_it(layer, fmt, is_wide):
 
 
 @pytest.mark.parametrize("layer", [name for name in LAYERS if "norm" in name])
+@pytest.mark.thorough
 def test_onnxruntime_loads_a_norm_however_it_is_split(layer):
     proto = between_products(layer)
     model = nc.onnx.load(proto)

@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, helper
 
-from narrowcast.frontends.onnx.read.functions import every_node
+from narrowcast.frontends.onnx.read.functions import UnusedNames, every_node
 from narrowcast.frontends.onnx.write.storage import Recoding, Storage
 from narrowcast.frontends.onnx.write.weights import Elements, tensor_of
 
 
-class FreshNames:
-    def __init__(self, nodes: Sequence[NodeProto], others: Iterable[str] = ()) -> None:
-        self._taken = set(others)
-        for node in every_node(nodes):
-            self._taken.update((node.name, *node.input, *node.output))
-            for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
-                self._taken.update(x.name for x in (*graph.input, *graph.initializer))
-
-    def fresh(self, hint: str) -> str:
-        numbered = (f"{hint}_{number}" for number in itertools.count(2))
-        name = next(x for x in itertools.chain([hint], numbered) if x not in self._taken)
-        self._taken.add(name)
-        return name
+def names_beside(nodes: Sequence[NodeProto], others: Iterable[str] = ()) -> UnusedNames:
+    taken = set(others)
+    for node in every_node(nodes):
+        taken.update((node.name, *node.input, *node.output))
+        for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
+            taken.update(x.name for x in (*graph.input, *graph.initializer))
+    return UnusedNames(taken)
 
 
 class Nodes:
     """The nodes of one graph, in order."""
 
-    def __init__(self, names: FreshNames) -> None:
+    def __init__(self, names: UnusedNames) -> None:
         self.names = names
         self.written: list[NodeProto] = []
 

@@ -6,8 +6,9 @@ import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
 from narrowcast.formats import Format
+from narrowcast.frontends.onnx.read.functions import UnusedNames
 from narrowcast.frontends.onnx.read.nodes import Name
-from narrowcast.frontends.onnx.write.builder import FreshNames, Nodes
+from narrowcast.frontends.onnx.write.builder import Nodes
 from narrowcast.frontends.onnx.write.constants import filler_of
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.epsilons import must_not_be_zero
@@ -24,7 +25,7 @@ _OPTIONAL_SCALES = 13
 
 class GraphWriter:
     def __init__(
-        self, forms: ValueForms, names: FreshNames, values: ValueWriter, ranks: Mapping[Name, int]
+        self, forms: ValueForms, names: UnusedNames, values: ValueWriter, ranks: Mapping[Name, int]
     ) -> None:
         """`ranks` has the rank of those values whose upgrade depends on it."""
         self._forms, self._values, self._ranks = forms, values, ranks

@@ -15,7 +15,6 @@ from narrowcast.errors import ArgumentError
 from narrowcast.formats import Format, as_format
 from narrowcast.frontends.onnx.read.functions import domain_name
 
-ENGINES = ("onnxruntime-cpu", "onnxruntime-cuda", "tensorrt")
 TABLE = Path(__file__).with_name("engines.txt")
 
 Support = Mapping[Format, list[range]]
@@ -86,3 +85,7 @@ def _cell(text: str) -> Support:
 def _opsets(text: str) -> range:
     first, _, last = text.partition("-")
     return range(int(first or 0), int(last) + 1 if last else sys.maxsize)
+
+
+ENGINES = tuple(read_rows()["MatMul"])
+"""An engine is a column of the table."""

@@ -11,11 +11,11 @@ from typing import Literal
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 
 from narrowcast.formats import Format, widens
-from narrowcast.frontends.onnx.read.functions import domain_name, opsets_of
+from narrowcast.frontends.onnx.read.functions import UnusedNames, domain_name, opsets_of
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name, SourceBody, SourceNode
 from narrowcast.frontends.onnx.read.registry import Structural, find_operator
 from narrowcast.frontends.onnx.read.source_graph import SourceGraph
-from narrowcast.frontends.onnx.write.builder import FreshNames
+from narrowcast.frontends.onnx.write.builder import names_beside
 from narrowcast.frontends.onnx.write.element_types import Types, local_name, type_code, with_protos
 from narrowcast.frontends.onnx.write.protos import FIRST_IR_WITH_PLAIN_INITIALIZERS
 from narrowcast.ir import Node
@@ -113,9 +113,9 @@ class ProtoGraph:
         self.settings = self.defaults - self._listed_weights()
         """Those of them that were made inputs on purpose, and so keep their types."""
 
-    def names(self) -> FreshNames:
+    def names(self) -> UnusedNames:
         values = (*self.main.body.inputs, *self.literals)
-        return FreshNames(self.main.proto.node, map(local_name, values))
+        return names_beside(self.main.proto.node, map(local_name, values))
 
     def readers(self, operation: ProtoNode) -> list[ProtoNode]:
         """The nodes that read the elements of its results."""

@@ -9,8 +9,9 @@ from contextlib import suppress
 import onnx
 from onnx import GraphProto, NodeProto, TypeProto, helper
 
+from narrowcast.frontends.onnx.read.functions import UnusedNames
 from narrowcast.frontends.onnx.read.nodes import Name
-from narrowcast.frontends.onnx.write.builder import FreshNames, Nodes
+from narrowcast.frontends.onnx.write.builder import Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoScope
 from narrowcast.frontends.onnx.write.protos import copy_fields, set_versions
@@ -31,7 +32,7 @@ def inferred_types(original: ProtoGraph) -> dict[Name, TypeProto]:
 
 
 def _outline(
-    original: ProtoGraph, scope: ProtoScope, graph: GraphProto, names: FreshNames, opset: int
+    original: ProtoGraph, scope: ProtoScope, graph: GraphProto, names: UnusedNames, opset: int
 ) -> None:
     nodes, inputs = Nodes(names), set(map(local_name, scope.body.inputs))
     graph.input.extend(x for x in scope.proto.input if x.name in inputs)

@@ -9,8 +9,9 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, DType, Format
+from narrowcast.frontends.onnx.read.functions import UnusedNames
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name
-from narrowcast.frontends.onnx.write.builder import FreshNames, Initializers, Nodes
+from narrowcast.frontends.onnx.write.builder import Initializers, Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.forms import ValueForm, ValueForms
 from narrowcast.frontends.onnx.write.proto_graph import SMALL
@@ -30,7 +31,7 @@ _PLAIN = (ValueForm.DECLARED, ValueForm.ROUNDED, ValueForm.CLAMPED, ValueForm.LI
 
 
 class ValueWriter:
-    def __init__(self, forms: ValueForms, names: FreshNames, initializers: Initializers) -> None:
+    def __init__(self, forms: ValueForms, names: UnusedNames, initializers: Initializers) -> None:
         self._forms, self._names, self._initializers = forms, names, initializers
         self._written: dict[Name, dict[ValueForm, str]] = {ABSENT: dict.fromkeys(ValueForm, "")}
         self._interface = {*forms.original.main.body.outputs, *forms.original.defaults}
