@@ -330,6 +330,27 @@ def test_a_table_is_narrow_if_its_reader_is_wide_only_for_range():
     assert table_type(converted(proto, {"ids": np.arange(100)}, keep="square")) == F32
 
 
+@pytest.mark.parametrize("case", ["operands", "table"])
+def test_the_written_model_has_the_error_of_its_trial(case):
+    proto, sample, options = {
+        "operands": (layers(), {"x0": normal(16, 32)}, {"operands": "e4m3fn", "tolerance": 0.5}),
+        "table": (
+            looked_up(300 * normal(100, 8), rms_norm().graph.node[:4]),
+            {"ids": np.arange(100)},
+            {},
+        ),
+    }[case]
+    steps, errors = [], []
+
+    def metric(narrow, wide):
+        errors.append(max(relative_error(narrow[name], wide[name]) for name in wide))
+        return errors[-1]
+
+    conversion = converted(proto, sample, metric=metric, progress=steps.append, **options)
+    assert errors[-2] == errors[-1] == conversion.report.error > 0
+    assert sum(step.startswith("converting") for step in steps) == 1
+
+
 def test_a_table_of_positions_stays_exact_where_no_sample_reads_it():
     nodes = [
         node("Gather", "table ids", "places"),

@@ -60,9 +60,8 @@ def narrowed_call(
     original: Composite = call["composite"]
     source, edges = call.source, precision.edges(call, is_constant)
     if precision.weights:  # Rounding the rows gives the same bits, and copies no table.
-        return tuple(
-            _clamped(x, precision.weights, source) for x in results(retraced(call, inputs))
-        )
+        rows = results(retraced(call, inputs))
+        return tuple(_clamped(x, precision.weights, source) for x in rows)
     if original.role == "cast" and original.body.outputs[0].dtype in (FLOAT32, FLOAT64):
         return (_read(inputs[0], precision.edge(0, is_constant=is_constant[0]), source),)
     operands = list(inputs)
@@ -107,9 +106,8 @@ def _times(x: Node, factor: float, source: Source | None) -> Node:
 
 
 def _like(x: Node, value: float) -> Node:
-    return make(
-        "broadcast", constant(encode(np.array(float(value)), x.dtype), x.dtype), shape=x.shape
-    )
+    scalar = constant(encode(np.array(float(value)), x.dtype), x.dtype)
+    return make("broadcast", scalar, shape=x.shape)
 
 
 def retraced(call: Node, operands: Sequence[Node]) -> Node:

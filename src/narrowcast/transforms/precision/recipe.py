@@ -21,7 +21,7 @@ class Edge(NamedTuple):
     clamps: bool
     """Whether a finite value stays finite, as a constant does."""
     saturates: bool
-    """Whether Inf becomes finite too."""
+    """Whether a value that is not clamped becomes finite, even if it is Inf."""
     lifts: bool
     """Whether a positive value stays positive."""
     codes: Format | BlockFormat | None
@@ -54,8 +54,7 @@ class Precision:
         scale = self.scales[at] if self.scales and at < 2 else None
         is_quantized = scale is not None if self.scales else is_factor
         codes = self.operands if is_quantized else None
-        saturates = self.saturate and not is_constant
-        return Edge(self.fmt, is_constant, saturates, at in self.epsilons, codes, scale)
+        return Edge(self.fmt, is_constant, self.saturate, at in self.epsilons, codes, scale)
 
     def edges(self, call: Node, is_constant: Sequence[bool]) -> dict[int, Edge]:
         """For each operand that a call rounds, by its position."""
