@@ -149,8 +149,8 @@ def write(export, exporter, path):
 def main():
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:] or MODELS:
-        for exporter in MODELS[name].exporters:
+    for name, _, chosen in (each.partition(".") for each in sys.argv[2:] or MODELS):
+        for exporter in [chosen] if chosen else MODELS[name].exporters:
             path = folder / f"{name}.{exporter}.onnx"
             if not path.exists():
                 write(MODELS[name], exporter, path)

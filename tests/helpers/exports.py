@@ -14,5 +14,5 @@ def exported(name, exporter):
     if not path.exists():
         pytest.importorskip("transformers")
         script = ROOT / "scripts" / "export_models.py"
-        subprocess.run([sys.executable, script, path.parent, name], check=True)
+        subprocess.run([sys.executable, script, path.parent, path.stem], check=True)
     return path

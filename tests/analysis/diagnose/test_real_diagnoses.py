@@ -19,7 +19,7 @@ MINILM_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize(
     "repository",
-    [pytest.param("google-t5/t5-small", marks=pytest.mark.thorough), "google/flan-t5-small"],
+    [pytest.param("google-t5/t5-small", marks=pytest.mark.headline), "google/flan-t5-small"],
 )
 def test_t5_fails_in_float16_at_a_square(repository, exporter):
     model = nc.onnx.load(exported(repository.split("/")[1], exporter))

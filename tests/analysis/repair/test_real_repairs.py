@@ -92,7 +92,7 @@ def repaired(path, repository, folder, fmt, tolerance):
 @pytest.mark.parametrize(
     ("repository", "most_nodes", "most_work"),
     [
-        pytest.param("google-t5/t5-small", 60, 0, marks=pytest.mark.thorough),
+        pytest.param("google-t5/t5-small", 60, 0, marks=pytest.mark.headline),
         ("google/flan-t5-small", 100, 0.06),
     ],
 )
@@ -123,7 +123,7 @@ def test_distilgpt2(exporter, tmp_path):
 @pytest.mark.parametrize(
     ("exporter", "fmt"),
     [
-        pytest.param("torchscript", "bf16", marks=pytest.mark.thorough),
+        pytest.param("torchscript", "bf16", marks=pytest.mark.headline),
         ("torchscript", "f16"),
         ("dynamo", "bf16"),
     ],

@@ -15,6 +15,8 @@ def gpu(request):
         except nc.Error as error:
             tools.require(False, f"an OpenCL device: {error}")
     with nc.math_mode("pedantic"):
+        # Its arithmetic is tried before the first program, which no test should see.
+        assert (-nc.asarray([1.0], device=request.param)).tolist() == [-1]
         yield request.param
 
 

@@ -115,7 +115,7 @@ def test_kokoro():
     assert relative_error(ours, expected[1]) < 5e-3
 
 
-@pytest.mark.thorough
+@pytest.mark.headline
 def test_the_gradient_of_a_whole_model_is_pytorchs():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model, pixels = nc.onnx.load(exported("resnet-50", "dynamo")), IMAGES["pixel_values"]
