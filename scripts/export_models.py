@@ -1,6 +1,6 @@
 """Export the real models that the slow tests run, with PyTorch's exporters.
 
-Usage: export_models.py FOLDER [NAME...]. Writes NAME.EXPORTER.onnx, unless it is there already.
+Usage: export_models.py FOLDER [NAME[.EXPORTER]...]. Writes NAME.EXPORTER.onnx, unless it exists.
 """
 
 import re

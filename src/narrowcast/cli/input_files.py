@@ -146,14 +146,14 @@ def _open_pb(path: Path) -> Iterator[FileContents]:
     from google.protobuf.message import DecodeError
 
     from narrowcast.frontends.onnx.read.external import is_external
-    from narrowcast.frontends.onnx.read.tensors import tensor_constant
+    from narrowcast.frontends.onnx.read.tensors import element_count, tensor_constant
 
     with reading(path, DecodeError, UnsupportedError) as file:
         contents = file.read()
         tensor = onnx.TensorProto.FromString(contents)
 
         def read(_: DType) -> Array:
-            if is_external(tensor) or math.prod(tensor.dims) > 8 * len(contents):
+            if is_external(tensor) or element_count(tensor) > 8 * len(contents):
                 raise ValueError(f"it does not hold the tensor of {list(tensor.dims)} it declares")
             constant = tensor_constant(tensor)
             return Array(constant["value"].data, constant.dtype)

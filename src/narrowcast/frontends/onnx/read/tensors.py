@@ -80,8 +80,14 @@ def _check_dimensions(name: str, dimensions: Iterable[int]) -> None:
         raise ModelError(f"tensor {name!r} is damaged: {error}") from None
 
 
+def element_count(tensor: TensorProto) -> int:
+    """The sizes are checked first: multiplying a hundred thousand of them would take minutes."""
+    _check_dimensions(tensor.name, tensor.dims)
+    return math.prod(tensor.dims)
+
+
 def byte_count(tensor: TensorProto) -> int:
-    return -(-math.prod(tensor.dims) * bit_width(element_type(tensor.data_type)) // 8)
+    return -(-element_count(tensor) * bit_width(element_type(tensor.data_type)) // 8)
 
 
 def weight_bytes(model: onnx.ModelProto) -> int:
