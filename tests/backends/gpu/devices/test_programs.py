@@ -14,6 +14,7 @@ from target_programs import CASES
 
 import narrowcast as nc
 from narrowcast.api.arrays.array import DeviceArray
+from narrowcast.api.compiling.draws import same_draws
 from narrowcast.backends.device import DeviceData
 from narrowcast.backends.registry import open_device
 
@@ -63,7 +64,10 @@ def node_sample():
 def test_onnx_nodes(gpu, name):
     case = node_cases.cases()[name]
     assert nc.onnx.Backend.supports_device(gpu.upper())
-    results = (nc.onnx.Backend.run_model(case.proto, case.inputs, x) for x in (gpu, "reference"))
+    with same_draws(0):
+        results = [
+            nc.onnx.Backend.run_model(case.proto, case.inputs, x) for x in (gpu, "reference")
+        ]
     for actual, expected in zip(*results, strict=True):
         assert actual.dtype == expected.dtype
         assert_same_bits(actual, expected)
