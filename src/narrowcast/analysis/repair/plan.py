@@ -59,7 +59,6 @@ class Planner:
             scaled, replace(self._plain, headroom=SCALE)
         )
         """Of the operations that round in a way of their own, unless they are kept."""
-        self._scaled = scaled
         lacking = {x: reason for x, reason in writer.unwritable.items() if x in self._assigned}
         self._units = Units(
             unit & self._narrow
@@ -128,7 +127,8 @@ class Planner:
     def notes(self, kept: Set[int]) -> Iterator[str]:
         if self._narrow <= kept:
             yield f"every computing node stays wide, so nothing is computed in {self._fmt}"
-        for product in (self._operations[x] for x in sorted(self._scaled - kept)):
+        scaled = {x for x, precision in self._precisions.items() if precision.headroom > 1}
+        for product in (self._operations[x] for x in sorted(scaled - kept)):
             yield (
                 f"{product.op} at {product.node} reaches {product.peak:.5g}, and {self._fmt} ends "
                 f"at {self._fmt.max:.5g}; it stays narrow and works at 1/{SCALE} scale"

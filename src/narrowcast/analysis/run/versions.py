@@ -12,14 +12,13 @@ import numpy as np
 
 from narrowcast.analysis.measure.statistics import converted
 from narrowcast.api.compiling.programs import Programs, Traced
-from narrowcast.formats import FLOAT64, DType, Format
+from narrowcast.formats import FLOAT64, Format
 from narrowcast.ir import (
     BUNDLES,
     Graph,
     Node,
     Outline,
     Rewritten,
-    make,
     math_mode,
     placeholder,
     replay,
@@ -36,6 +35,7 @@ from narrowcast.transforms.precision.narrow import narrowed_call, retraced
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.precision.recipe import Precision, Recipe
 from narrowcast.transforms.precision.widen import (
+    in_type,
     is_narrow,
     is_quantizer,
     wide_throughout,
@@ -148,10 +148,10 @@ class Versions:
             call = retraced(node, [numbers.get(at, x) for at, x in enumerate(operands)])
             values = narrowed_call(call, call.inputs, harms, is_constant)
             types = (wide_type(x.dtype) for x in call["composite"].body.outputs)
-            return tuple(map(_cast, values, types))
+            return tuple(map(in_type, values, types))
         if "rounding" in harms:  # The program has it narrow.
             pairs = zip(operands, node.inputs, strict=True)
-            values = _results(node.with_inputs([_cast(new, old.dtype) for new, old in pairs]))
+            values = _results(node.with_inputs([in_type(new, old.dtype) for new, old in pairs]))
             return tuple(map(_widened, values))
         harmed = list(operands)
         for at in rounded_operands(node):
@@ -197,15 +197,15 @@ class Versions:
         edge = precision and precision.edge(0, is_constant=is_constant)
         clamps = bool(edge and (edge.clamps or edge.saturates))
         with inside_body():
-            x: Any = Tracer(value if isinstance(value.dtype, Format) else _cast(value, FLOAT64))
-            x = x if x.dtype.holds(fmt) else Tracer(_cast(x.node, FLOAT64))
+            x: Any = Tracer(value if isinstance(value.dtype, Format) else in_type(value, FLOAT64))
+            x = x if x.dtype.holds(fmt) else Tracer(in_type(x.node, FLOAT64))
             least = np.inf if is_whole else fmt.smallest_normal if small in harms else 0
             outside = (abs(x) > (fmt.max if large in harms else np.inf)) | (abs(x) < least)
             if is_constant and fmt.has_inf:
                 outside = outside & (abs(x) < np.inf)
-            rounded = Tracer(_cast(cast(x, fmt, saturate=clamps).node, x.dtype))
+            rounded = Tracer(in_type(cast(x, fmt, saturate=clamps).node, x.dtype))
             harmed: Any = np.where(outside, rounded, x)
-        return _cast(harmed.node, value.dtype)
+        return in_type(harmed.node, value.dtype)
 
 
 def held(array: Stored) -> Stored:
@@ -236,12 +236,8 @@ def _numbers(call: Node) -> dict[int, Node]:
 
 
 def _widened(x: Node) -> Node:
-    return _cast(x, wide_type(x.dtype))
+    return in_type(x, wide_type(x.dtype))
 
 
 def _results(node: Node) -> tuple[Node, ...]:
     return results(node) if node.op in BUNDLES else (node,)
-
-
-def _cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else make("cast", x, dtype=dtype)

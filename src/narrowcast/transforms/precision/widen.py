@@ -17,8 +17,8 @@ from narrowcast.ir import (
 
 def widen(graph: Graph) -> Graph:
     """`graph` with float32 for every narrower float, apart from its inputs and outputs."""
-    outputs = replay(graph, [_cast(x, wide_type(x.dtype)) for x in graph.inputs], _rule)
-    return Graph(graph.inputs, tuple(map(_cast, outputs, (x.dtype for x in graph.outputs))))
+    outputs = replay(graph, [in_type(x, wide_type(x.dtype)) for x in graph.inputs], _rule)
+    return Graph(graph.inputs, tuple(map(in_type, outputs, (x.dtype for x in graph.outputs))))
 
 
 def wide_type(dtype: DType) -> DType:
@@ -55,31 +55,31 @@ def narrow_formats(graph: Graph) -> set[Format]:
 
 def _rule(node: Node, inputs: list[Node]) -> Rewritten:
     if node.op == "const":
-        return _cast(node, wide_type(node.dtype))
+        return in_type(node, wide_type(node.dtype))
     if node.op == "call":
         return widened_call(node, inputs)
     if node.op in ("cond", "loop"):
         return with_subgraphs(node, inputs, wide_throughout)
     if node.op == "cast" and isinstance(node.dtype, Format):
-        return _cast(inputs[0], node.dtype.wide)
+        return in_type(inputs[0], node.dtype.wide)
     return make(node.op, *inputs, source=node.source, **node.attributes)
 
 
 def widened_call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
     composite = call["composite"]
     inputs = [
-        _cast(new, wide_type(old.dtype)) if _is_float(old) else new
+        in_type(new, wide_type(old.dtype)) if _is_float(old) else new
         for new, old in zip(inputs, call.inputs, strict=True)
     ]
     first, *others = composite.body.outputs
     is_plain_cast = composite.role == "cast" and first.op in ("cast", "input") and not others
     if is_plain_cast and isinstance(first.dtype, Format):
-        return (_cast(inputs[0], first.dtype.wide),)
+        return (in_type(inputs[0], first.dtype.wide),)
     if Trait.READS_FORMAT in composite.traits:
-        inputs = [_cast(new, old.dtype) for new, old in zip(inputs, call.inputs, strict=True)]
+        inputs = [in_type(new, old.dtype) for new, old in zip(inputs, call.inputs, strict=True)]
     retraced = composite.retrace(tuple(x.dtype for x in inputs))
     values = results(make("call", *inputs, composite=retraced, source=call.source))
-    return tuple(_cast(x, wide_type(x.dtype)) for x in values)
+    return tuple(in_type(x, wide_type(x.dtype)) for x in values)
 
 
 def wide_throughout(graph: Graph) -> Graph:
@@ -87,7 +87,7 @@ def wide_throughout(graph: Graph) -> Graph:
     return Graph(inputs, tuple(replay(graph, inputs, _rule)))
 
 
-def _cast(x: Node, dtype: DType) -> Node:
+def in_type(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype else make("cast", x, dtype=dtype)
 
 
