@@ -1,4 +1,4 @@
-"""`convert`: an ONNX model in f16 or bf16, with as little kept wide as the tolerance allows."""
+"""`convert`: an ONNX model or a module in f16 or bf16, with as little kept wide as the tolerance allows."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,6 +31,7 @@ def convert(
     operands: FormatLike | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
+    autocast: bool = False,
     scheduler: Any = None,
     progress: Progress | None = None,
     diagnosed: Callable[[Report], None] | None = None,
@@ -40,19 +41,22 @@ def convert(
     `inputs` is one sample or an iterable of them, which is read once. The options are `verify`'s.
     `operands` is e4m3fn or e5m2, to which the operands of products are quantized, with scales
     calibrated on the samples. The file loads in `engine`, or else in each that has the format.
-    `diagnosed` is given the report on the unrepaired model, before the search begins.
+    `diagnosed` is given the report on the unrepaired model, before the search begins. For a
+    `torch.nn.Module`, the result has a copy with hooks, and the `code` that adds them.
 
     Whatever comes near overflow stays wide, and so does whatever the samples cannot vouch for. So
     does as little else as leaves a margin under the tolerance, and products are the last resort.
     Raises `ToleranceError` if no narrow model meets the tolerance.
     """
     program = program_of(model)
-    writer = program.writer(narrowing_of(fmt, keep, accumulate, saturate, operands), engine)
+    narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands, autocast)
+    writer = program.typed_for(narrowing).writer(narrowing, engine)
     progress, tolerance = progress or silent, checked_tolerance(tolerance)
     comparison = comparison_of(writer.program, writer.narrowing, metric, outputs, reference)
     with workbench(comparison, inputs, scheduler, progress) as (samples, map_):
         examination = Examination(comparison, samples, tolerance, map_, progress)
-        if writer.program.original is not model and reference is None:
+        writer.study(samples)
+        if writer.is_exact and writer.program.original is not model and reference is None:
             examination.note_weights(program)
         diagnosis = examination.explained(CARE)
         if diagnosed:

@@ -15,7 +15,7 @@ from narrowcast.analysis.verdict.tally import Tally, checked_tolerance
 from narrowcast.api.program import program_of
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
-from narrowcast.formats import FLOAT32, Format, FormatLike
+from narrowcast.formats import Format, FormatLike
 from narrowcast.formats.blocks import find_block_format
 from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.ir.traits import computes
@@ -47,6 +47,7 @@ def sweep(
     operands: Formats | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
+    autocast: bool = False,
     scheduler: Any = None,
     progress: Progress | None = None,
 ) -> dict[Any, SweepReport]:
@@ -58,7 +59,7 @@ def sweep(
     """
     patterns = _listed(keep)
     narrowings = {
-        key: narrowing_of(fmt, patterns, accumulate, saturate, rounded)
+        key: narrowing_of(fmt, patterns, accumulate, saturate, rounded, autocast)
         for key, fmt, rounded in _variants(_listed(formats), _listed(operands))
     }
     if not narrowings:
@@ -109,7 +110,7 @@ def label(key: Any) -> str:
 def _variants(formats: list[Any], operands: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
     for fmt in formats:
         if find_block_format(fmt):
-            yield fmt, FLOAT32, fmt
+            yield fmt, fmt, None
         else:
             for rounded in operands or [None]:
                 yield (fmt, rounded) if len(operands) > 1 else fmt, fmt, rounded

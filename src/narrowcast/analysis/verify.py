@@ -8,6 +8,9 @@ from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
 from narrowcast.analysis.report.advice import python_step
 from narrowcast.analysis.report.report import Report
+from narrowcast.analysis.run.judge import output_patterns
+from narrowcast.analysis.training.program import PREFIX
+from narrowcast.analysis.training.verdict import gradient_comparison, gradient_report, joined
 from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
 from narrowcast.analysis.verdict.tally import checked_tolerance
 from narrowcast.api.program import program_of
@@ -31,6 +34,8 @@ def verify(
     operands: FormatLike | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
+    autocast: bool = False,
+    gradients: bool = False,
     scheduler: Any = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -45,18 +50,33 @@ def verify(
     "kl", "cosine", "ranking", "boxes" or "spectrum", or a function of the narrow outputs, the wide
     ones, and optionally the sample. `outputs` has globs over the outputs to judge.
 
+    A sample of a `torch.nn.Module` is a tensor, a tuple or a dict of its arguments. With
+    `gradients`, a function or a module returns a loss, and its gradients are judged too. The
+    report's `loss_scale` is then the range of scales at which they meet the tolerance.
+
     `scheduler` is the address of a Dask cluster, or a client of one, over which the samples are
     spread. `progress` is called with a few words about each step.
     """
-    if fmt is None and (keep or operands or accumulate or saturate):
-        raise ArgumentError("expected a format with keep, operands, accumulate or saturate")
-    narrowing = None if fmt is None else narrowing_of(fmt, keep, accumulate, saturate, operands)
+    if fmt is None and (keep or operands or accumulate or saturate or autocast):
+        raise ArgumentError(
+            "expected a format with keep, operands, accumulate, saturate or autocast"
+        )
+    if gradients and reference is not None:
+        raise ArgumentError("expected no reference with gradients=True; got one")
+    options = keep, accumulate, saturate, operands, autocast
+    narrowing = None if fmt is None else narrowing_of(fmt, *options)
     program = program_of(f_or_model)
     if narrowing is None:
         program, narrowing = program.unnarrowed()
     progress, tolerance = progress or silent, checked_tolerance(tolerance)
-    comparison = comparison_of(program, narrowing, metric, outputs, reference)
+    patterns = output_patterns(outputs) or ()
+    of_gradients = tuple(x for x in patterns if gradients and x.startswith(PREFIX))
+    of_outputs = [x for x in patterns if x not in of_gradients]
+    comparison = comparison_of(program, narrowing, metric, of_outputs or None, reference)
     with workbench(comparison, inputs, scheduler, progress) as (samples, map_):
+        backward = gradients and gradient_comparison(comparison, of_gradients or None, samples[0])
         report = Examination(comparison, samples, tolerance, map_, progress).explained()
-    step = python_step(report, narrowing, program.has_writer)
+        if backward:
+            report = joined(report, gradient_report(backward, samples, tolerance, map_, progress))
+    step = python_step(report, narrowing, program.has_writer and not gradients)
     return replace(report, next_step=step)

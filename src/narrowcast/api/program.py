@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from narrowcast.errors import OperandTypeError
+from narrowcast.errors import ArgumentError, OperandTypeError
 from narrowcast.formats import Format
 from narrowcast.ir import Graph, Outline
 from narrowcast.trace import Stored
@@ -20,6 +20,7 @@ from narrowcast.transforms.precision.recipe import Precision
 
 FRONT_ENDS = {
     "narrowcast.frontends.onnx.model.Model": "narrowcast.frontends.onnx.program:ModelProgram",
+    "torch.nn.modules.module.Module": "narrowcast.frontends.torch.program:ModuleProgram",
     "builtins.object": "narrowcast.frontends.numpy.program:FunctionProgram",
 }
 """For the class of a user's program, its `Program`. Both go by name, so neither is imported."""
@@ -59,6 +60,17 @@ class Bound(NamedTuple):
     """Whether tracing took numbers from a generator, so that another trace would differ."""
 
 
+class Trainable(NamedTuple):
+    """A program with one sample, as one graph in which what is learned is among the inputs."""
+
+    graph: Graph
+    arguments: Sequence[Stored]
+    learned: Mapping[str, int]
+    """The positions of those inputs, by name."""
+    structure: Structure
+    """How the outputs nest."""
+
+
 class Program(ABC):
     """Samples go in, and outputs come out. It pickles if the user's own object does."""
 
@@ -67,6 +79,8 @@ class Program(ABC):
     output_names: Sequence[str] | None = None
     """If they are known before it has run."""
     has_writer = False
+    packs_weights = True
+    """Whether calling it holds a second copy of its weights."""
 
     @abstractmethod
     def __call__(self, sample: Any) -> Any: ...
@@ -85,6 +99,19 @@ class Program(ABC):
     @abstractmethod
     def narrowed(self, narrowing: Narrowing) -> Program: ...
 
+    def typed_for(self, narrowing: Narrowing | None) -> Program:
+        """The program whose graphs `narrowing` applies to. Its code may branch on the format."""
+        if narrowing and narrowing.autocast:
+            given = type(self.original).__name__
+            raise ArgumentError(f"expected a torch.nn.Module with autocast=True; got {given}")
+        return self
+
+    def trainable(self, sample: Any) -> Trainable:
+        given = type(self.original).__name__
+        raise OperandTypeError(
+            f"expected a function or a torch.nn.Module with gradients=True; got {given}"
+        )
+
     def unnarrowed(self) -> tuple[Program, Narrowing | None]:
         """The program before the last `narrowed`, and what that was asked, if it remembers."""
         return self, None
@@ -95,11 +122,21 @@ class Program(ABC):
 
     def writer(self, narrowing: Narrowing, engine: str | None) -> Writer:
         given = type(self.original).__name__
-        raise OperandTypeError(f"expected a model from narrowcast.onnx.load; got {given}")
+        raise OperandTypeError(
+            f"expected a model from narrowcast.onnx.load, or a torch.nn.Module; got {given}"
+        )
 
 
 class Writer(Protocol):
     """What a written program can hold, for one narrowing and engine. Operations go by source id."""
+
+    is_exact: bool
+    """Whether a written program has the bits of its trial. If so, a unit may also be split."""
+    unit_reason: str
+    """Why an operation stays wide that is only in a unit with one that must."""
+
+    def study(self, samples: Iterable[Any]) -> None:
+        """It comes first, for a program whose operations are known only from running it."""
 
     @property
     def program(self) -> Program:
@@ -122,7 +159,7 @@ class Writer(Protocol):
 
     @property
     def units(self) -> Sequence[frozenset[int]]:
-        """Disjoint sets of them, each of which an engine fuses only if it has a single type."""
+        """Disjoint sets of them, each of which should have a single type."""
 
     @property
     def constant_sizes(self) -> Mapping[Hashable, int]: ...
@@ -141,5 +178,11 @@ class Writer(Protocol):
     def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
         """Where it rounds otherwise than `narrowing` says. `peaks` are those of the `probe`."""
 
+    def completed(self, kept: Set[int], *, cautious: bool) -> set[int]:
+        """`kept`, and what cannot be narrow beside it. It is `cautious` after a failed check."""
+
     def write(self, overrides: Mapping[int, Precision | None]) -> Program:
         """A program of the front end's own, with the bits of `narrowing` so overridden."""
+
+    def finished(self, written: Program) -> tuple[Any, str | None]:
+        """What the user gets of the last one written, and any Python that makes it from theirs."""

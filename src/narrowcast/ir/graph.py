@@ -67,19 +67,26 @@ class Trait(enum.Flag):
     """It gives evenly spaced values, which may be floats."""
 
 
+Typing = Literal["wide", "narrow", "clamped"]
+"""How an operation rounds in a program that was captured in a narrow type. `clamped` is `narrow`
+with constants that stand for the limits of the format, whichever that is."""
+
+
 class Source(NamedTuple):
-    """An operation as the user wrote it: a NumPy call or an ONNX node."""
+    """An operation as the user wrote it: a NumPy call, an ONNX node or an ATen call."""
 
     id: int
-    """Its position in the program, which is the same for every shape and format."""
+    """It tells the program's operations apart, and is the same for every shape and format."""
     op: str
     name: str
-    """The ONNX node's name, or `file:line`."""
+    """The ONNX node's name, or `file:line`, after a submodule's path if it has one."""
     callers: tuple[Source, ...] = ()
     """The calls of a model's own functions that it stands inside, the outermost first."""
     layer: str = ""
     """The path of the part of the model that it belongs to, such as `encoder/layer.2/output`."""
     traits: Trait = Trait.NONE
+    typing: Typing | None = None
+    """None unless the program itself decides. Otherwise the rules of `narrow` do."""
 
     def __str__(self) -> str:
         return f"{self.op} at {self.name}" if self.name else self.op

@@ -26,6 +26,9 @@ MARGIN = 0.8
 ROUNDS = 6
 """How many models are written and checked before giving up."""
 
+STRICTER = 0.7
+"""Where what is written misses although its trial passed, the next trials aim this much lower."""
+
 CARE = 0.3
 """The diagnosis only has to start the search off, so it gets this much of its usual time."""
 _MUCH = 0.1
@@ -39,22 +42,28 @@ class Converter:
         self._planner = Planner(writer, examination, writer.precisions(self._peaks()))
 
     def conversion(self) -> Conversion:
-        """A trial has the bits of the file, so only a sample that was not tried can miss."""
+        """Where a trial has the bits of what is written, only an untried sample can miss."""
         aim, hardest = MARGIN * self._tolerance, self._examination.hardest[:1]
+        allowance = 1.0
         for remaining in reversed(range(ROUNDS)):
             experiments = self._examination.experiments(hardest)
-            if (found := self._planner.keep_set(experiments, aim)) is None:
+            if (found := self._planner.keep_set(experiments, allowance * aim)) is None:
                 aim = self._tolerance  # What a reference differs by may leave no margin.
                 found = self._planner.keep_set(experiments, aim)
-            kept = self._worthwhile(found)
+            kept = self._writer.completed(self._worthwhile(found), cautious=allowance < 1)
             overrides = self._planner.overrides(kept, experiments, aim)
             self._progress(f"converting, with {counted(len(kept), 'node')} wide")
             written = self._writer.write(overrides)
             report, errors = self._measured(written)
             worst = int(np.argmax(errors))
-            if max(errors) <= aim or not remaining or worst in hardest:
+            if max(errors) <= aim or not remaining:
                 break
-            hardest = [worst, *hardest][:HARDEST]
+            if worst not in hardest:
+                hardest = [worst, *hardest][:HARDEST]
+            elif self._writer.is_exact:
+                break
+            else:
+                allowance *= STRICTER
         if report.passed:
             return self._described(written, kept, report, experiments)
         raise ToleranceError(
@@ -111,14 +120,16 @@ class Converter:
             has_reference=diagnosis.has_reference,
             unjudged_weights=diagnosis.unjudged_weights,
         )
+        model, code = self._writer.finished(written)
         return Conversion(
-            model=written.original,
+            model=model,
             kept=planner.explained(kept, experiments),
             report=report,
             diagnosis=diagnosis,
             wide_product_work=planner.wide_work(kept),
             computing_nodes=len(planner.computing),
             size_nodes=len(planner.sizes),
+            code=code,
         )
 
     def _notes(self, kept: Set[int], report: Report) -> Iterator[str]:

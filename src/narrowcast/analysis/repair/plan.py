@@ -63,7 +63,8 @@ class Planner:
         self._units = Units(
             unit & self._narrow
             for unit in writer.units
-            if stays_whole(unit, self._sources, self._products.keys(), large.keys())
+            if not writer.is_exact
+            or stays_whole(unit, self._sources, self._products.keys(), large.keys())
         )
 
         causes = [(x, y) for x, y in examination.causes if x.fault != "many"]
@@ -99,7 +100,8 @@ class Planner:
             experiments.budget(),
             lambda: [RoundingCost(units.leaders(ids), cost) for ids, cost in experiments.roundings],
         )
-        others = self._narrow - self._products.keys()
+        products = units.summed(self._products)
+        others = self._narrow - units.members(products)
         prices = units.summed({x: 1 + WEIGHT_PRICE * weights[x] for x in others})
         cheap = {x: price for x, price in prices.items() if price < 2 * len(units.members([x]))}
         required = units.leaders(self._required | self._guilty)
@@ -110,7 +112,7 @@ class Planner:
                 return units.members(required | cheap.keys())
             if floor <= target:
                 search, prices = replace(search, target=FITTED * target), cheap
-        kept = search.fewest(required, suspects, prices, self._products)
+        kept = search.fewest(required, suspects, prices, products)
         return None if kept is None else units.members(kept)
 
     def wide_work(self, kept: Set[int]) -> float | None:
@@ -170,12 +172,13 @@ class Planner:
         blame = shares(experiments.roundings, self._required) if searched else {}
         found = {x: reasons.of_rounding(blame.get(x)) for x in searched} | self._reasons
         named: dict[str, Kept] = {}
-        for x in sorted((kept | self._asked) & self.computing):
+        shown = (kept | self._asked) & self.computing
+        for x in (each for each in self._sources if each in shown):
             source, operation = self._sources[x], self._operations.get(x)
             # Exporters leave many casts from float32 to itself, which compute nothing when kept.
             if not (x in self._casts and operation and operation.operand_peak):
                 name = f"{source.name}#{x}" if source.name in named else source.name
-                reason = found.get(x, reasons.FUSED)
+                reason = found.get(x, ("fused", self._writer.unit_reason, None))
                 named[name] = Kept(source.name, source.op, *reason, source.layer)
         return named
 

@@ -10,7 +10,6 @@ Reason = tuple[KeptKind, str, float | None]
 """The kind, the sentence, and the figure in it."""
 
 ASKED: Reason = ("asked", "matches a pattern to keep", None)
-FUSED: Reason = ("fused", "engines fuse it with a node that is kept wide", None)
 THRESHOLD: Reason = ("constant", "compares an exact value with one that the format lacks", None)
 """An engine may drop the value's cast, and a marker such as -9999 then no longer equals itself."""
 

@@ -1,5 +1,6 @@
 """What to do after reading a report."""
 
+import math
 from typing import Literal
 
 from narrowcast.analysis.report.report import Report
@@ -32,10 +33,14 @@ def short_name(report: Report) -> str:
 
 
 def python_step(report: Report, narrowing: Narrowing | None, has_writer: bool) -> str:
+    if report.loss_scale and not report.loss_scale[0] <= 1 <= report.loss_scale[1]:
+        exponent = round(sum(map(math.log2, report.loss_scale)) / 2)
+        return f"multiply the loss by 2**{exponent}, and divide its gradients by that"
+    autocast = ", autocast=True" if narrowing and narrowing.autocast else ""
     fmt = "" if narrowing else f'"{report.fmt}", '
     earlier = "[*keep, *report.keep]" if narrowing and narrowing.keep else "report.keep"
     return {
-        "convert": f'nc.convert(model, samples, "{short_name(report)}")',
+        "convert": f'nc.convert(model, samples, "{short_name(report)}"{autocast})',
         "convert the reference": f'nc.convert(reference, samples, "{short_name(report)}")',
         "keep": f"nc.verify(..., {fmt}keep={earlier})",
         "compare": "nc.verify(..., reference=original)",

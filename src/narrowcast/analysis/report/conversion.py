@@ -43,6 +43,8 @@ class Conversion:
     """How many nodes compute with floats, those in `kept` included."""
     size_nodes: int
     """How many of those are wide by rule, since they only work out sizes."""
+    code: str | None = field(default=None, repr=False)
+    """For a module: Python that defines `repair(module)`, which makes `model` from the original."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of version 1 has no counts of nodes."""

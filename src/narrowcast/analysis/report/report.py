@@ -50,6 +50,8 @@ class Report:
     unjudged_weights: str | None = None
     """How the weights are stored, if they were rounded already and there is no reference."""
     next_step: str = ""
+    loss_scale: tuple[float, float] | None = None
+    """With `gradients`: the least and the greatest power of two that work, if any does."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of version 1 has an error by L2 or by the user's function, and no risks."""
@@ -90,7 +92,11 @@ def _text(report: Report) -> str:
     """The verdict, the cause and what to do next come first."""
     first, *findings = _listed(report.findings, "{}. ", "finding") or [[]]
     risks = _listed(report.risks, "risk of ", "risk")
-    lead = [verdict(report), *first, *([f"next: {report.next_step}"] if report.next_step else [])]
+    lead = [verdict(report), *first]
+    if report.loss_scale:
+        low, high = (f"2**{math.log2(x):.0f}" for x in report.loss_scale)
+        lead += [f"loss scale: the gradients meet their tolerance from {low} to {high}"]
+    lead += [f"next: {report.next_step}"] if report.next_step else []
     paragraphs = [lead, *findings, *risks, _details(report)]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs)
 

@@ -117,10 +117,8 @@ def _event(hazard: Hazard, narrowing: Narrowing | None) -> str:
     what = {"constant": "reads a constant of", "operand": "reads a value of", "result": "reaches"}
     event = f"{what[hazard.place]} magnitude {hazard.value:.6g}"
     if hazard.is_large:
-        is_clamped = narrowing is not None and hazard.place == "constant"
-        return (
-            f"{event}, which was clamped to {largest}" if is_clamped else f"{event}, past {largest}"
-        )
+        is_clamped = narrowing and hazard.place == "constant" and hazard.source.typing != "narrow"
+        return f"{event}, {'which was clamped to' if is_clamped else 'past'} {largest}"
     if hazard.value <= fmt.smallest_positive / 2:
         return f"{event}, which rounds to zero: the smallest {fmt} value is {limit:.3g}"
     return f"{event}, where {fmt} runs out of digits: below {limit:.3g}"
@@ -195,6 +193,7 @@ def assumptions(narrowing: Narrowing | None, has_reference: bool) -> str:
         clauses += ["the wide run is the same program and stored weights in float32"]
     if narrowing:
         clauses += [f"products read {narrowing.operands} operands"] if narrowing.operands else []
+        clauses += ["CUDA's autocast chooses what is narrow"] if narrowing.autocast else []
         clauses += ["overflow saturates"] if narrowing.saturate else []
         clauses += [f"{', '.join(narrowing.keep)} kept wide"] if narrowing.keep else []
     clauses += [f"{current_mode()} math mode"]

@@ -19,7 +19,7 @@ class Subject:
     """It keeps what it has compiled."""
 
     def __init__(self, program: Program, narrowing: Narrowing | None) -> None:
-        self.program, self.narrowing = program, narrowing
+        self.program, self.narrowing = program.typed_for(narrowing), narrowing
         self.programs = Programs(capacity=PROGRAMS_KEPT)
 
     @cached_property
@@ -38,7 +38,8 @@ class Run:
         self._runner, self.sample, self.program = runner, sample, runner.program
         self.stepper = Stepper(runner.program.bound(sample), runner.narrowing, runner.programs)
         self.contents = contents_of(self.stepper)
-        self._is_stepped = self.contents.weight_bytes > LARGE or self.stepper.bound.has_drawn
+        is_large = self.program.packs_weights and self.contents.weight_bytes > LARGE
+        self._is_stepped = is_large or self.stepper.bound.has_drawn
 
     def wide(self) -> Any:
         """A narrow program is widened step by step, so that no output or split rounds a value."""

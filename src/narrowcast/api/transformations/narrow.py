@@ -5,7 +5,7 @@ from typing import Any
 
 from narrowcast.api.program import program_of
 from narrowcast.errors import ArgumentError, OperandTypeError
-from narrowcast.formats import Format, FormatLike, as_format
+from narrowcast.formats import FLOAT32, Format, FormatLike, as_format
 from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat, find_block_format
 from narrowcast.transforms.precision.narrowing import Narrowing
 
@@ -18,6 +18,7 @@ def narrow(
     operands: FormatLike | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
+    autocast: bool = False,
 ) -> Any:
     """The same program in `fmt`. Its inputs and outputs keep their types.
 
@@ -29,10 +30,13 @@ def narrow(
     `operands` is an 8-bit or block format, to which the operands of matrix products and
     convolutions are scaled and rounded; `"mxfp4:up"` rounds a block's scale up. `accumulate` is the
     format in which sums and products add up. With `saturate`, a result that overflows becomes the
-    largest finite value.
+    largest finite value. A block format as `fmt` stands for float32 with those operands.
+
+    A `torch.nn.Module` rounds where `module.to(dtype)` would, or with `autocast` where CUDA's
+    autocast would. The result is a module that shares its parameters, and can be trained.
     """
-    narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands)
-    return program_of(f_or_model).narrowed(narrowing).original
+    narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands, autocast)
+    return program_of(f_or_model).typed_for(narrowing).narrowed(narrowing).original
 
 
 def narrowing_of(
@@ -41,13 +45,23 @@ def narrowing_of(
     accumulate: FormatLike | None,
     saturate: bool,
     operands: FormatLike | None = None,
+    autocast: bool = False,
 ) -> Narrowing:
+    if find_block_format(fmt):
+        if operands is not None:
+            raise ArgumentError(f"expected a float format beside operands={operands!r}; got {fmt}")
+        fmt, operands = FLOAT32, fmt
     patterns = (keep,) if isinstance(keep, str) else tuple(keep)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise OperandTypeError(f"expected operator types or name patterns to keep; got {keep!r}")
     accumulator = None if accumulate is None else as_format(accumulate)
     return Narrowing(
-        as_format(fmt), patterns, accumulator, bool(saturate), _operand_format(operands)
+        as_format(fmt),
+        patterns,
+        accumulator,
+        bool(saturate),
+        _operand_format(operands),
+        autocast=bool(autocast),
     )
 
 

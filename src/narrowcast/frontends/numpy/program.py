@@ -11,7 +11,7 @@ from narrowcast.api.compiling.arguments import call_on_copies
 from narrowcast.api.compiling.jit import Jitted
 from narrowcast.api.compiling.leaf_names import argument_names
 from narrowcast.api.compiling.wrapper import Function, Transformed
-from narrowcast.api.program import Bound, Program
+from narrowcast.api.program import Bound, Program, Trainable
 from narrowcast.api.surroundings.effects import Before
 from narrowcast.api.surroundings.walk import Walk
 from narrowcast.api.transformations.staging import Closure, trace_closure
@@ -29,7 +29,7 @@ class FunctionProgram(Program):
     def __init__(self, function: Any) -> None:
         if not callable(function):
             raise OperandTypeError(
-                "expected a function, or a model from narrowcast.onnx.load; "
+                "expected a function, a torch.nn.Module or a model from narrowcast.onnx.load; "
                 f"got {type(function).__name__}"
             )
         self.original = function
@@ -59,6 +59,18 @@ class FunctionProgram(Program):
             traced.structure,
             before.has_drawn(),
         )
+
+    def trainable(self, sample: Any) -> Trainable:
+        """Every argument that is an array of floats is learned."""
+        self._check_arguments(sample)
+        traced, arrays = self._jitted.trace(*_arguments(sample))
+        structure = self._jitted.structure_of(*_arguments(sample))
+        learned = {
+            name: at
+            for at, name in enumerate(argument_names(self._jitted.function, structure))
+            if isinstance(arrays[at].dtype, Format) and not arrays[at].weak
+        }
+        return Trainable(_with_data(traced.graph), arrays, learned, traced.structure)
 
     def narrowed(self, narrowing: Narrowing) -> Program:
         narrowed = Transformed(self.original, _call_narrowed, narrowing)

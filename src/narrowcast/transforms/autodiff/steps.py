@@ -39,7 +39,9 @@ def record(operation: Operation[Any], origin: Node, *args: Any) -> Any:
     source = None
     if origin.source and not in_body.get():
         source = new_source(f"{operation.name} of {origin.source.op}")
-        source = source._replace(name=origin.source.name)
+        source = source._replace(
+            name=origin.source.name, layer=origin.source.layer, typing=origin.source.typing
+        )
     with math_mode(origin.mode):
         return form.record(operands, source)
 

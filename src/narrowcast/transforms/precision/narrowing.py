@@ -30,6 +30,8 @@ class Narrowing:
     """Other precisions, or None for wide, by a pattern as in `keep` or by source id."""
     widens: bool = False
     """Whether it instead makes a program that is already narrow wide."""
+    autocast: bool = False
+    """Whether a module runs as under CUDA's autocast, rather than converted as a whole."""
 
     @property
     def formats(self) -> list[Format]:
@@ -52,14 +54,18 @@ class Narrowing:
         sources = [step.source for step in outline.steps if step.source]
         varying = outline.writers(outline.after(outline.inputs, lambda x: (*x.data, *x.positions)))
         narrowed = (_data_steps(outline) | _choosing_steps(outline)) & varying
-        chosen: dict[int, Precision | None] = dict.fromkeys(narrowed, self.precision)
+        typed = {source.id: source.typing for source in sources if source.typing}
+        chosen: dict[int, Precision | None] = dict.fromkeys(narrowed - typed.keys(), self.precision)
+        as_typed = {"narrow": replace(self.precision, clamps=False), "clamped": self.precision}
+        chosen |= {id_: as_typed[typing] for id_, typing in typed.items() if typing != "wide"}
+        narrowed = set(chosen)
         for key, precision in (*self.overrides, *((pattern, None) for pattern in self.keep)):
             for id_ in [key] if isinstance(key, int) else _matching(key, sources):
                 if id_ in narrowed or precision is None or precision.weights:
                     chosen[id_] = precision
         return Recipe(
             {id_: precision for id_, precision in chosen.items() if precision},
-            frozenset(source.id for source in sources if source.id not in varying),
+            frozenset(source.id for source in sources if source.id not in varying) - typed.keys(),
             frozenset(id_ for id_, precision in chosen.items() if precision is None),
             self.widens,
         )

@@ -49,12 +49,16 @@ class Precision:
     """The operands that keep a value away from zero, and so must not round to it."""
     weights: Format | None = None
     """The format in which a lookup's table is stored. Otherwise moving data never rounds."""
+    clamps: bool = True
+    """Whether a constant that would overflow is clamped."""
 
     def edge(self, at: int, *, is_constant: bool, is_factor: bool = False) -> Edge:
         scale = self.scales[at] if self.scales and at < 2 else None
         is_quantized = scale is not None if self.scales else is_factor
         codes = self.operands if is_quantized else None
-        return Edge(self.fmt, is_constant, self.saturate, at in self.epsilons, codes, scale)
+        return Edge(
+            self.fmt, is_constant and self.clamps, self.saturate, at in self.epsilons, codes, scale
+        )
 
     def edges(self, call: Node, is_constant: Sequence[bool]) -> dict[int, Edge]:
         """For each operand that a call rounds, by its position."""
@@ -100,6 +104,6 @@ class Recipe:
             elif node.op == "const":
                 if isinstance(node.dtype, Format):  # An integer may have come from a shape.
                     constants.add(node)
-            elif node.op == "result" and node.inputs[0] in constants:
+            elif node.op in ("result", "cast") and not node.source and node.inputs[0] in constants:
                 constants.add(node)
         return constants

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -48,6 +48,9 @@ them, where no node can be put."""
 class ModelWriter:
     """It is an `api.program.Writer`, which says what each member means."""
 
+    is_exact = True
+    unit_reason = "engines fuse it with a node that is kept wide"
+
     def __init__(self, model: Model, narrowing: Narrowing, engine: str | None = None) -> None:
         check_writable(narrowing, engine)
         self._model, self.narrowing, self.program = model, narrowing, program_of(model)
@@ -76,6 +79,9 @@ class ModelWriter:
             matched = map(outline.sources.__getitem__, ids)
             patterns += dict.fromkeys(each.name if each.callers else pattern for each in matched)
         return cls(wide, replace(narrowing, keep=tuple(patterns)), engine)
+
+    def study(self, samples: Iterable[Any]) -> None:
+        """A model lists its nodes."""
 
     @cached_property
     def tables(self) -> dict[Hashable, set[int]]:
@@ -129,6 +135,12 @@ class ModelWriter:
                 first, second = (self._scale(name, peaks) for name in factors)
                 found[node.id] = replace(plain, scales=(first, second))
         return {id_: precision for id_, precision in found.items() if precision != plain}
+
+    def completed(self, kept: Set[int], *, cautious: bool) -> set[int]:
+        return set(kept)
+
+    def finished(self, written: Program) -> tuple[Any, None]:
+        return written.original, None
 
     def write(self, overrides: Mapping[int, Precision | None]) -> Program:
         recipe = self.narrowing.overridden(overrides).recipe(self.outline)

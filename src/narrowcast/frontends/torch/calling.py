@@ -1,0 +1,58 @@
+"""One call of a module: its capture, and the tensors that are the capture's inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from narrowcast.errors import UnsupportedError
+from narrowcast.frontends.torch.capture.captures import Captures
+from narrowcast.frontends.torch.capture.export import Casting
+from narrowcast.frontends.torch.capture.nesting import flattened
+from narrowcast.frontends.torch.capture.state import State
+from narrowcast.frontends.torch.tensors import carrier_of
+from narrowcast.transforms.precision.narrowing import Narrowing
+
+
+def casting_for(narrowing: Narrowing | None) -> Casting:
+    if narrowing is None or narrowing.widens:
+        return Casting()
+    carrier = carrier_of(narrowing.fmt)
+    return Casting(carrier, narrowing.autocast and carrier != torch.float32)
+
+
+class Calling:
+    def __init__(
+        self, module: torch.nn.Module, arguments: Any, casting: Casting, captures: Captures
+    ) -> None:
+        """`arguments` are the positional ones and the named ones."""
+        self.state, self.given = State(module), flattened(arguments)
+        self.capture = captures.find(self.state, self.given, casting)
+        self.tensors = [*self.capture.constants, *self.state.tensors, *self.given.tensors]
+        self.first_argument = len(self.tensors) - len(self.given.tensors)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the tensors. An argument has its keyword or its position."""
+        arguments = (".".join(path[1:]) for path in self.given.paths)
+        own = (f"argument {name}" if name[0].isdigit() else name for name in arguments)
+        return [*[""] * len(self.capture.constants), *self.state.names, *own]
+
+    @property
+    def float_type(self) -> torch.dtype:
+        """The one that the module computes in as it is."""
+        tensors = (*self.state.module.parameters(), *self.given.tensors)
+        return next((x.dtype for x in tensors if x.is_floating_point()), torch.float32)
+
+    @property
+    def device(self) -> torch.device:
+        return next((x.device for x in (*self.given.tensors, *self.state.tensors)), "cpu")
+
+    def require_derivative(self) -> None:
+        if name := self.capture.custom_derivative:
+            raise UnsupportedError(
+                f"expected operators whose derivatives a capture keeps; got {name}, a "
+                "torch.autograd.Function, whose backward it drops. Write that with detach, as in "
+                "x + (y - x).detach(), or checkpoint with use_reentrant=False"
+            )

@@ -1,0 +1,158 @@
+"""Sums, extremes, norms and orders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from narrowcast.errors import UnsupportedError
+from narrowcast.formats import BOOL, INT64, DType
+from narrowcast.frontends.torch.operators.registry import Axes, aten
+from narrowcast.ir import Trait
+from narrowcast.ops.core import convert, full, normalize_axis
+from narrowcast.ops.elementwise.arithmetic import maximum, minimum, sqrt
+from narrowcast.ops.elementwise.logic import where
+from narrowcast.ops.moving.indexing import scatter, take_along_axis
+from narrowcast.ops.moving.shapes import cut, ravel, squeeze, with_rank
+from narrowcast.ops.nn import layers
+from narrowcast.ops.reducing import cumulative, reductions, sorting, statistics
+from narrowcast.trace import Operation, Tracer
+
+
+def _axes(dim: Axes, x: Tracer) -> Axes:
+    """No axes are all of them, and a scalar has the axis 0."""
+    return None if dim == () or not x.ndim else dim
+
+
+def _reduction(names: str, function: Operation[Tracer]) -> None:
+    @aten(names, traits=function.traits)
+    def reduction(x: Tracer, dim: Axes = None, keepdim: bool = False) -> Tracer:
+        return function(x, _axes(dim, x), keepdims=keepdim)
+
+
+for _names, _function in {
+    "sum": reductions.sum_,
+    "mean": reductions.mean,
+    "prod": reductions.prod,
+    "amax": reductions.max_,
+    "amin": reductions.min_,
+    "any": reductions.any_,
+    "all": reductions.all_,
+    "argmax": sorting.argmax,
+    "argmin": sorting.argmin,
+    "logsumexp special_logsumexp": layers.logsumexp,
+}.items():
+    _reduction(_names, _function)
+
+
+def _extreme(name: str, of_two: Any, of_all: Any, place: Callable[..., Tracer]) -> None:
+    @aten(name, traits=Trait.CHOICE)
+    def extreme(
+        x: Tracer, other: Tracer | None = None, dim: int | None = None, keepdim: bool = False
+    ) -> Any:
+        if dim is None:
+            return of_all(x) if other is None else of_two(x, other)
+        rows = with_rank(x, 1)
+        places = place(rows, dim, keepdims=True)
+        both = take_along_axis(rows, places, dim), places
+        return both if keepdim and x.ndim else tuple(squeeze(each, dim) for each in both)
+
+
+_extreme("max", maximum, reductions.max_, sorting.argmax)
+_extreme("min", minimum, reductions.min_, sorting.argmin)
+
+
+@aten("var")
+def variance(
+    x: Tracer,
+    dim: Axes = None,
+    unbiased: bool = True,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> Tracer:
+    lost = int(unbiased) if correction is None else correction
+    return statistics.var(x, _axes(dim, x), ddof=lost, keepdims=keepdim)
+
+
+@aten("std")
+def deviation(
+    x: Tracer,
+    dim: Axes = None,
+    unbiased: bool = True,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> Tracer:
+    return _root(variance(x, dim, unbiased, correction, keepdim))
+
+
+def _root(x: Tracer) -> Tracer:
+    """At 0, its derivative is 0."""
+    return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
+
+
+@aten("linalg_vector_norm")
+def vector_norm(x: Tracer, ord: float = 2, dim: Axes = None, keepdim: bool = False) -> Tracer:
+    """PyTorch does not scale the squares, which overflow float32 as they come."""
+    axes, sizes = _axes(dim, x), where(x == 0, 0, abs(x))
+    if abs(ord) == float("inf"):
+        return (reductions.max_ if ord > 0 else reductions.min_)(sizes, axes, keepdims=keepdim)
+    total = reductions.sum_(
+        convert(x != 0, x.dtype) if ord == 0 else sizes**ord, axes, keepdims=keepdim
+    )
+    return total if ord in (0, 1) else _root(total) if ord == 2 else total ** (1 / ord)
+
+
+@aten("cumsum", traits=Trait.RUNNING_TOTAL)
+def cumsum(x: Tracer, dim: int) -> Tracer:
+    return cumulative.cumsum(x, dim).reshape(x.shape)
+
+
+@aten("cumprod")
+def cumprod(x: Tracer, dim: int) -> Tracer:
+    return cumulative.cumprod(x, dim).reshape(x.shape)
+
+
+@aten("softmax _softmax _safe_softmax special_softmax", traits=layers.softmax.traits)
+def softmax(x: Tracer, dim: int) -> Tracer:
+    return layers.softmax(x, _axes(dim, x))
+
+
+@aten("log_softmax _log_softmax special_log_softmax", traits=layers.log_softmax.traits)
+def log_softmax(x: Tracer, dim: int) -> Tracer:
+    return layers.log_softmax(x, _axes(dim, x))
+
+
+@aten("argsort")
+def argsort(
+    x: Tracer, stable: bool | None = None, dim: int = -1, descending: bool = False
+) -> Tracer:
+    keys = sorting.sort_keys(x)
+    return sorting.argsort(~keys if descending else keys, dim)
+
+
+@aten("sort", traits=Trait.CHOICE)
+def sort(
+    x: Tracer, stable: bool | None = None, dim: int = -1, descending: bool = False
+) -> tuple[Tracer, Tracer]:
+    order = argsort(x, stable, dim, descending)
+    return take_along_axis(x, order, dim), order
+
+
+@aten("topk", traits=Trait.CHOICE)
+def topk(
+    x: Tracer, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tracer, Tracer]:
+    order = cut(argsort(x, True, dim, largest), normalize_axis(dim, x.ndim), 0, k)
+    return take_along_axis(x, order, dim), order
+
+
+@aten("histc")
+def histogram(
+    x: Tracer, bins: int = 100, min: float = 0, max: float = 0, *, dtype: DType
+) -> Tracer:
+    if min == max:
+        raise UnsupportedError("expected a range for histc; got none. Pass min and max")
+    x = ravel(x)
+    inside = convert((x >= min) & (x <= max), BOOL)
+    places = minimum(convert(where(inside, (x - min) * bins / (max - min), 0), INT64), bins - 1)
+    return convert(scatter(full((bins,), 0, INT64), [places], convert(inside, INT64), "add"), dtype)

@@ -1,0 +1,142 @@
+"""What hooks can make of one module, for one narrowing; and that module."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Set
+from typing import Any
+
+import torch
+
+from narrowcast.api.program import Program, program_of
+from narrowcast.errors import ArgumentError
+from narrowcast.formats import FLOAT32
+from narrowcast.frontends.torch.capture.state import State
+from narrowcast.frontends.torch.tensors import HALVES
+from narrowcast.frontends.torch.write.code import Script, repaired
+from narrowcast.frontends.torch.write.plan import Flow, planned
+from narrowcast.ir import Outline, ancestors
+from narrowcast.ir.traits import computes
+from narrowcast.support.text import grouped_by
+from narrowcast.transforms.precision.narrowing import Narrowing
+from narrowcast.transforms.precision.recipe import Precision
+
+
+class ModuleWriter:
+    """It is an `api.program.Writer`. A unit is the operations in one submodule's own code."""
+
+    is_exact = False
+    unit_reason = "hooks cannot keep it narrow beside one that is kept wide"
+    probe = None
+
+    def __init__(self, module: torch.nn.Module, narrowing: Narrowing, engine: str | None) -> None:
+        _check_writable(narrowing, engine)
+        self._module, self.narrowing = module, narrowing
+        self.program: Any = program_of(_without_dropout(module)).typed_for(narrowing)
+        self.outline, self.computing = Outline([], [], []), set[int]()
+        self.units: list[frozenset[int]] = []
+        self.constant_sizes: dict[Hashable, int] = {}
+        self.unwritable: dict[int, str] = {}
+        self.tables: dict[Hashable, set[int]] = {}
+        self._flow, self._gives_halves = Flow(), True
+        self._paths: dict[int, str] = {}
+        """The submodule of each operation that computes."""
+        self._code = ""
+
+    def study(self, samples: Iterable[Any]) -> None:
+        holders = defaultdict(set)
+        for path, part in self.program.original.named_modules():
+            for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False)):
+                holders[id(tensor)].add(path)
+        for sample in samples:
+            bound, reading, tensors = self.program.read(sample)
+            nodes = ancestors(reading.outputs)
+            ids = {x.source.id for x in nodes if x.source and x.op == "call" and computes(x)}
+            if ids <= self.computing:
+                continue
+            self.outline = Outline._make(
+                [*a, *b] for a, b in zip(self.outline, bound.outline, strict=True)
+            )
+            self.computing |= ids
+            self._paths |= {x: reading.places[x].path for x in ids}
+            self.constant_sizes |= {node: node.size for node in tensors}
+            self._flow.add(reading, {x: frozenset(holders[id(y)]) for x, y in tensors.items()})
+            floats = (x for x in reading.outputs if x.dtype == FLOAT32)
+            self._gives_halves &= reading.halves.issuperset(floats)
+        self.units = list(map(frozenset, grouped_by(self._paths, self._paths.__getitem__)))
+
+    def scalable(self, wide: Set[int]) -> set[int]:
+        return set()
+
+    def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
+        return {}
+
+    def completed(self, kept: Set[int], *, cautious: bool) -> set[int]:
+        """The check runs on the CPU, whose autocast rounds some of what CUDA's leaves wide."""
+        paths = self._wide(kept)
+        if cautious and self.narrowing.autocast:
+            promoted = (x for x in self._flow.routes if x.is_half and not x.is_read_narrow)
+            paths |= {x.reader for x in promoted} - self._flow.products
+        wide, sources = (
+            planned(self._flow, paths, autocast=self.narrowing.autocast).wide,
+            self.outline.sources,
+        )
+        return {
+            x
+            for x, path in self._paths.items()
+            if path in wide and (cautious or sources[x].typing != "wide")
+        }
+
+    def write(self, overrides: Mapping[int, Precision | None]) -> Program:
+        kept, autocast = (
+            self.narrowing.overridden(overrides).recipe(self.outline).kept,
+            self.narrowing.autocast,
+        )
+        hooks = planned(self._flow, self._wide(kept), autocast=autocast)
+        floats = (x.dtype for x in self._module.parameters() if x.is_floating_point())
+        own, names = next(floats, torch.float32), dict(self._module.named_modules()).keys()
+        types = own, own if self._gives_halves else torch.promote_types(own, torch.float32)
+        code = Script(names, HALVES[self.narrowing.fmt], autocast=autocast).text(
+            hooks, self._flow, types
+        )
+        self._code = code
+        return program_of(repaired(self.program.original, code))
+
+    def _wide(self, kept: Set[int]) -> set[str]:
+        asked = self.narrowing.recipe(self.outline).kept
+        return {self._paths[x] for x in kept | asked if x in self._paths}
+
+    def finished(self, written: Program) -> tuple[Any, str]:
+        for new, old in zip(written.original.modules(), self._module.modules(), strict=True):
+            new.training = old.training
+        return written.original, self._code
+
+
+def _check_writable(narrowing: Narrowing, engine: str | None) -> None:
+    if narrowing.fmt not in HALVES:
+        raise ArgumentError(
+            f"expected f16 or bf16, in which PyTorch computes; got {narrowing.fmt}. "
+            "narrow() runs a module in any other format"
+        )
+    if (
+        engine
+        or narrowing.operands
+        or narrowing.saturate
+        or narrowing.accumulate not in (None, FLOAT32)
+    ):
+        raise ArgumentError(
+            "expected no engine, operands, accumulate or saturate for a module, since plain "
+            "PyTorch has none of them"
+        )
+
+
+def _without_dropout(module: torch.nn.Module) -> torch.nn.Module:
+    """PyTorch's draws are not ours, so a repair is measured with none. Norms go on training."""
+    parts = list(module.modules())
+    if not any(x.training for x in parts):
+        return module
+    state = State(module)
+    twin = state.twin(state.tensors)
+    for part in twin.modules():
+        part.training &= isinstance(part, torch.nn.modules.batchnorm._NormBase)
+    return twin
