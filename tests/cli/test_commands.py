@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 from onnx_models import MINILM, model_of, node
 from paths import ROOT
 
-from narrowcast.backends.cpu.runtime.executable import Executable
+from narrowcast.backends.cpu.runtime.executable import ExactExecutable
 from narrowcast.cli import machine, main
 
 TABLE = np.random.default_rng(0).normal(size=(10, 4)).astype(np.float32)
@@ -102,7 +102,7 @@ def test_perf_shows_a_product_with_its_plan_nodes_and_share_of_the_peak(command,
     monkeypatch.setattr(machine, "bandwidth", lambda device: 8 * 8 * 4 * 2 / 0.001)
     monkeypatch.setattr(machine, "peak", lambda plan, device: 8**3 / 0.0005)
     monkeypatch.setattr(
-        Executable, "profile", lambda self, _: [(step, 0.002) for step in self.program.steps]
+        ExactExecutable, "profile", lambda self, _: [(step, 0.002) for step in self.program.steps]
     )
     status, output, _ = command("perf square.onnx --math-mode pedantic")
     assert status == 0

@@ -3,7 +3,7 @@
 import numpy as np
 
 import narrowcast as nc
-from narrowcast.api.compiling.programs import strides_of
+from narrowcast.api.compiling.families import strides_of
 from narrowcast.backends.cpu.build import build
 from narrowcast.backends.weights import WeightStore
 from narrowcast.driver.pipeline import prepare

@@ -42,11 +42,14 @@ def random_array(draw, shape, fmt, place):
     return nc.from_bits(view, fmt)
 
 
-def random_program(seed, place=np.array):
-    """A function, and arguments for it. `place` copies each argument to where it should live."""
+def random_program(seed, place=np.array, resize=tuple):
+    """A function, and arguments for it. `place` copies each argument to where it should live.
+
+    `resize` makes another shape of the one that is drawn, for the same function.
+    """
     draw = random.Random(seed)
     formats = draw.sample(FORMATS, draw.choice([1, 1, 2]))
-    shape = random_shape(draw)
+    shape = resize(random_shape(draw))
     shapes = [shape, shape, shape[draw.randint(0, len(shape)) :], shape[::-1]]
     arguments = [random_array(draw, each, draw.choice(formats), place) for each in shapes]
 

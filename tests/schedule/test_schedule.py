@@ -5,7 +5,7 @@ import pytest
 from bits import assert_same_bits
 
 import narrowcast as nc
-from narrowcast.api.compiling.programs import strides_of
+from narrowcast.api.compiling.families import strides_of
 from narrowcast.backends.cpu.schedule.kernels import DotKernel
 from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.driver.pipeline import prepare

@@ -8,7 +8,7 @@ from bits import assert_same_bits
 from onnx_models import model_of, node
 
 import narrowcast as nc
-from narrowcast.api.compiling.programs import strides_of
+from narrowcast.api.compiling.families import strides_of
 from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.cli import main
 from narrowcast.driver.pipeline import prepare

@@ -20,6 +20,17 @@ Runnable = Callable[[Sequence[Data]], list[Data]]
 """From arguments to results, all in stored form."""
 
 
+class General(Protocol):
+    """A program whose sizes vary."""
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """Those that it must be told."""
+
+    def at(self, values: Sequence[int]) -> Runnable:
+        """For values of `sizes` that follow from dimensions which pass their scope's guards."""
+
+
 class TargetCode(Protocol):
     """A program for a target that this machine need not be able to run."""
 
@@ -36,6 +47,9 @@ class TargetCode(Protocol):
 class CompilerBackend(ABC):
     is_oracle = False
     """Whether it takes a graph as it was written, with no pass but inlining."""
+    takes_sizes = False
+    """Whether it has `compile_general`. Any other compiles for each shape."""
+
     methods: Sequence[ProductMethod] = ()
     """Its table of methods for a product."""
 
@@ -47,6 +61,12 @@ class CompilerBackend(ABC):
 
         Without a weight store, expressions of constants may be part of the program.
         """
+
+    def compile_general(
+        self, graph: Graph, strides: Sequence[Strides], weights: WeightStore
+    ) -> General:
+        """The same, where shapes and strides have sizes of the scope that is open."""
+        raise NotImplementedError
 
     def lower(
         self, graph: Graph, strides: Sequence[Strides], target: Target, names: ExportNames

@@ -11,6 +11,7 @@ from narrowcast.ir.graph import (
     TensorType,
     Trait,
     ancestors,
+    depends_on_sizes,
 )
 from narrowcast.ir.mode import Mode, current_mode, math_mode
 from narrowcast.ir.outline import Block, Outline, Step
@@ -53,6 +54,7 @@ __all__ = [
     "ancestors",
     "constant",
     "current_mode",
+    "depends_on_sizes",
     "index_error",
     "is_widening",
     "make",

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from narrowcast.formats import Data, DType
 from narrowcast.ir.mode import Mode
+from narrowcast.ir.sizes import has_sizes
 
 Shape = tuple[int, ...]
 
@@ -170,6 +171,11 @@ class Composite:
     form: Any = None
     """The library's own description of the call, if the body was traced from one."""
     traits: Trait = Trait.NONE
+
+
+def depends_on_sizes(node: Node) -> bool:
+    """Whether its own shape or attributes have a size that varies."""
+    return has_sizes(node.shape) or has_sizes(tuple(node.attributes.values()))
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:

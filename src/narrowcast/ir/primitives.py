@@ -15,6 +15,7 @@ from narrowcast.errors import AllocationError, CompilerError, Error, IndexRangeE
 from narrowcast.formats import BOOL, INT64, UINT32, Data, DType, Format, kind, storage, widens
 from narrowcast.ir.graph import Composite, Constant, Graph, Node, Shape, Source, TensorType
 from narrowcast.ir.mode import current_mode
+from narrowcast.ir.sizes import length_of
 
 TypeRule = Callable[..., TensorType]
 RULES: dict[str, TypeRule] = {}
@@ -65,7 +66,7 @@ def check_shape(shape: Shape) -> None:
     if len(shape) > MOST_AXES:
         raise ShapeError(f"expected at most {MOST_AXES} axes; got {len(shape)}")
     elements = math.prod(size or 1 for size in shape)
-    if isinstance(elements, float) or (shape and min(shape) < 0):
+    if isinstance(elements, float) or any(size < 0 for size in shape):
         raise ShapeError(f"expected sizes that are whole numbers from 0 up; got {shape}")
     if elements > MOST_ELEMENTS:
         raise AllocationError(
@@ -103,14 +104,14 @@ def is_widening(
     return widens(source, dtype) and not saturate and rounding != "stochastic"
 
 
-def index_error(check: Node, index: int) -> Error:
-    """The error that a `check_index` node raises, on every device."""
+def index_error(check: Node, index: int, size: int | None = None) -> Error:
+    """What a `check_index` node raises on any device. `size` is its own, where that varies."""
     if "failure" in check.attributes:
         failure: tuple[type[Error], str] = check["failure"]
         error_type, message = failure
         return error_type(f"{check.source}: {message}" if check.source else message)
     where = f" in {check.source}" if check.source else ""
-    size = check["size"]
+    size = check["size"] if size is None else size
     expected = f"an index from {-size} to {size - 1}" if size else "no index into an empty axis"
     error = IndexRangeError(f"index {index} is out of range{where}: expected {expected}")
     error.source = check.source
@@ -213,7 +214,7 @@ def _slice(x: Node, *, ranges: tuple[range, ...]) -> TensorType:
         for picked, size in zip(ranges, x.shape, strict=True)
     )
     require(fits, f"an array that contains {ranges}", x)
-    return TensorType(x.dtype, tuple(map(len, ranges)))
+    return TensorType(x.dtype, tuple(map(length_of, ranges)))
 
 
 @type_rule

@@ -58,5 +58,6 @@ def loop_operands(loop: Node, values: Sequence[T]) -> tuple[Sequence[T], Sequenc
 def row_of(x: Tracer) -> Tracer:
     """A stand-in for one row of `x`, which may be any of them."""
     row = Tracer(placeholder(x.dtype, x.shape[1:]))
-    row._origin, row._strides = x._memory(), unless_row_major(row.shape, x._layout().strides[1:])
+    layout = x._layout()
+    row._origin, row._strides = x._memory(), unless_row_major(layout.shape[1:], layout.strides[1:])
     return row

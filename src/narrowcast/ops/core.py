@@ -24,6 +24,7 @@ from narrowcast.formats import (
 from narrowcast.formats.dtypes import holds_integers
 from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import Shape, constant, make
+from narrowcast.ir.sizes import has_sizes
 from narrowcast.trace import Tracer, lift
 
 Axes = int | tuple[int, ...] | None
@@ -132,7 +133,7 @@ def common_shape(*shapes: Shape) -> Shape:
         return distinct.pop() if distinct else ()
     rank = max(map(len, distinct))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in distinct), strict=True)
-    sizes = [set(column) - {1} or {1} for column in columns]
+    sizes = [{size for size in column if size != 1} or {1} for column in columns]
     if any(len(choices) > 1 for choices in sizes):
         raise ShapeError(f"expected shapes that broadcast; got {', '.join(map(str, shapes))}")
     return tuple(choices.pop() for choices in sizes)
@@ -158,6 +159,8 @@ def require_kind(dtype: DType, kinds: str) -> None:
 
 
 def integer(value: Any, what: str) -> int:
+    if has_sizes(value) and isinstance(value, int):
+        return value
     if isinstance(value, Tracer) or hasattr(value, "__index__"):
         return operator.index(value)
     raise OperandTypeError(f"expected an integer as {what}; got {value!r}")
@@ -165,15 +168,16 @@ def integer(value: Any, what: str) -> int:
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    is_sequence = isinstance(values, tuple | list | range) or np.ndim(values) > 0
+    is_sequence = isinstance(values, tuple | list | range)
+    is_sequence = is_sequence or (not has_sizes(values) and np.ndim(values) > 0)
     return tuple(integer(value, what) for value in (values if is_sequence else [values]))
 
 
 def normalize_axis(axis: Any, rank: int) -> int:
-    axis = integer(axis, "an axis")
+    axis = int(integer(axis, "an axis"))
     if not -rank <= axis < rank:
         raise IndexRangeError(f"expected an axis of an array of rank {rank}; got axis {axis}")
-    return int(axis % rank)
+    return axis % rank
 
 
 def normalize_axes(axes: Axes, rank: int) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from narrowcast.formats import DType, storage
 from narrowcast.ir import Node, Shape
+from narrowcast.ir.sizes import length_of
 
 Strides = tuple[int, ...]
 
@@ -54,7 +55,7 @@ class Access(NamedTuple):
         pairs = list(zip(ranges, self.strides, strict=True))
         return self._replace(
             offset=self.offset + sum(picked.start * stride for picked, stride in pairs),
-            strides=tuple(picked.step * stride * (len(picked) > 1) for picked, stride in pairs),
+            strides=tuple(x.step * stride * (length_of(x) > 1) for x, stride in pairs),
         )
 
     def windowed(self, axis: int, step: int, dilation: int) -> Access:

@@ -3,9 +3,11 @@
 import bisect
 import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+from narrowcast.ir.sizes import has_sizes, largest, typical
 from narrowcast.schedule.access import Buffer
 from narrowcast.schedule.stages import BranchStep, LoopStep
 
@@ -16,16 +18,49 @@ class _Leaf(Protocol):
 
 
 _ENDLESS = 2**128
+_Lifetimes = dict[Buffer, tuple[int, int]]
 
 _UserOfBuffers = _Leaf | LoopStep[Any] | BranchStep[Any]
 
 
 def plan_arena(steps: Sequence[_UserOfBuffers]) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the size of the arena, in bytes."""
+    lifetimes = _lifetimes(steps)
+    varies = any(has_sizes(buffer.size) for buffer in lifetimes)
+    return _in_slots(lifetimes) if varies else _in_gaps(lifetimes)
+
+
+def _in_slots(lifetimes: _Lifetimes) -> tuple[dict[Buffer, int], int]:
+    """Buffers of about one size take turns in a slot, which is as large as the largest of them.
+
+    Whether one fits in a gap would change with the sizes. This holds for all of them.
+    """
+    slots: list[list[Buffer]] = []
+    free: defaultdict[int, list[int]] = defaultdict(list)  # By the binary digits of their size.
+    occupied: list[tuple[int, int, int]] = []  # A heap of the last use, the digits and the slot.
+    for buffer, (first, last) in lifetimes.items():
+        while occupied and occupied[0][0] < first:
+            _, digits, slot = heapq.heappop(occupied)
+            free[digits].append(slot)
+        own = typical(buffer.nbytes).bit_length()
+        digits = next((x for x in (own, own + 1, own + 2) if free[x]), own)
+        if not free[digits]:
+            free[digits].append(len(slots))
+            slots.append([])
+        slots[slot := free[digits].pop()].append(buffer)
+        heapq.heappush(occupied, (last, digits, slot))
+    offsets, size = dict[Buffer, int](), 0
+    for buffers in slots:
+        offsets |= dict.fromkeys(buffers, size)
+        size += aligned(largest(*(buffer.nbytes for buffer in buffers)))
+    return offsets, size
+
+
+def _in_gaps(lifetimes: _Lifetimes) -> tuple[dict[Buffer, int], int]:
     offsets: dict[Buffer, int] = {}
     gaps, size = [(0, _ENDLESS)], 0
     occupied: list[tuple[int, int, int]] = []  # A heap of the last use, the start and the end.
-    for buffer, (first, last) in _lifetimes(steps).items():
+    for buffer, (first, last) in lifetimes.items():
         while occupied and occupied[0][0] < first:
             _give_back(gaps, *heapq.heappop(occupied)[1:])
         length = aligned(buffer.nbytes)
@@ -54,9 +89,9 @@ def _give_back(gaps: list[tuple[int, int]], start: int, end: int) -> None:
     gaps.insert(at, (start, end))
 
 
-def _lifetimes(steps: Sequence[_UserOfBuffers]) -> dict[Buffer, tuple[int, int]]:
+def _lifetimes(steps: Sequence[_UserOfBuffers]) -> _Lifetimes:
     """The first and last use of each temporary, in order of first use."""
-    lifetimes: dict[Buffer, tuple[int, int]] = {}
+    lifetimes: _Lifetimes = {}
     clock = itertools.count()
 
     def use(buffers: Iterable[Buffer | None], time: int) -> list[Buffer]:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from narrowcast.formats import INT64
-from narrowcast.ir import BUNDLES, ELEMENTWISE, VIEWS, Graph, Node, is_widening
+from narrowcast.ir import BUNDLES, ELEMENTWISE, VIEWS, Graph, Node, depends_on_sizes, is_widening
 
 KERNEL_LIMIT = 400
 """The most operations in one kernel. LLVM's time grows faster than a kernel's size."""
@@ -36,13 +36,16 @@ def is_free(node: Node) -> bool:
 def find_weights(graph: Graph) -> set[Node]:
     """The arrays that depend on constants alone, and are worth computing once and keeping.
 
-    An array larger than the data that it is made from, such as a broadcast sum, is not.
+    An array larger than the data that it is made from, such as a broadcast sum, is not. Nor is one
+    that changes with the sizes.
     """
     footprints: dict[Node, int] = {}
     for node in graph.nodes:
         if node.op == "const":
             footprints[node] = node.size
         elif node.op in _FOLDABLE and all(operand in footprints for operand in node.inputs):
+            if depends_on_sizes(node):
+                continue
             footprint = sum(footprints[operand] for operand in node.inputs)
             if is_free(node) or node.size <= footprint:
                 footprints[node] = min(footprint, node.size)

@@ -5,6 +5,8 @@ import os
 import sys
 
 FOLDER: str = sys.modules[__name__.partition(".")[0]].__path__[0]
+PREFIX = FOLDER + os.sep
+"""How the path of each of its files begins."""
 
 
 def source_digest(folder: str = FOLDER) -> str:

@@ -17,12 +17,11 @@ from narrowcast.support import package
 in_body = ContextVar("in_body", default=False)
 """Whether the body of an operation is being traced. There, nothing is a view or is written to."""
 
-_OUR_FOLDER = package.FOLDER + os.sep
-_LIBRARY_FOLDERS = (_OUR_FOLDER, os.path.dirname(np.__file__) + os.sep)
+_LIBRARY_FOLDERS = (package.PREFIX, os.path.dirname(np.__file__) + os.sep)
 
 
 def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_OUR_FOLDER)
+    return frame.f_code.co_filename.startswith(package.PREFIX)
 
 
 def is_users(frame: FrameType) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 
 from narrowcast.formats import Data, kind
 from narrowcast.ir import Shape
+from narrowcast.ir.sizes import examples, unguarded
 from narrowcast.trace.regions import Region, unless_row_major
 from narrowcast.trace.tracer import Tracer
 
@@ -57,16 +58,18 @@ def result_strides(
     call: Imitable, operands: Sequence[Tracer], shape: Shape, *, moves: bool
 ) -> tuple[int, ...] | None:
     """The strides of a result in NumPy, unless they are row-major."""
+    shape = examples(shape)
     if sum(size > 1 for size in shape) < 2:
         return None
-    order = _result_order(call, tuple(map(_miniature, operands)), len(shape), moves)
+    with unguarded():
+        order = _result_order(call, tuple(map(_miniature, operands)), len(shape), moves)
     dense = Region.whole(tuple(shape[axis] for axis in order)).strides
     return unless_row_major(shape, tuple(dense[order.index(axis)] for axis in range(len(shape))))
 
 
 def _miniature(x: Tracer) -> _Miniature:
     layout = x._layout()
-    shape = tuple(min(size, MINIATURE_SIZE) or 1 for size in x.shape)
+    shape = tuple(min(size, MINIATURE_SIZE) or 1 for size in layout.shape)
     repeats, has_gaps = tuple(step == 0 for step in layout.strides), len(layout.span) > x.size
     return _Miniature(shape, order_of(layout.strides), repeats, has_gaps, kind(x.dtype))
 

@@ -44,6 +44,7 @@ from narrowcast.ir import (
     placeholder,
     results,
 )
+from narrowcast.ir.sizes import scoped_cache
 from narrowcast.support.float_mode import default_mode
 from narrowcast.trace.context import in_body, user_line
 from narrowcast.trace.layouts import result_strides
@@ -306,7 +307,7 @@ def inside_body() -> Iterator[None]:
         in_body.reset(token)
 
 
-@functools.lru_cache(maxsize=2048)
+@scoped_cache(2048)
 def _composite(
     form: Form, types: tuple[TensorType, ...], weak: tuple[bool, ...], mode: str, is_source: bool
 ) -> tuple[Composite, bool]:

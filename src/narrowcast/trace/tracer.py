@@ -30,6 +30,7 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
+from narrowcast.ir.sizes import examples, fix_all
 from narrowcast.trace.context import in_body, is_ours, locate, refusals_surfaced, user_line
 from narrowcast.trace.disguise import Disguised
 from narrowcast.trace.operand import Operand, dispatch
@@ -74,6 +75,7 @@ class Tracer(Operand, metaclass=Disguised):
 
     __slots__ = (
         "_from_numpy",
+        "_may_share",
         "_node",
         "_origin",
         "_scope",
@@ -91,6 +93,8 @@ class Tracer(Operand, metaclass=Disguised):
         self._scalar = not node.shape
         self._scope = _scope.get()
         self._view: View | None = None
+        self._may_share = False
+        """Whether a view was asked of it, or it of another, so that its layout may matter."""
         self._origin: View | None = None
         """For an argument, the caller's memory that it is a copy of."""
         self._strides: tuple[int, ...] | None = None
@@ -144,15 +148,17 @@ class Tracer(Operand, metaclass=Disguised):
         return other
 
     def _memory(self) -> View:
-        return self._view or View(self, Region.whole(self.shape), ())
+        return self._view or View(self, Region.whole(examples(self.shape)), ())
 
     def _layout(self) -> Region:
         """Where its elements would lie in NumPy, which decides between a view and a copy."""
-        return Region(self.shape, self._strides) if self._strides else Region.whole(self.shape)
+        shape = examples(self.shape)
+        return Region(shape, self._strides) if self._strides else Region.whole(shape)
 
     def _share(self, view: View, layout: Region) -> None:
         """Become a view. The present value must be that of its elements."""
         self._view, self._seen, self._scalar = view, view.owner.node, False
+        view.owner._may_share = True
         self._strides = unless_row_major(layout.shape, layout.strides)
 
     def _write(self, value: Tracer) -> None:
@@ -164,6 +170,8 @@ class Tracer(Operand, metaclass=Disguised):
             raise ArgumentError(
                 "expected an array to write to; got a read-only view. Copy it first"
             )
+        if owner._may_share:  # Regions are those of the example, and only a write can show them.
+            fix_all()
         node = value.node
         if owner is not self:
             owner._write(tracer_hooks.write_view(owner, list(map(Tracer, indices)), value, region))

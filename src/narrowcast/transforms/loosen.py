@@ -18,6 +18,7 @@ from narrowcast.ir import (
     Node,
     Rewritten,
     Trait,
+    depends_on_sizes,
     is_widening,
     make,
     order,
@@ -30,6 +31,22 @@ from narrowcast.ir import (
 
 def loosen(graph: Graph) -> Graph:
     return _loosened(graph) if _has_fast(graph) else graph
+
+
+def loosens_by_size(graph: Graph) -> bool:
+    """Whether a loose node is made of constants and sizes alone.
+
+    For fixed sizes it is computed ahead, and so rounded. Where they vary it would be fused.
+    """
+    fed, sized = set(graph.inputs), set[Node]()
+    for node in graph.nodes:
+        if any(map(loosens_by_size, subgraphs(node))):
+            return True
+        if node in fed or not fed.isdisjoint(node.inputs):
+            fed.add(node)
+        elif depends_on_sizes(node) or not sized.isdisjoint(node.inputs):
+            sized.add(node)
+    return any(node.loose for node in sized)
 
 
 def _has_fast(graph: Graph) -> bool:

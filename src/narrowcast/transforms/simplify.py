@@ -13,12 +13,14 @@ from narrowcast.ir import (
     Graph,
     Node,
     constant,
+    depends_on_sizes,
     is_widening,
     make,
     retyped,
     rewrite,
     with_subgraphs,
 )
+from narrowcast.ir.sizes import span
 from narrowcast.reference import interpret
 
 _FOLD_LIMIT = 16
@@ -58,7 +60,7 @@ def _changes_nothing(node: Node) -> bool:
         case "reshape" | "broadcast":
             return node.shape == node.inputs[0].shape
         case "slice":
-            return bool(node["ranges"] == tuple(map(range, node.inputs[0].shape)))
+            return bool(node["ranges"] == tuple(map(span, node.inputs[0].shape)))
         case "concat":
             return len(node.inputs) == 1
         case "cast":
@@ -77,7 +79,8 @@ def _is_splat(node: Node) -> bool:
 
 def _folded(node: Node) -> Node:
     small = all(x.op == "const" and x.size <= _FOLD_LIMIT for x in node.inputs)
-    if node.inputs and small and node.size <= _FOLD_LIMIT and node.op != "broadcast":
+    small = small and bool(node.inputs) and not depends_on_sizes(node)
+    if small and node.size <= _FOLD_LIMIT and node.op != "broadcast":
         with suppress(Error):  # Reported when the program runs, if it gets that far.
             return constant(interpret(Graph((), (node,)), [])[0], node.dtype)
     return node

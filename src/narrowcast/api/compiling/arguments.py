@@ -15,7 +15,7 @@ from narrowcast.backends.device import DeviceData
 from narrowcast.errors import ArgumentError, TraceError
 from narrowcast.formats import Data
 from narrowcast.support.memory import address_of
-from narrowcast.trace import Tracer, active_trace
+from narrowcast.trace import Stored, Tracer, active_trace
 from narrowcast.trace.context import user_line
 from narrowcast.trace.regions import Region
 from narrowcast.trace.tracer import View, copy_of
@@ -119,13 +119,17 @@ def _origins(copy: Tracer) -> list[View]:
     return origins
 
 
+def bytes_of(argument: Stored) -> Region:
+    data = argument.data
+    return Region((*data.shape, data.itemsize), (*data.strides, 1))
+
+
 class SeparateMemory:
     """Checks at each call that no argument shares memory with one at `written`."""
 
-    def __init__(self, written: Collection[int], like: Sequence[Data | DeviceData]) -> None:
-        """The arguments of every call have the shapes and strides of `like`."""
-        self._written = written
-        self._bytes = [Region((*x.shape, x.itemsize), (*x.strides, 1)) for x in like]
+    def __init__(self, written: Collection[int], layouts: Sequence[Region]) -> None:
+        """`layouts` are what `bytes_of` gives for the arguments of every call."""
+        self._written, self._bytes = written, layouts
         self._spans = [region.span for region in self._bytes]
 
     def __call__(self, arguments: Sequence[Data | DeviceData]) -> None:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from narrowcast.api.arrays.array import Array, as_arrays, device_of, stored_on
 from narrowcast.api.compiling.arguments import call_on_copies
+from narrowcast.api.compiling.families import strides_of
 from narrowcast.api.compiling.flags import flags_among, require_traceable
 from narrowcast.api.compiling.leaf_names import argument_names, leaf_names
-from narrowcast.api.compiling.programs import Compiled, Programs, Traced, strides_of, trace_function
+from narrowcast.api.compiling.programs import Compiled, Programs, Traced, trace_function
 from narrowcast.api.compiling.shortcuts import Shortcuts
 from narrowcast.api.compiling.wrapper import Method
 from narrowcast.api.surroundings.effects import refuse_traced_updates
@@ -20,6 +21,7 @@ from narrowcast.api.surroundings.watching import watching
 from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.registry import check_device
 from narrowcast.errors import ArgumentError, OperandTypeError
+from narrowcast.ir import Shape
 from narrowcast.support.float_mode import in_default_mode, is_default_mode
 from narrowcast.targets import find_target
 from narrowcast.trace import Stored, Tracer, active_trace
@@ -103,15 +105,20 @@ class Jitted(Method):
         self, layout: _Layout, arguments: list[Stored], device: str
     ) -> tuple[Compiled, list[Any]]:
         """One that is not stale, and the arrays from outside the function that it takes too."""
-        key = Programs.key(layout, arguments, device)
-        if (compiled := self._programs.find(key)) and compiled.reads:
-            outside = compiled.reads.arrays(self.function, layout.statics)
-            if outside is not None:
-                return compiled, outside
-        call = functools.partial(layout.call, self.function)
-        traced, outside = watching(self.function, layout.statics, call, arguments)
-        inputs = [*arguments, *stored_on(device, outside)]
-        return self._programs.add(key, traced, inputs, device), outside
+        outside: Any = None
+
+        def is_current(compiled: Compiled) -> bool:
+            nonlocal outside
+            outside = compiled.reads and compiled.reads.arrays(self.function, layout.statics)
+            return outside is not None
+
+        def trace(shapes: Sequence[Shape]) -> Traced:
+            nonlocal outside
+            call = functools.partial(layout.call, self.function)
+            traced, outside = watching(self.function, layout.statics, call, arguments, shapes)
+            return traced._replace(outside=stored_on(device, outside))
+
+        return self._programs.for_sizes(layout, arguments, device, trace, is_current), outside
 
     @in_default_mode
     def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
@@ -185,9 +192,10 @@ def jit(
 
     Arguments and results are arrays, numbers, or nested tuples, lists and dicts of them. Arguments
     are never modified, so `f` must return one that it writes to. Python numbers are traced. `f` is
-    traced again for new shapes, types, bools or static arguments, and when anything else that it
-    reads has changed, but a writable array is simply read at each call. `device` is `"cpu"`,
-    `"reference"`, `"cuda"` or `"opencl"`, and by default that of the arguments.
+    traced again for new types, bools or static arguments, and when anything else that it reads has
+    changed, but a writable array is simply read at each call. For a second shape it is traced for a
+    range of sizes. `device` is `"cpu"`, `"reference"`, `"cuda"` or `"opencl"`, and by default that
+    of the arguments.
     """
     names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
     if f is None:

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from narrowcast.api.compiling.arguments import SeparateMemory
+from narrowcast.api.compiling.arguments import SeparateMemory, bytes_of
+from narrowcast.api.compiling.families import History, Numbers, numbers_of, strides_of
 from narrowcast.backends.protocol import Runnable
+from narrowcast.backends.registry import backend_of
 from narrowcast.backends.weights import WeightStore
-from narrowcast.driver.pipeline import compile_graph
+from narrowcast.driver.pipeline import compile_general, compile_graph
 from narrowcast.errors import TraceError
 from narrowcast.formats import Data, DType
-from narrowcast.ir import Constant, Graph, Source, current_mode, make, placeholder, subgraphs
+from narrowcast.ir import Constant, Graph, Shape, Source, current_mode, make, placeholder, subgraphs
+from narrowcast.ir.sizes import Scope, active_scope
+from narrowcast.ir.sizes.reading import reader
 from narrowcast.ops.casts import idle_roundings
-from narrowcast.schedule.access import Strides
 from narrowcast.support import forking
 from narrowcast.trace import Stored, Tracer, active_trace, lift, tracing
 from narrowcast.trace.context import user_line, warn
@@ -55,7 +58,9 @@ class Traced(NamedTuple):
     orders: Sequence[tuple[int, ...]] = ()
     """If given, the order in memory of each result's axes."""
     reads: OutsideReads | None = None
-    """What the function took from outside. The graph's last inputs are arrays from there."""
+    """What the function took from outside."""
+    outside: Sequence[Stored] = ()
+    """Arrays from there, which are the graph's last inputs. Each call has others like them."""
 
 
 class Compiled(NamedTuple):
@@ -73,10 +78,15 @@ class Compiled(NamedTuple):
 
 
 def trace_function(
-    function: Callable[[list[Tracer]], Any], arguments: Sequence[Stored], *, as_numpy: bool = False
+    function: Callable[[list[Tracer]], Any],
+    arguments: Sequence[Stored],
+    shapes: Sequence[Shape] | None = None,
+    *,
+    as_numpy: bool = False,
 ) -> Traced:
-    """Results are row-major, unless they are to be laid out `as_numpy` would."""
-    tracers = [tracer_like(placeholder(t, x.shape), x, weak) for x, t, weak in arguments]
+    """`shapes` replace the arguments' own. Results are row-major, or laid out `as_numpy` would."""
+    pairs = zip(arguments, shapes or [x.data.shape for x in arguments], strict=True)
+    tracers = [tracer_like(placeholder(t, shape), x, weak) for (x, t, weak), shape in pairs]
     inputs = {tracer.node: position for position, tracer in enumerate(tracers)}
     with tracing() as trace:
         trace.inputs = inputs
@@ -108,6 +118,28 @@ def _warn(message: str, arrays: Sequence[Data]) -> None:
     warn(message)
 
 
+def _to_compile(traced: Traced) -> Graph:
+    if outer := active_trace():
+        outer.evaluated |= constants_in(traced.graph)
+    return _transposed(traced.graph, traced.orders) if traced.orders else traced.graph
+
+
+def _finisher(traced: Traced) -> Callable[[Runnable, Sequence[Stored]], Compiled]:
+    """What makes a `Compiled` of the graph's code. It holds neither the graph nor any array."""
+    graph, structure, checks, written, orders, reads, outside = traced
+    dtypes = [x.dtype for x in graph.outputs]
+    further = list(map(bytes_of, outside))
+
+    def finish(runnable: Runnable, arguments: Sequence[Stored]) -> Compiled:
+        own = list(checks)
+        if written and len(arguments) + len(further) > 1:
+            own.append(SeparateMemory(written, [*map(bytes_of, arguments), *further]))
+        runnable = _turned_back(runnable, orders) if orders else runnable
+        return Compiled(runnable, dtypes, structure, own, reads)
+
+    return finish
+
+
 def _transposed(graph: Graph, orders: Sequence[tuple[int, ...]]) -> Graph:
     pairs = zip(graph.outputs, orders, strict=True)
     return Graph(graph.inputs, tuple(make("transpose", x, axes=order) for x, order in pairs))
@@ -128,10 +160,8 @@ def constants_in(graph: Graph) -> set[Constant]:
     return {x["value"] for x in graph.nodes if x.op == "const"}.union(*map(constants_in, bodies))
 
 
-def strides_of(argument: Stored) -> Strides:
-    data = argument.data
-    pairs = zip(data.shape, data.strides, strict=True)
-    return tuple(stride // data.itemsize if size > 1 else 0 for size, stride in pairs)
+TraceFor = Callable[[Sequence[Shape]], Traced]
+"""Traces for arguments of these shapes, whose sizes may vary."""
 
 
 class Programs:
@@ -141,6 +171,7 @@ class Programs:
         self.weights = WeightStore() if weights is None else weights
         self._capacity = capacity
         self._compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
+        self._histories: OrderedDict[Hashable, History[Compiled]] = OrderedDict()
         self.shortcuts: dict[Hashable, Compiled] = {}
         """Emptied by each new program, so that those still in use come through `get` again."""
 
@@ -159,6 +190,82 @@ class Programs:
         key = self.key(static, arguments, device)
         return self.find(key) or self.add(key, trace(), arguments, device)
 
+    def for_sizes(
+        self,
+        static: Hashable,
+        arguments: Sequence[Stored],
+        device: str,
+        trace: TraceFor,
+        is_current: Callable[[Compiled], bool] = lambda compiled: True,
+    ) -> Compiled:
+        """Like `get`, but once a second shape has come, one program serves a range of them.
+
+        `trace` must depend on the arguments' sizes only through the shapes that it is given. If it
+        raises on sizes that vary, it is called again on plain ones.
+        """
+        key = self.key(static, arguments, device)
+        if (compiled := self.find(key)) and is_current(compiled):
+            return compiled
+
+        def exactly() -> Compiled:
+            return self.add(key, trace([x.data.shape for x in arguments]), arguments, device)
+
+        if not backend_of(device).takes_sizes or active_scope():
+            return exactly()
+        history = self._history(static, arguments, numbers := numbers_of(arguments))
+        if compiled := history.find(numbers, arguments):
+            if is_current(compiled):
+                return self._keep(key, compiled)
+            history.forget()
+        try:
+            family = self._family(history, numbers, arguments, device, trace)
+        except Exception:  # The exact trace has the error that is the user's, if there is one.
+            family, has_failed = None, True
+        else:
+            has_failed = False
+        if family and (compiled := family(numbers, arguments)):
+            history.add(family)
+            return self._keep(key, compiled)
+        compiled = exactly()
+        if has_failed:
+            history.note_failure()
+        return compiled
+
+    def _history(
+        self, static: Hashable, arguments: Sequence[Stored], numbers: Numbers
+    ) -> History[Compiled]:
+        kind = (static, current_mode(), *((t, weak, len(x.shape)) for x, t, weak in arguments))
+        with _lock:
+            history = self._histories[kind] = self._histories.pop(kind, None) or History(numbers)
+            is_full = len(self._histories) > self._capacity
+            dropped = self._histories.popitem(last=False) if is_full else None
+        del dropped
+        return history
+
+    def _family(
+        self,
+        history: History[Compiled],
+        numbers: Numbers,
+        arguments: Sequence[Stored],
+        device: str,
+        trace: TraceFor,
+    ) -> Callable[[Numbers, Sequence[Stored]], Compiled | None] | None:
+        with Scope().opened() as scope:
+            if (layouts := history.layouts(scope, numbers, arguments)) is None:
+                return None
+            traced = trace([layout.shape for layout in layouts])
+            strides = [*(layout.strides for layout in layouts), *map(strides_of, traced.outside)]
+            general = compile_general(_to_compile(traced), strides, device, self.weights)
+            described = [x for layout in layouts for part in layout for x in part]
+            read = reader(scope, described, general.sizes)
+        finish = _finisher(traced)
+
+        def family(numbers: Numbers, arguments: Sequence[Stored]) -> Compiled | None:
+            values = read(numbers)
+            return None if values is None else finish(general.at(values), arguments)
+
+        return family
+
     @staticmethod
     def key(static: Hashable, arguments: Sequence[Stored], device: str) -> Hashable:
         types = [(dtype, weak, data.shape, data.strides) for data, dtype, weak in arguments]
@@ -174,7 +281,11 @@ class Programs:
         self, key: Hashable, traced: Traced, arguments: Sequence[Stored], device: str
     ) -> Compiled:
         """Compile a program, in place of any that has this key."""
-        compiled = self._compile(traced, arguments, device)
+        strides = list(map(strides_of, (*arguments, *traced.outside)))
+        runnable = compile_graph(_to_compile(traced), strides, device, self.weights)
+        return self._keep(key, _finisher(traced)(runnable, arguments))
+
+    def _keep(self, key: Hashable, compiled: Compiled) -> Compiled:
         with _lock:
             dropped = self._compiled.pop(key, None)
             self._compiled[key] = compiled
@@ -183,17 +294,6 @@ class Programs:
                 dropped = self._compiled.popitem(last=False)[1]
         del dropped  # Not under the lock: unloading its kernels may have to wait for LLVM.
         return compiled
-
-    def _compile(self, traced: Traced, arguments: Sequence[Stored], device: str) -> Compiled:
-        graph, structure, checks, written, orders, reads = traced
-        if outer := active_trace():
-            outer.evaluated |= constants_in(graph)
-        if written and len(arguments) > 1:
-            checks = [*checks, SeparateMemory(written, [argument.data for argument in arguments])]
-        graph = _transposed(graph, orders) if orders else graph
-        runnable = compile_graph(graph, list(map(strides_of, arguments)), device, self.weights)
-        runnable = _turned_back(runnable, orders) if orders else runnable
-        return Compiled(runnable, [x.dtype for x in graph.outputs], structure, checks, reads)
 
     def add_shortcut(self, key: Hashable, compiled: Compiled) -> None:
         if len(self.shortcuts) >= 2 * self._capacity:

@@ -24,6 +24,7 @@ from narrowcast.ir import (
     Constant,
     Graph,
     Node,
+    Shape,
     TensorType,
     placeholder,
     replay,
@@ -38,22 +39,25 @@ def watching(
     statics: Sequence[Any],
     call: Callable[[list[Tracer]], Any],
     arguments: Sequence[Stored],
+    shapes: Sequence[Shape],
 ) -> tuple[Traced, list[Any]]:
     """Trace a `call` of `function` for a program to keep, and give its further arguments."""
     with ExitStack() as held:
         has_turn = held.enter_context(turn())
         walk = Walk(function, statics)
         tells_them_apart = not walk.global_names.isdisjoint({"type", "id"})
+        if tells_them_apart:
+            shapes = [tuple(map(int, shape)) for shape in shapes]
         watches = _watches(walk) if has_turn and not tells_them_apart else {}
         if watches:
             before = Before(walk, except_for=watches)
             try:
-                return _traced(before, statics, watches, call, arguments)
+                return _traced(before, statics, watches, call, arguments, shapes)
             except Exception as error:  # Code in C may have refused a `Watched`.
                 before.snapshots |= {at: x.seen for at, x in watches.items() if x.seen}
                 if isinstance(error, Error) or before.changed_array() or before.changed_number():
                     raise
-    return _traced(Before(walk), statics, {}, call, arguments)
+    return _traced(Before(walk), statics, {}, call, arguments, shapes)
 
 
 def _traced(
@@ -62,6 +66,7 @@ def _traced(
     watches: dict[int, Watch],
     call: Callable[[list[Tracer]], Any],
     arguments: Sequence[Stored],
+    shapes: Sequence[Shape],
 ) -> tuple[Traced, list[Any]]:
     walk, evaluated = before.walk, set[Constant]()
 
@@ -75,7 +80,7 @@ def _traced(
             return call(tracers)
 
     try:
-        traced = trace_function(watched_call, arguments)
+        traced = trace_function(watched_call, arguments, shapes)
     finally:
         for watch in watches.values():
             watch.trace = None

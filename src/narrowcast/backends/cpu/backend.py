@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from narrowcast.backends.c_names import ExportNames
-from narrowcast.backends.cpu.build import build
+from narrowcast.backends.cpu.build import build, build_general
 from narrowcast.backends.cpu.methods import METHODS
-from narrowcast.backends.protocol import CompilerBackend, Runnable, TargetCode
+from narrowcast.backends.protocol import CompilerBackend, General, Runnable, TargetCode
 from narrowcast.backends.weights import WeightStore
 from narrowcast.ir import Graph
 from narrowcast.schedule.access import Strides
@@ -14,11 +14,17 @@ from narrowcast.targets import Target, host
 
 class CpuBackend(CompilerBackend):
     methods = METHODS
+    takes_sizes = True
 
     def compile(
         self, graph: Graph, strides: Sequence[Strides], device: str, weights: WeightStore | None
     ) -> Runnable:
         return build(graph, strides, host(), weights)
+
+    def compile_general(
+        self, graph: Graph, strides: Sequence[Strides], weights: WeightStore
+    ) -> General:
+        return build_general(graph, strides, host(), weights)
 
     def lower(
         self, graph: Graph, strides: Sequence[Strides], target: Target, names: ExportNames

@@ -1,4 +1,4 @@
-"""`Model`: an ONNX model, imported and compiled for each set of input shapes that it gets.
+"""`Model`: an ONNX model, imported and compiled for its inputs' shapes, or for a range of them.
 
 Where a shape depends on the values of the inputs, the model is several programs, run in turn.
 """
@@ -15,15 +15,16 @@ import numpy as np
 
 from narrowcast.api.arrays.array import Array, as_arrays, device_of, stored_on
 from narrowcast.api.compiling.draws import next_seed, seed_of_call
-from narrowcast.api.compiling.programs import Compiled, Programs, Traced, strides_of, trace_function
+from narrowcast.api.compiling.families import strides_of
+from narrowcast.api.compiling.programs import Compiled, Programs, Traced, trace_function
 from narrowcast.api.compiling.shortcuts import Shortcuts
 from narrowcast.backends.c_names import ExportNames
 from narrowcast.backends.weights import WeightStore
 from narrowcast.errors import TraceError, UnsupportedError
-from narrowcast.formats import UINT64, kind
+from narrowcast.formats import BOOL, UINT64, kind
 from narrowcast.frontends.onnx.feeds import conform_feeds
 from narrowcast.frontends.onnx.read.nodes import KnownTensor, ValueType
-from narrowcast.ir import Graph, TensorType, constant
+from narrowcast.ir import Graph, Shape, TensorType, constant
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.targets import find_target
 from narrowcast.trace import Stored, Tracer, lift, splice, stored
@@ -43,6 +44,9 @@ _CALL_OUTSIDE = (
 )
 
 
+_DRAWS = flatten(())[1]
+
+
 class SegmentCall(NamedTuple):
     """One segment of a model, as one call of the model reaches it."""
 
@@ -52,6 +56,10 @@ class SegmentCall(NamedTuple):
     arguments: list[Stored]
     draws: bool
     """Whether the last argument is the seed of the call."""
+
+
+class _SplitError(Exception):
+    """The model is several programs."""
 
 
 class Model:
@@ -67,6 +75,8 @@ class Model:
         self.source, self.device, self.narrowings = source, device, narrowings
         self._programs = Programs(weights)
         self._shortcuts = Shortcuts(self._programs, Array)
+        self._splitting: set[Hashable] = set()
+        """The choices of inputs and outputs for which it has been more than one program."""
 
         @lru_cache(maxsize=8)
         def recipes(fed: tuple[str, ...]) -> list[Recipe]:
@@ -123,13 +133,51 @@ class Model:
         if any(isinstance(value, Tracer) for value in (*given.values(), seed)):
             outputs = self._spliced(given, names, seeding, _CALL_OUTSIDE)
             return dict(zip(names, outputs, strict=True))
-        ((earlier, last),) = deque(enumerate(self.stages(given, names, seeding)), maxlen=1)
-        compiled, device = last.compiled(), self._device(given)
-        results = dict(zip(names, as_arrays(compiled(last.arguments), device), strict=True))
-        if device == "cpu" and not (earlier or last.draws) and _are_unconverted(feeds, given):
+        device = self._device(given)
+        arguments = stored_on(device, given.values())
+        compiled = self._as_one_program(given, names, arguments, {})
+        is_plain = compiled is not None and not compiled.structure
+        if not compiled and (flags := _flags(given)):  # As a merged decoder's choice of branch.
+            compiled = self._as_one_program(given, names, arguments, flags)
+        if not compiled:
+            (last,) = deque(self.stages(given, names, seeding), maxlen=1)
+            compiled, arguments = last.compiled(), last.arguments
+        elif compiled.structure:
+            arguments += stored_on(device, [seeding()])
+        results = dict(zip(names, as_arrays(compiled(arguments), device), strict=True))
+        if device == "cpu" and is_plain and _are_unconverted(feeds, given):
             named = compiled._replace(structure=flatten(results)[1])
-            self._shortcuts.add(static, values, named, last.arguments)
+            self._shortcuts.add(static, values, named, arguments)
         return results
+
+    def _as_one_program(
+        self,
+        given: Mapping[str, Any],
+        names: tuple[str, ...],
+        arguments: list[Stored],
+        known: Mapping[str, KnownTensor],
+    ) -> Compiled | None:
+        """None if the model splits. The `structure` is true if the program takes a seed too."""
+        fed, device = tuple(given), self._device(given)
+        static = (names, fed, *known.items())
+
+        def trace(shapes: Sequence[Shape]) -> Traced:
+            types = map(TensorType, (x.dtype for x in arguments), shapes)
+            inputs = {**dict(zip(fed, types, strict=True)), **known}
+            segment = self.source.segments.first(inputs, names)
+            if segment.split:
+                raise _SplitError
+            graph = self._narrowed(segment.graph, fed)
+            if segment.draws:
+                return Traced(graph, _DRAWS, outside=[stored(np.zeros((), np.uint64))])
+            return Traced(graph, None)
+
+        if static not in self._splitting:
+            try:
+                return self._programs.for_sizes(static, arguments, device, trace)
+            except _SplitError:
+                self._splitting.add(static)
+        return None
 
     @in_default_mode
     def lower(
@@ -273,6 +321,11 @@ def _are_unconverted(feeds: Mapping[str, Any], given: Mapping[str, Any]) -> bool
     """Whether the feeds were arrays that conformed as they came."""
     pairs = ((feeds[name], value) for name, value in given.items())
     return all(isinstance(old, Array | np.ndarray) and new.dtype == old.dtype for old, new in pairs)
+
+
+def _flags(given: Mapping[str, Any]) -> dict[str, KnownTensor]:
+    flags = {name: x for name, x in given.items() if x.dtype == BOOL and x.size == 1}
+    return {name: KnownTensor.of(*x._stored()) for name, x in flags.items()}
 
 
 def _known(result: Stored) -> KnownTensor:

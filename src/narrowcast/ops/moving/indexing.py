@@ -14,6 +14,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError, IndexRangeError, ShapeError
 from narrowcast.formats import INT64, UINT64
 from narrowcast.ir import Shape
+from narrowcast.ir.sizes import length_of, part_of, span
 from narrowcast.ops.core import (
     broadcast,
     common_shape,
@@ -97,19 +98,19 @@ def counting(shape: Shape, axis: int) -> Tracer:
 
 def with_slice(x: Tracer, ranges: Sequence[range], values: Tracer) -> Tracer:
     """`x` with the slice at `ranges` replaced by `values`."""
-    axis = next((at for at, size in enumerate(x.shape) if ranges[at] != range(size)), None)
+    axis = next((at for at, size in enumerate(x.shape) if ranges[at] != span(size)), None)
     if axis is None or not values.size:
         return values if axis is None else x
     picked = ranges[axis]
-    others = [*ranges[:axis], range(len(picked)), *ranges[axis + 1 :]]
+    others = [*ranges[:axis], span(length_of(picked)), *ranges[axis + 1 :]]
     slab = with_slice(sliced(x, axis, picked), others, values)
     if picked.step < 0:
         picked, slab = picked[::-1], flipped(slab, axis)
-    if picked.step == 1 or len(picked) == 1:
-        before, after = range(picked[0]), range(picked[-1] + 1, x.shape[axis])
+    if picked.step == 1 or length_of(picked) == 1:
+        before, after = span(picked[0]), part_of(x.shape[axis], slice(picked[-1] + 1, None))
         parts = (sliced(x, axis, before), slab, sliced(x, axis, after))
         return primitive("concat", *(part for part in parts if part.size), axis=axis)
-    rows = positions(len(picked)) * picked.step + picked.start
+    rows = positions(length_of(picked)) * picked.step + picked.start
     return moveaxis(scatter(moveaxis(x, axis, 0), [rows], moveaxis(slab, axis, 0)), 0, axis)
 
 

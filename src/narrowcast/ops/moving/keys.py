@@ -12,6 +12,8 @@ import numpy as np
 from narrowcast.errors import ArgumentError, IndexRangeError, OperandTypeError
 from narrowcast.formats import BOOL, kind
 from narrowcast.ir import Shape
+from narrowcast.ir.sizes import has_sizes, length_of, part_of, span
+from narrowcast.ops.core import integer
 from narrowcast.trace import Operand, Tracer
 
 
@@ -66,8 +68,8 @@ def read_key(key: Any, shape: Shape) -> Key:
         if item is None:
             sizes.append(1)
         elif isinstance(item, slice):
-            ranges.append(range(covered[0])[item])
-            sizes.append(len(ranges[-1]))
+            ranges.append(part_of(covered[0], item))
+            sizes.append(length_of(ranges[-1]))
         elif isinstance(item, int):
             ranges.append(_one_of(covered[0], item))
             advanced[position] = len(sizes)
@@ -78,7 +80,7 @@ def read_key(key: Any, shape: Shape) -> Key:
                 axes += range(len(sizes), len(sizes) + max(count, 1))
                 if not count:  # True and False index a new axis.
                     sizes.append(1)
-            ranges += map(range, covered)
+            ranges += map(span, covered)
             sizes += covered
 
     # NumPy puts the indexed axes first if anything stands between two arrays or integers.
@@ -93,6 +95,8 @@ def _item(item: Any) -> KeyItem:
         return item
     if isinstance(item, slice):
         return _slice(item)
+    if has_sizes(item) and isinstance(item, int):
+        return item
     if isinstance(item, Operand) and kind(item.dtype) == "f":
         raise IndexTypeError(f"expected integers or bools as indices; got {item.dtype}")
     if isinstance(item, Tracer):
@@ -116,7 +120,7 @@ def _slice(item: slice) -> slice:
     bounds = (item.start, item.stop, item.step)
     if not all(bound is None or hasattr(bound, "__index__") for bound in bounds):
         raise IndexTypeError(f"expected integers or None in a slice; got {item}")
-    item = slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+    item = slice(*(None if bound is None else integer(bound, "a bound") for bound in bounds))
     if item.step == 0:
         raise ArgumentError("expected a slice with a nonzero step; got 0")
     return item
@@ -131,7 +135,7 @@ def _axes_used(item: KeyItem) -> int:
 def _one_of(size: int, index: int) -> range:
     if not -size <= index < size:
         raise IndexRangeError(f"index {index} is out of range for an axis of size {size}")
-    return range(index % size, index % size + 1)
+    return span(1, index + size if index < 0 else index)
 
 
 def _index_arrays(array: np.ndarray[Any, Any] | Tracer, covered: Shape) -> list[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError, ShapeError, UnsupportedError
 from narrowcast.formats import kind, promote
 from narrowcast.ir import Shape
+from narrowcast.ir.sizes import part_of, span
 from narrowcast.ops.core import (
     Axes,
     common_shape,
@@ -29,14 +30,14 @@ from narrowcast.trace import Tracer, operation
 
 def sliced(a: Tracer, axis: int, picked: range) -> Tracer:
     """The elements of `a` at the positions `picked` along one axis."""
-    ranges = [range(size) for size in a.shape]
+    ranges = list(map(span, a.shape))
     ranges[axis] = picked
     return primitive("slice", a, ranges=tuple(ranges))
 
 
 def cut(a: Tracer, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tracer:
     """`a[start:stop:step]` along one axis, by Python's rules."""
-    return sliced(a, axis, range(a.shape[axis])[start:stop:step])
+    return sliced(a, axis, part_of(a.shape[axis], slice(start, stop, step)))
 
 
 def cut_into(a: Tracer, axis: int, lengths: Sequence[int]) -> tuple[Tracer, ...]:
@@ -71,7 +72,7 @@ def as_arrays(*operands: Tracer) -> list[Tracer]:
 
 def sizes_of(shape: Any) -> Shape:
     sizes = integers(shape, "a size")
-    if min(sizes, default=0) < 0:
+    if any(size < 0 for size in sizes):
         raise ShapeError(f"expected sizes that are not negative; got {sizes}")
     return sizes
 
@@ -95,7 +96,7 @@ def reshape(a: Tracer, shape: Any, order: str = "C") -> Tracer:
     asked = integers(shape, "a size")
     known = math.prod(size for size in asked if size != -1)
     sizes = tuple(a.size // known if size == -1 and known else size for size in asked)
-    if asked.count(-1) > 1 or min(sizes, default=0) < 0 or math.prod(sizes) != a.size:
+    if asked.count(-1) > 1 or any(x < 0 for x in sizes) or math.prod(sizes) != a.size:
         raise ShapeError(f"expected a shape with the {a.size} elements of {a.shape}; got {asked}")
     return reshaped(a, sizes)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from narrowcast.errors import TraceError
 from narrowcast.ir import Shape
+from narrowcast.ir.sizes import length_of, span
 from narrowcast.ops.core import common_type, convert, primitive, reshaped
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.indexing import fitted, gather, index_shape, scatter, with_slice
@@ -97,11 +98,11 @@ def set_where(a: Tracer, mask: Indices, values: Tracer, selection: Selection) ->
 
 
 def _part(a: Tracer, selection: Selection) -> Tracer:
-    is_whole = selection.ranges == tuple(map(range, a.shape))
+    is_whole = selection.ranges == tuple(map(span, a.shape))
     return reshaped(
         a if is_whole else primitive("slice", a, ranges=selection.ranges), selection.shape
     )
 
 
 def _with_part(a: Tracer, selection: Selection, part: Tracer) -> Tracer:
-    return with_slice(a, selection.ranges, reshaped(part, tuple(map(len, selection.ranges))))
+    return with_slice(a, selection.ranges, reshaped(part, tuple(map(length_of, selection.ranges))))

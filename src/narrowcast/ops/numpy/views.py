@@ -17,6 +17,7 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import Data, as_dtype
+from narrowcast.ir.sizes import examples, fix_all, unguarded
 from narrowcast.ops.core import common_shape, full, integer
 from narrowcast.ops.moving.keys import Key, read_key
 from narrowcast.ops.moving.subscripts import read
@@ -52,9 +53,12 @@ def rearranged(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             return _concrete_views(a, view)
     copy = kwargs.pop("copy", None) if function is np.reshape else None
     result = implementation(function)(a, *rest, **kwargs)
+    if copy is False:
+        fix_all()
     if is_view and isinstance(a, Tracer) and not copy:
         if function not in (np.reshape, np.ravel):
             return _traced_views(a, result, view)
+        a._memory().owner._may_share = result._may_share = True  # At other sizes, if not at these.
         if function is np.reshape or a._strides is None:
             with suppress(ValueError):  # NumPy has to copy.
                 return _traced_views(a, result, lambda x: np.reshape(x, result.shape, copy=False))
@@ -180,7 +184,7 @@ def view_at(a: Operand, key: Key) -> View:
     if isinstance(a, Tracer):
         owner, region, indices = a._memory()
     else:  # A traced index into a concrete array: a write could never reach that array.
-        owner, region, indices = lift(0), replace(Region.whole(a.shape), writable=False), ()
+        owner, region, indices = lift(0), replace(_layout_of(a), writable=False), ()
     return View(owner, _part_at(region, key), (*indices, *(index.node for index in key.arrays)))
 
 
@@ -189,7 +193,8 @@ def _layout_of(a: Operand) -> Region:
 
 
 def _part_at(region: Region, key: Key) -> Region:
-    (part,) = region.seen_by(lambda data: basic_part(data, key))
+    with unguarded():
+        (part,) = region.seen_by(lambda data: basic_part(data, key))
     axes = key.selection.axes
     kept = [axis for axis in range(len(part.shape)) if axis not in axes]
     return replace(
@@ -231,7 +236,8 @@ def _traced_views(a: Tracer, result: Any, view: Callable[[Data], Any]) -> Any:
         return result
 
     def arrays_only(data: Data) -> Any:
-        seen = view(data)  # Unstacking a vector, or flipping rank 0, gives scalars.
+        with unguarded():
+            seen = view(data)  # Unstacking a vector, or flipping rank 0, gives scalars.
         return [
             x
             for x in (seen if isinstance(seen, list | tuple) else [seen])
@@ -242,7 +248,7 @@ def _traced_views(a: Tracer, result: Any, view: Callable[[Data], Any]) -> Any:
     try:
         regions = region.seen_by(arrays_only)
     except ValueError:  # NumPy's layout allows this reshape, but no strides in the owner do.
-        owner, indices, regions = a, (), Region.whole(a.shape).seen_by(arrays_only)
+        owner, indices, regions = a, (), Region.whole(examples(a.shape)).seen_by(arrays_only)
     parts = result if isinstance(result, list | tuple) else [result]
     for part, seen, layout in zip(parts, regions, layouts, strict=False):
         part._share(View(owner, seen, indices), layout)

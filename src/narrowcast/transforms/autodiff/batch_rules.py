@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from narrowcast.ir import ELEMENTWISE, Node
 from narrowcast.ir.contraction import matrix_sizes
+from narrowcast.ir.sizes import span
 from narrowcast.ops.core import positions, primitive, reshaped, stretch
 from narrowcast.ops.elementwise.arithmetic import clip
 from narrowcast.ops.moving.shapes import moveaxis
@@ -41,7 +42,7 @@ def batch_primitive(node: Node, operands: Sequence[BatchValue], size: int) -> Tr
         case "transpose":
             attributes["axes"] = (0, *(axis + 1 for axis in node["axes"]))
         case "slice":
-            attributes["ranges"] = (range(size), *node["ranges"])
+            attributes["ranges"] = (span(size), *node["ranges"])
         case "window" | "concat":
             attributes["axis"] += 1
         case "scatter":

@@ -13,6 +13,7 @@ import numpy as np
 
 from narrowcast.formats import promote, wide
 from narrowcast.ir import Node, Shape
+from narrowcast.ir.sizes import length_of, span
 from narrowcast.ops.core import convert, full, positions, primitive, reshaped, stretch
 from narrowcast.ops.moving.shapes import flipped, moveaxis, ravel, sliced, swapaxes, transpose
 from narrowcast.ops.reducing.reductions import sum_
@@ -57,7 +58,7 @@ def transpose_linear(node: Node, operands: Sequence[Tracer], position: int, g: T
             return _untake(moveaxis(g, -1, axis + 1), indices, axis, x.shape)
         case "concat":
             start = sum(before.shape[node["axis"]] for before in operands[:position])
-            return sliced(g, node["axis"], range(start, start + x.shape[node["axis"]]))
+            return sliced(g, node["axis"], span(x.shape[node["axis"]], start))
         case "take":
             return _untake(g, operands[1], node["axis"], x.shape)
         case "scatter":
@@ -87,14 +88,15 @@ def _unslice(g: Tracer, axis: int, picked: range, size: int) -> Tracer:
     def resized(length: int) -> Shape:
         return (*g.shape[:axis], length, *g.shape[axis + 1 :])
 
-    if picked == range(size):
+    if picked == span(size):
         return g
     if picked.step < 0:
         g, picked = flipped(g, axis), picked[::-1]
-    if len(picked) > 1 and picked.step > 1:
-        return _untake(g, positions(len(picked)) * picked.step + picked.start, axis, resized(size))
+    count = length_of(picked)
+    if count > 1 and picked.step > 1:
+        return _untake(g, positions(count) * picked.step + picked.start, axis, resized(size))
     before = picked[0] if picked else 0
-    zeros = [full(resized(length), 0, g.dtype) for length in (before, size - before - len(picked))]
+    zeros = [full(resized(length), 0, g.dtype) for length in (before, size - before - count)]
     return primitive("concat", zeros[0], g, zeros[1], axis=axis)
 
 

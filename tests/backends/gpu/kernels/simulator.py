@@ -19,7 +19,7 @@ from backends.gpu.kernels.instructions import modelled
 from numpy.lib.array_utils import byte_bounds
 
 import narrowcast as nc
-from narrowcast.api.compiling.programs import strides_of
+from narrowcast.api.compiling.families import strides_of
 from narrowcast.backends.cpu.runtime.loader import Library
 from narrowcast.backends.gpu.codegen import kernel_module
 from narrowcast.backends.gpu.schedule.program import schedule

@@ -3,6 +3,7 @@
 from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.kernels import DotKernel, Layout
 from narrowcast.ir import Shape
+from narrowcast.ir.sizes import derived
 from narrowcast.schedule.access import Access, Buffer, Panels
 from narrowcast.schedule.bodies import count_gathers
 
@@ -16,12 +17,18 @@ def is_better_transposed(
     """The transposed product has the same terms. It may fill its tiles better, but it scatters."""
     if 1 in (rows, columns):
         return rows > 1
+    gathers = count_gathers(tail, -2), count_gathers(tail, -1)
+    return bool(derived(_is_cheaper_transposed, rows, columns, depth, tile, *gathers))
 
-    def cost(height: int, breadth: int, axis: int) -> int:
+
+def _is_cheaper_transposed(
+    rows: int, columns: int, depth: int, tile: tuple[int, int], turned: int, straight: int
+) -> bool:
+    def cost(height: int, breadth: int, gathers: int) -> int:
         terms = -(-height // tile[0]) * tile[0] * -(-breadth // tile[1]) * tile[1] * depth
-        return terms + rows * columns * count_gathers(tail, axis) * _TERMS_PER_GATHER
+        return terms + rows * columns * gathers * _TERMS_PER_GATHER
 
-    return cost(columns, rows, -2) < 0.95 * cost(rows, columns, -1)
+    return cost(columns, rows, turned) < 0.95 * cost(rows, columns, straight)
 
 
 def task_size(kernel: DotKernel, rows: int, columns: int, tile_rows: int, parts: int) -> Shape:
@@ -29,20 +36,27 @@ def task_size(kernel: DotKernel, rows: int, columns: int, tile_rows: int, parts:
     if kernel.single_row and kernel.b[1] != "lanes":
         return 1, kernel.width  # Each column is then read from its start to its end.
     most_columns = kernels.VECTOR_COLUMNS if kernel.single_row else kernels.BLOCK_COLUMNS
+    fixed = (most_columns, tile_rows, kernel.width)
+    return tuple(derived(_task_side, axis, rows, columns, parts, *fixed) for axis in (0, 1))
+
+
+def _task_side(
+    axis: int, rows: int, columns: int, parts: int, most_columns: int, tile_rows: int, width: int
+) -> int:
     down, across = -(-rows // kernels.BLOCK_ROWS), -(-columns // most_columns)
 
     def split(size: int, blocks: int, multiple: int) -> int:
         return -(-size // (blocks * multiple)) * multiple
 
     while down * across < 4 * parts and down * across % parts:
-        height, breadth = split(rows, down, tile_rows), split(columns, across, kernel.width)
-        if breadth > kernel.width and (breadth >= height or height <= 2 * tile_rows):
+        height, breadth = split(rows, down, tile_rows), split(columns, across, width)
+        if breadth > width and (breadth >= height or height <= 2 * tile_rows):
             across += 1
         elif height > 2 * tile_rows:
             down += 1
         else:
             break
-    return split(rows, down, tile_rows), split(columns, across, kernel.width)
+    return split(columns, across, width) if axis else split(rows, down, tile_rows)
 
 
 def as_panels(b: Access, depth: int, columns: int, width: int) -> Access:

@@ -19,6 +19,7 @@ from narrowcast.backends.cpu.schedule.kernels import (
 )
 from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
+from narrowcast.ir.sizes import derived, has_sizes, typical
 from narrowcast.schedule.access import Access
 from narrowcast.schedule.bodies import (
     ADVANCES,
@@ -88,7 +89,8 @@ def _lower_map(stage: MapStage, target: Target) -> Call:
 
 def _is_long_stream(shape: Shape, operands: list[Access], code_size: int) -> bool:
     streams = all(x.strides[-1] in (0, 1) and not x.lookup for x in operands)
-    return streams and math.prod(shape) >= LONG_STREAM and shape[-1] >= 256 and code_size <= 100
+    is_long = typical(math.prod(shape)) >= LONG_STREAM and typical(shape[-1]) >= 256
+    return streams and is_long and code_size <= 100
 
 
 def _lower_running(stage: MapStage) -> Call:
@@ -101,7 +103,7 @@ def _lower_running(stage: MapStage) -> Call:
 
 def _lower_sort(stage: SortStage) -> Call:
     shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
-    operations = math.prod(shape) * shape[-1].bit_length() * 64
+    operations = math.prod(shape) * derived(int.bit_length, shape[-1]) * 64
     sources = (stage.source,) if stage.source else ()
     return Call(SortKernel(len(shape)), stage.items, shape, operands, operations, sources)
 
@@ -136,7 +138,8 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
     assert a.buffer is not None and b.buffer is not None
     panel_stride = width * b.strides[-1]
     b_type = b.buffer.dtype
-    if b.buffer.kind == "weight" and rows > 1 and not any(b.strides[:-2]):
+    is_fixed = not has_sizes((stage.depth, columns, b.offset, b.strides))
+    if b.buffer.kind == "weight" and is_fixed and rows > 1 and not any(b.strides[:-2]):
         b, panel_stride = as_panels(b, stage.depth, columns, width), stage.depth * width
 
     kernel = DotKernel(

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.calls import Call, lower_stage
 from narrowcast.ir import Shape, Source
+from narrowcast.ir.sizes import common_divisor, largest, smallest, typical
 from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
 from narrowcast.schedule.arena import aligned
 from narrowcast.schedule.bodies import RunningKernel, as_scalar_loop
@@ -81,14 +82,15 @@ class _Group:
         """Add `stage` if it may join, and gains by it."""
         if isinstance(stage, DotStage) or not self.units or len(self.stages) == MOST_STAGES:
             return False
-        elements = max(self.elements, math.prod(stage.shape))
-        if elements <= SMALL_ELEMENTS:
+        elements = largest(self.elements, math.prod(stage.shape))
+        if typical(elements) <= SMALL_ELEMENTS:
             units = 1  # One worker runs the stages in order, so they may read anything.
         else:
             reads = [access for access in stage.accesses() if access.buffer in self.written]
-            units = math.gcd(self.units, stage.items, *(_rows(stage.shape, x) for x in reads))
-            divisible = reads and _fills_buffer(stage) and _fills_buffer(self.stages[0])
-            if not divisible or units < max(2, min(self.units, ENOUGH_UNITS)):
+            if not (reads and _fills_buffer(stage) and _fills_buffer(self.stages[0])):
+                return False
+            units = common_divisor(self.units, stage.items, *(_rows(stage.shape, x) for x in reads))
+            if typical(units) < max(2, min(typical(self.units), ENOUGH_UNITS)):
                 return False
         self.stages.append(stage)
         self.written.add(stage.destination.buffer)
@@ -143,15 +145,15 @@ class LaunchPlanner:
         calls = [lower_stage(stage, self.target, self.threads) for stage in group.stages]
         units, chunk = calls[0].items, 1
         if group.units:
-            units, chunk = group.units, max(1, CHUNK_ELEMENTS * group.units // group.elements)
+            units, chunk = group.units, largest(1, CHUNK_ELEMENTS * group.units // group.elements)
         if group.units and len(calls) == 1:  # No later stage needs its rows in cache.
-            chunk = max(chunk, min(8 * chunk, units // (ENOUGH_UNITS * self.threads)))
+            chunk = largest(chunk, smallest(8 * chunk, units // (ENOUGH_UNITS * self.threads)))
         for call in calls:
             if isinstance(call.kernel, kernels.ReduceKernel) and call.kernel.across:
-                chunk = max(chunk, kernels.STRIP * units // call.items)
+                chunk = largest(chunk, kernels.STRIP * units // call.items)
             elif isinstance(call.kernel, RunningKernel) and not call.kernel.scalar:
-                chunk = max(chunk, self.target.vector_bytes)
-        chunk = min(chunk, units)
+                chunk = largest(chunk, self.target.vector_bytes)
+        chunk = smallest(chunk, units)
 
         scratch_bytes = aligned(max(kernels.scratch_needed(call.kernel) for call in calls))
         inside = Counter(buffer for call in calls for buffer in {x.buffer for x in call.operands})
@@ -162,7 +164,7 @@ class LaunchPlanner:
                 local[buffer] = scratch_bytes
                 scratch_bytes += aligned(buffer.nbytes // units * chunk)
         worthwhile = sum(call.operations for call in calls) // OPERATIONS_PER_THREAD
-        threads = max(1, min(worthwhile, -(-units // chunk)))
+        threads = largest(1, smallest(worthwhile, -(-units // chunk)))
         return CpuLaunch(
             calls, units, chunk, threads, local, scratch_bytes, work_of(group.stages, local)
         )

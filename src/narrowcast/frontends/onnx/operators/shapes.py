@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from narrowcast.errors import ShapeError
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice, single
 from narrowcast.frontends.onnx.read.registry import operator
@@ -23,7 +21,8 @@ from narrowcast.ops.core import (
 )
 from narrowcast.ops.moving import diagonals, rearranging, shapes
 from narrowcast.ops.moving.padding import padded
-from narrowcast.trace import Indices, Tracer, lift
+from narrowcast.trace import Indices, Tracer
+from narrowcast.transforms.size_values import as_objects, size_tensor
 
 
 @operator("Identity", role="move")
@@ -33,12 +32,12 @@ def identity(x: Tracer) -> Tracer:
 
 @operator("Shape", role="move", traits=Trait.COUNT)
 def shape(x: Indices, *, start: int = 0, end: int | None = None) -> Tracer:
-    return lift(np.array(x.shape[start:end], np.int64))
+    return Tracer(size_tensor(as_objects(x.shape[start:end])))
 
 
 @operator("Size", role="move", traits=Trait.COUNT)
 def size(x: Indices) -> Tracer:
-    return lift(np.array(x.size, np.int64))
+    return Tracer(size_tensor(as_objects([x.size], ())))
 
 
 @operator("Flatten", role="move")

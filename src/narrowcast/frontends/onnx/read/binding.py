@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from narrowcast.errors import AllocationError, Error, ModelError, UnsupportedError
-from narrowcast.formats import DType, Format
+from narrowcast.formats import DType, Format, storage
 from narrowcast.formats.rounding import decode, encode
 from narrowcast.frontends.onnx.read.extent import MOST_NODES
 from narrowcast.frontends.onnx.read.nodes import (
@@ -26,12 +26,11 @@ from narrowcast.frontends.onnx.read.nodes import (
     SourceValue,
     live,
 )
-from narrowcast.ir import Graph, Node, Source, ancestors, constant, make
+from narrowcast.ir import Node, Source, ancestors, constant, make
 from narrowcast.ops.core import full
-from narrowcast.reference import interpret
 from narrowcast.support.limits import require_at_most
 from narrowcast.trace import Operation
-from narrowcast.transforms.inline import inline
+from narrowcast.transforms.size_values import values_of
 
 QUESTIONS: Name = (-1, "questions")
 """The values that the current node has asked for, which outlast an interruption."""
@@ -124,18 +123,32 @@ class Binder:
 
     def known(self, *nodes: Node, of_data: bool = False) -> list[Node]:
         """These values as constants, found by running the graph so far. May raise `Needed`."""
+        self._require_known(nodes, of_data)
+        return list(map(evaluated, nodes))
+
+    def sizes(self, *nodes: Node) -> list[Any]:
+        """Like `known`, as Python's numbers in nested lists. Sizes among them may go on varying."""
+        self._require_known(nodes, of_data=False)
+        pairs = zip(map(values_of, nodes), nodes, strict=True)
+        return [(x if x.dtype == object else decode(x, node.dtype)).tolist() for x, node in pairs]
+
+    def _require_known(self, nodes: Sequence[Node], of_data: bool) -> None:
         for node in nodes:
             require_at_most(_MOST_NUMBERS, node.size, "numbers in a shape, a size or an option")
         if unknown := [node for node in nodes if varies(node)]:
             raise Needed(unknown, self.node.source, of_data=of_data)
-        return list(map(evaluated, nodes))
 
     def ask(self, question: Callable[[], Node], *, of_data: bool = True) -> Node:
         """Like `known`, for a value that the current node itself builds, and only once."""
+        return self.known(self.posed(question, of_data=of_data))[0]
+
+    def posed(self, question: Callable[[], Node], *, of_data: bool = True) -> Node:
+        """The node that `ask` gives the value of. It does not vary, or this raises `Needed`."""
         if self._asked == len(self.questions):
             self.values[QUESTIONS] = (*self.questions, _detached(question()))
         self._asked += 1
-        return self.known(self.questions[self._asked - 1], of_data=of_data)[0]
+        self._require_known([node := self.questions[self._asked - 1]], of_data)
+        return node
 
     @property
     def questions(self) -> tuple[Node, ...]:
@@ -175,7 +188,7 @@ def evaluated(node: Node) -> Node:
     """A value that does not vary, as a constant."""
     if node.op == "const":
         return node
-    return constant(interpret(inline(Graph((), (node,))), [])[0], node.dtype)
+    return constant(values_of(node).astype(storage(node.dtype), copy=False), node.dtype)
 
 
 def is_half(dtype: DType) -> bool:

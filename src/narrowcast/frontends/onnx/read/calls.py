@@ -16,7 +16,9 @@ from narrowcast.frontends.onnx.read.binding import Binder, evaluated, tensor
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name, SourceNode, SourceValue, numbers
 from narrowcast.frontends.onnx.read.registry import Operator, Structural
 from narrowcast.ir import Node, Source
+from narrowcast.ir.sizes import has_sizes
 from narrowcast.trace import Form, Tracer, lift
+from narrowcast.transforms.size_values import is_size_tensor, size_tensor, values_of
 
 FOLD_LIMIT = 64
 """Integer results of up to this many elements may be shapes, and are folded."""
@@ -72,11 +74,11 @@ def _call(
             arguments.setdefault(parameter, []).append(Tracer(value))
         elif parameter not in operator.operands:
             statics[parameter] = value
-        elif parameter in operator.numbers and value.op == "const" and not value.shape:
-            scalars[parameter] = numbers(value)
+        elif parameter in operator.numbers and not value.shape and is_size_tensor(value):
+            scalars[parameter] = numbers(evaluated(value))
         else:
             arguments[parameter] = Tracer(value)
-    arguments.update(zip(statics, map(numbers, binder.known(*statics.values())), strict=True))
+    arguments.update(zip(statics, binder.sizes(*statics.values()), strict=True))
     # A Dropout that is not training reads no counters, so that its model needs no seed.
     if node.counters and np.any(arguments.get("training_mode", True)):
         arguments["counters"] = [Tracer(tensor(x)) for x in binder.read(node.counters)]
@@ -84,8 +86,8 @@ def _call(
     form, operands = _with(form, **scalars), list(map(lift, operands))
     if operator.sizes:
         measure = form._replace(operation=operator.sizes)
-        sizes = binder.ask(lambda: measure.record(operands, node.source).node)
-        form = _with(form, sizes=tuple(numbers(sizes)))
+        (sizes,) = binder.sizes(binder.posed(lambda: measure.record(operands, node.source).node))
+        form = _with(form, sizes=tuple(sizes))
     return recorded(form, operands, node.source)
 
 
@@ -99,13 +101,15 @@ def recorded(form: Form, operands: Sequence[Tracer], source: Source) -> list[Nod
 
 
 def _folded(result: Node) -> Node:
-    """A small integer result as a constant, if it depends on no input's values."""
-    if isinstance(result.dtype, Format) or result.size > FOLD_LIMIT:
+    """A small integer result as a constant or as sizes, if it depends on no input's values."""
+    if isinstance(result.dtype, Format) or has_sizes(result.shape) or result.size > FOLD_LIMIT:
         return result
     if result.op != "result" or result.inputs[0].op != "call":
         return result  # Inside a function there are no calls, and shapes are found on demand.
     call = result.inputs[0]
     inner: Node = call["composite"].body.outputs[result["index"]]
-    if inner.op == "const":
-        return inner
-    return evaluated(result) if all(x.op == "const" for x in call.inputs) else result
+    if is_size_tensor(inner):
+        return inner if inner.op == "const" else size_tensor(values_of(inner), inner.dtype)
+    if all(map(is_size_tensor, call.inputs)):
+        return size_tensor(values_of(result), result.dtype)
+    return result

@@ -15,6 +15,7 @@ from narrowcast.formats import DType, Format, wide
 from narrowcast.frontends.onnx.read.binding import (
     Binder,
     Needed,
+    evaluated,
     is_half,
     substituted,
     tensor,
@@ -25,6 +26,7 @@ from narrowcast.frontends.onnx.read.nodes import KnownTensor, SourceBody, Source
 from narrowcast.ir import Node, Source, TensorType
 from narrowcast.ops.core import convert
 from narrowcast.trace import Form, Indices, Operation, Tracer
+from narrowcast.transforms.size_values import is_size_tensor
 
 InputFacts = TensorType | KnownTensor | None
 """What a body knows of an input: its type, its value if that may be a shape, or its absence."""
@@ -74,8 +76,8 @@ class StandardFunction:
 def _argument(value: Node | None) -> InputFacts:
     if value is None:
         return None
-    if value.op == "const" and not isinstance(value.dtype, Format) and value.size <= FOLD_LIMIT:
-        return KnownTensor.of(value["value"].data, value.dtype)
+    if is_size_tensor(value) and not isinstance(value.dtype, Format) and value.size <= FOLD_LIMIT:
+        return KnownTensor.of(evaluated(value)["value"].data, value.dtype)
     return value.type
 
 

@@ -11,6 +11,7 @@ from onnx.defs import OpSchema
 from narrowcast.errors import ModelError
 from narrowcast.formats import Format
 from narrowcast.ir import TensorType
+from narrowcast.ir.sizes import has_sizes
 
 Opsets = Mapping[str, int]
 
@@ -62,7 +63,8 @@ def _type_proto(declared: TensorType | None) -> onnx.TypeProto:
         return onnx.TypeProto()
     dtype = declared.dtype.dtype if isinstance(declared.dtype, Format) else declared.dtype
     code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    return onnx.helper.make_tensor_type_proto(code, declared.shape)
+    shape = [None if has_sizes(size) else size for size in declared.shape]
+    return onnx.helper.make_tensor_type_proto(code, shape)
 
 
 def standard_defaults(schema: OpSchema) -> list[AttributeProto]:

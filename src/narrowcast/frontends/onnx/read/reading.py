@@ -7,7 +7,6 @@ import itertools
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import onnx
@@ -39,6 +38,7 @@ from narrowcast.frontends.onnx.read.tensors import (
     initializers,
 )
 from narrowcast.ir import Node, Source, TensorType
+from narrowcast.ir.sizes import scoped_cache
 
 OLDEST_OPSET = 7
 
@@ -164,7 +164,7 @@ class GraphReader:
         return SourceNode(source, function.run, inputs, given, {}, function.positions)
 
     def _function(self, schema: OpSchema, call: NodeProto, opsets: Opsets) -> StandardFunction:
-        @lru_cache(maxsize=16)
+        @scoped_cache(16)
         def body_for(types: tuple[TensorType | None, ...]) -> SourceBody:
             opset = opsets.get(domain_name(call.domain), 1)
             function = functions.standard_function(schema, call, opset, types)

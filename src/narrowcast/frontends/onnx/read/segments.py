@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import TypeVar
 
 from narrowcast.errors import ArgumentError, UnsupportedError
@@ -25,6 +24,7 @@ from narrowcast.frontends.onnx.read.nodes import (
     needed,
 )
 from narrowcast.ir import Graph, Node, Source, TensorType, ancestors, current_mode, placeholder
+from narrowcast.ir.sizes import scoped_cache
 
 SEGMENTS_KEPT = 256
 """For each model, whatever formats it is narrowed to. The least recently used goes first."""
@@ -64,14 +64,14 @@ class Segments:
     """The segments of one model that have been imported so far."""
 
     def __init__(self, body: SourceBody) -> None:
-        self._first = lru_cache(SEGMENTS_KEPT)(lambda *key, mode: _start(body, *key))
-        self._following = lru_cache(SEGMENTS_KEPT)(lambda *key, mode: _resume(*key))
+        self._first = scoped_cache(SEGMENTS_KEPT)(lambda mode, *key: _start(body, *key))
+        self._following = scoped_cache(SEGMENTS_KEPT)(lambda mode, *key: _resume(*key))
 
     def first(
         self, inputs: Mapping[str, TensorType | KnownTensor], outputs: tuple[str, ...]
     ) -> Segment:
         """The graph has an input for each of `inputs`, in that order, even if it is known."""
-        return self._first(tuple(inputs.items()), outputs, mode=current_mode())
+        return self._first(current_mode(), tuple(inputs.items()), outputs)
 
     def following(
         self, segment: Segment, values: Sequence[Held], answer: Answer[Held]
@@ -85,7 +85,7 @@ class Segments:
         held = dict(zip((*graph.inputs, *graph.outputs), values, strict=True))
         answers = tuple(answer(split, [held[node] for node in split.asked]))
         arguments = [held[node] for node in split.carried]
-        return self._following(split, answers, mode=current_mode()), arguments
+        return self._following(current_mode(), split, answers), arguments
 
 
 def _start(
