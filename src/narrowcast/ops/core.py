@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from narrowcast.formats import (
 from narrowcast.formats.dtypes import holds_integers
 from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import Shape, constant, make
-from narrowcast.ir.sizes import has_sizes
+from narrowcast.ir.sizes import Size, has_sizes
 from narrowcast.trace import Tracer, lift
 
 Axes = int | tuple[int, ...] | None
@@ -159,8 +159,8 @@ def require_kind(dtype: DType, kinds: str) -> None:
 
 
 def integer(value: Any, what: str) -> int:
-    if has_sizes(value) and isinstance(value, int):
-        return value
+    if type(value) is Size:
+        return cast("int", value)
     if isinstance(value, Tracer) or hasattr(value, "__index__"):
         return operator.index(value)
     raise OperandTypeError(f"expected an integer as {what}; got {value!r}")

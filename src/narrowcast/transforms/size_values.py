@@ -135,7 +135,7 @@ def _settled(numbers: list[Any], node: Node) -> Values | None:
     shape = tuple(map(int, node.shape))
     if node.dtype == BOOL:
         return np.array(list(map(bool, numbers)), storage(BOOL)).reshape(shape)
-    lowest, highest = integer_limits(node.dtype)
+    lowest, highest = integer_limits(storage(node.dtype))
     if not all(lowest <= x <= highest for x in numbers):
         return None
     values = as_objects(numbers, shape)

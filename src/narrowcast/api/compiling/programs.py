@@ -236,7 +236,8 @@ class Programs:
     ) -> History[Compiled]:
         kind = (static, current_mode(), *((t, weak, len(x.shape)) for x, t, weak in arguments))
         with _lock:
-            history = self._histories[kind] = self._histories.pop(kind, None) or History(numbers)
+            history = self._histories.setdefault(kind, History(numbers))
+            self._histories.move_to_end(kind)
             is_full = len(self._histories) > self._capacity
             dropped = self._histories.popitem(last=False) if is_full else None
         del dropped

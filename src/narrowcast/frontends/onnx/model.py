@@ -163,7 +163,7 @@ class Model:
 
         def trace(shapes: Sequence[Shape]) -> Traced:
             types = map(TensorType, (x.dtype for x in arguments), shapes)
-            inputs = {**dict(zip(fed, types, strict=True)), **known}
+            inputs: dict[str, Any] = {**dict(zip(fed, types, strict=True)), **known}
             segment = self.source.segments.first(inputs, names)
             if segment.split:
                 raise _SplitError

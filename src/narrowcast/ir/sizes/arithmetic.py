@@ -14,7 +14,7 @@ from narrowcast.ir.sizes.size import Size
 
 def example(size: Any) -> int:
     """For a choice that is right at any size, and only best at this one."""
-    return size.example if type(size) is Size else size  # type: ignore[no-any-return]
+    return size.example if type(size) is Size else size
 
 
 def examples(sizes: Iterable[int]) -> tuple[int, ...]:
@@ -23,7 +23,7 @@ def examples(sizes: Iterable[int]) -> tuple[int, ...]:
 
 def typical(size: Any) -> int:
     """The size to tune for: the top of its range. No bit may depend on it."""
-    return size.scope.top(size) if type(size) is Size else size  # type: ignore[no-any-return]
+    return size.scope.top(size) if type(size) is Size else size
 
 
 def has_sizes(value: object) -> bool:

@@ -75,7 +75,7 @@ class GeneralExecutable:
         def value_of(word: Any) -> int:
             if type(word) is Size:
                 return values[self._order[word.number]]
-            return start + word.offset if type(word) is Symbol else word  # type: ignore[no-any-return]
+            return start + word.offset if type(word) is Symbol else word
 
         def error(status: int, index: int) -> Error:
             check = next(x for place, x in self._checks.items() if value_of(place) == status)

@@ -64,8 +64,12 @@ class Segments:
     """The segments of one model that have been imported so far."""
 
     def __init__(self, body: SourceBody) -> None:
-        self._first = scoped_cache(SEGMENTS_KEPT)(lambda mode, *key: _start(body, *key))
-        self._following = scoped_cache(SEGMENTS_KEPT)(lambda mode, *key: _resume(*key))
+        self._first: Callable[..., Segment] = scoped_cache(SEGMENTS_KEPT)(
+            lambda mode, *key: _start(body, *key)
+        )
+        self._following: Callable[..., Segment] = scoped_cache(SEGMENTS_KEPT)(
+            lambda mode, *key: _resume(*key)
+        )
 
     def first(
         self, inputs: Mapping[str, TensorType | KnownTensor], outputs: tuple[str, ...]
