@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 
 from narrowcast.errors import ShapeError, UnsupportedError
+from narrowcast.ir.sizes import has_sizes
+from narrowcast.trace.tree import flatten
 
 Integers = tuple[int, ...]
 
 
 def single(value: Any, what: str) -> Any:
     """One number. Exporters write it as a tensor of any rank, whatever the schema says."""
+    if has_sizes(value) and len(sizes := flatten(value)[0]) == 1:
+        return sizes[0]
     if np.size(value) != 1:
         raise ShapeError(f"expected one number as {what}; got shape {np.shape(value)}")
     number = np.asarray(value).item()
