@@ -50,6 +50,9 @@ class CompilerBackend(ABC):
     takes_sizes = False
     """Whether it has `compile_general`. Any other compiles for each shape."""
 
+    passes: Sequence[Callable[[Graph], Graph]] = ()
+    """What a program that it is to run goes through, after the passes that all share."""
+
     methods: Sequence[ProductMethod] = ()
     """Its table of methods for a product."""
 
@@ -65,7 +68,10 @@ class CompilerBackend(ABC):
     def compile_general(
         self, graph: Graph, strides: Sequence[Strides], weights: WeightStore
     ) -> General:
-        """The same, where shapes and strides have sizes of the scope that is open."""
+        """The same, where shapes and strides have sizes of the scope that is open.
+
+        An output that is made in place has no memory of its own, and comes back empty.
+        """
         raise NotImplementedError
 
     def lower(

@@ -104,6 +104,10 @@ def is_widening(
     return widens(source, dtype) and not saturate and rounding != "stochastic"
 
 
+def is_in_place(node: Node) -> bool:
+    return "in_place" in node.attributes
+
+
 def index_error(check: Node, index: int, size: int | None = None) -> Error:
     """What a `check_index` node raises on any device. `size` is its own, where that varies."""
     if "failure" in check.attributes:
@@ -226,7 +230,8 @@ def _window(x: Node, *, axis: int, size: int, step: int, dilation: int) -> Tenso
 
 
 @type_rule
-def _concat(*parts: Node, axis: int) -> TensorType:
+def _concat(*parts: Node, axis: int, in_place: bool = False) -> TensorType:
+    """If `in_place`, the first part is an input, and the others go into its memory after it."""
     rest = {(part.dtype, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
     require(len(rest) == 1, f"parts that differ only along axis {axis}", *parts)
     dtype, before, after = rest.pop()

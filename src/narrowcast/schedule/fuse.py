@@ -7,13 +7,14 @@ readers see a load.
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from narrowcast.formats import BOOL, INT64, DType
 from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, order
-from narrowcast.ir.primitives import result_types
+from narrowcast.ir.primitives import is_in_place, result_types
 from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
 from narrowcast.schedule.placement import find_buffered, find_weights, is_free
 from narrowcast.schedule.products import MethodChoice, PlannedGraph
@@ -66,6 +67,8 @@ class _Fusion:
             elif node in weights or (node.op == "const" and node.size > 1):
                 weight = Buffer(node.dtype, node.size, "weight", weight=node)
                 self.terms[node] = load(whole(weight, node.shape))
+            elif is_in_place(node):
+                self.terms[node] = self._in_place(node)
             elif node in buffered:
                 home = homes.get(node) or Buffer(self._written_type(node), node.size)
                 self._compute_into(node, whole(home, node.shape))
@@ -73,7 +76,7 @@ class _Fusion:
             else:
                 self.terms[node] = self._term(node)
         for node, buffer in zip(graph.outputs, outputs, strict=True):
-            if _buffer_of(self.terms[node]) is not buffer:
+            if _buffer_of(self.terms[node]) is not buffer and not is_in_place(node):
                 self._store(self.terms[node], node.shape, whole(buffer, node.shape))
         return self.steps
 
@@ -168,11 +171,19 @@ class _Fusion:
             start, axis = 0, node["axis"]
             for part in node.inputs:
                 place = destination._replace(offset=start * destination.strides[axis])
-                self._store(self.terms[part], part.shape, place, source=node.source)
+                if not (is_in_place(node) and part is node.inputs[0]):
+                    self._store(self.terms[part], part.shape, place, source=node.source)
                 start += part.shape[axis]
         else:
             check = node if node.op == "check_index" else None
             self._store(self._term(node), node.shape, destination, source=node.source, check=check)
+
+    def _in_place(self, node: Node) -> Term:
+        room = self._in_memory(node.inputs[0])
+        assert room.buffer is not None
+        room = room._replace(buffer=replace(room.buffer, size=node.size))
+        self._compute_into(node, room)
+        return load(room)
 
     def _dot(self, node: Node, destination: Access) -> None:
         (plan, methods), (a, b) = self.choices[node], map(self._in_memory, node.inputs)

@@ -25,7 +25,7 @@ def rows(length, width=8, dtype=np.float32):
 
 
 def assert_like_exact(function, samples, fmt=None):
-    """Returns how many programs the samples took. A new `jit` compiles for its first shape alone."""
+    """Returns how many programs they took. A new `jit` compiles for its first shape alone."""
     function = nc.narrow(function, fmt) if fmt else function
     general, programs = nc.jit(function), 0
     for arguments in samples:
@@ -204,7 +204,7 @@ def test_errors_name_the_sizes_of_their_own_call():
     for length in (20, 23):
         take(rows(length), np.array([0, 1]))
         add(rows(length), rows(length))
-    with counted() as compiled, pytest.raises(IndexError, match="index 30 .* from -30 to 29"):
+    with counted() as compiled, pytest.raises(IndexError, match=r"index 30 .* from -30 to 29"):
         take(rows(30), np.array([0, 30]))
     assert not compiled
     with pytest.raises(ShapeError, match=r"\(30, 8\), \(31, 8\)"):

@@ -7,10 +7,11 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from narrowcast.api.compiling.growing import Prefix
 from narrowcast.api.compiling.programs import Programs, trace_function
 from narrowcast.api.compiling.shortcuts import Shortcuts
 from narrowcast.api.interop.dlpack import borrow, dlpack_device, foreign_device, lend
@@ -190,6 +191,28 @@ class Array(Operand):
         return array_text(*self._stored(), spec) if spec else str(self)
 
 
+class GrownArray(Array):
+    """A result that a program has lengthened in place. Whatever reads `_data` gets a dense copy."""
+
+    __slots__ = ("_prefix",)
+
+    def __init__(self, prefix: Prefix, dtype: DType) -> None:
+        self._prefix, self._dtype, self._device, self._scalar = prefix, dtype, "cpu", False
+
+    @property
+    def _data(self) -> Data:  # type: ignore[override]
+        return self._prefix.dense()
+
+    @property
+    def shape(self) -> Shape:
+        return self._prefix.shape
+
+    def to_device(self, device: str) -> Array:
+        if check_device(device) == "cpu":
+            return GrownArray(self._prefix, self._dtype)
+        return Array(self._data, self._dtype).to_device(device)
+
+
 class DeviceArray(Array, Remote):
     """An `Array` in a GPU's memory. Whatever needs its values in Python copies them to the host."""
 
@@ -268,7 +291,12 @@ _eager_shortcuts = Shortcuts(_eager_programs, Array)
 
 def as_arrays(values: Sequence[Stored], device: str) -> list[Array]:
     kind = Array if device in HOST_DEVICES else DeviceArray
-    return [kind(value.data, value.dtype, device, not value.data.shape) for value in values]
+    return [
+        GrownArray(data, dtype)
+        if isinstance(data, Prefix)
+        else kind(data, dtype, device, not data.shape)
+        for data, dtype, _ in values
+    ]
 
 
 def device_of(values: Iterable[Any]) -> str:
@@ -285,6 +313,16 @@ def device_of(values: Iterable[Any]) -> str:
                     "Move them with to_device"
                 )
     return found
+
+
+def held_on(device: str, values: Sequence[Any]) -> list[Stored]:
+    """`stored_on`, for a program from `for_sizes`, which can go on with a result that has grown."""
+    if device != "cpu":
+        return stored_on(device, values)
+    return [
+        Stored(cast("Data", x._prefix), x._dtype) if type(x) is GrownArray else stored(x)
+        for x in values
+    ]
 
 
 def stored_on(device: str, values: Iterable[Any]) -> list[Stored]:

@@ -9,9 +9,10 @@ for calls that it was traced for.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from narrowcast.api.compiling.growing import Prefix
 from narrowcast.ir import Shape
 from narrowcast.ir.sizes import Scope, has_sizes
 from narrowcast.ir.sizes.scope import Dimension
@@ -44,8 +45,15 @@ def strides_of(argument: Stored) -> Strides:
     return tuple([stride // data.itemsize if size > 1 else 0 for size, stride in pairs])
 
 
-def numbers_of(arguments: Sequence[Stored]) -> Numbers:
-    return tuple(itertools.chain(*((*x.data.shape, *strides_of(x)) for x in arguments)))
+class Call(NamedTuple):
+    arguments: Sequence[Stored]
+    numbers: Numbers
+    fed_back: set[int]
+    """The arguments that seem to be results of the call before."""
+
+
+Family = Callable[[Call], Made | None]
+"""A general program. It gives None for a call that it does not fit."""
 
 
 class History(Generic[Made]):
@@ -54,21 +62,33 @@ class History(Generic[Made]):
     A race between threads can only make it compile once more.
     """
 
-    def __init__(self, first: Numbers) -> None:
-        self._first, self._varying = first, set[int]()
-        self._families: list[Callable[[Numbers, Sequence[Stored]], Made | None]] = []
+    def __init__(self) -> None:
+        self.results: Collection[Shape] = ()
+        """The shapes of the last call's."""
+        self._first: Numbers | None = None
+        self._varying: set[int] = set()
+        self._families: list[Family[Made]] = []
         self._unrewarded = 0
         """How many shapes were compiled for, since a general program last served a new one."""
 
-    def find(self, numbers: Numbers, arguments: Sequence[Stored]) -> Made | None:
+    def call(self, arguments: Sequence[Stored]) -> Call:
+        arrays: list[Any] = [argument.data for argument in arguments]
+        numbers = tuple(itertools.chain(*((*x.data.shape, *strides_of(x)) for x in arguments)))
+        fed_back = {
+            at for at, x in enumerate(arrays) if type(x) is Prefix or x.shape in self.results
+        }
+        self._first = self._first or numbers
+        return Call(arguments, numbers, fed_back)
+
+    def find(self, call: Call) -> Made | None:
         for family in (families := self._families):
-            if (made := family(numbers, arguments)) is not None:
+            if (made := family(call)) is not None:
                 self._families = [family, *(x for x in families if x is not family)]
                 self._unrewarded = 0
                 return made
         return None
 
-    def add(self, family: Callable[[Numbers, Sequence[Stored]], Made | None]) -> None:
+    def add(self, family: Family[Made]) -> None:
         self._families = [family, *self._families[: FAMILIES_KEPT - 1]]
 
     def forget(self) -> None:
@@ -79,15 +99,13 @@ class History(Generic[Made]):
     def note_failure(self) -> None:
         self._unrewarded += PATIENCE
 
-    def layouts(
-        self, scope: Scope, numbers: Numbers, arguments: Sequence[Stored]
-    ) -> list[Layout] | None:
+    def layouts(self, scope: Scope, call: Call) -> list[Layout] | None:
         """The arguments' layouts in sizes of `scope`, if a general program is worth trying."""
-        pairs = enumerate(zip(numbers, self._first, strict=True))
+        pairs = enumerate(zip(call.numbers, self._first or (), strict=True))
         self._varying |= {at for at, (new, old) in pairs if new != old}
         dimensions: dict[int, int] = {}  # Equal sizes are taken to stay equal, until they part.
         layouts, start = [], 0
-        for argument in arguments:
+        for argument in call.arguments:
             shape, rank = list(argument.data.shape), len(argument.data.shape)
             for axis, size in enumerate(shape):
                 if size > 1 and start + axis in self._varying:

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
-from narrowcast.api.arrays.array import Array, as_arrays, device_of, stored_on
+from narrowcast.api.arrays.array import Array, as_arrays, device_of, held_on, stored_on
 from narrowcast.api.compiling.arguments import call_on_copies
 from narrowcast.api.compiling.families import strides_of
 from narrowcast.api.compiling.flags import flags_among, require_traceable
@@ -95,7 +95,7 @@ class Jitted(Method):
     ) -> Any:
         leaves, layout = self._split(args, kwargs)
         device = self.device or device_of(leaves)
-        arguments = self._stored(leaves, device)
+        arguments = self._stored(leaves, device, held_on)
         compiled, outside = self._program(layout, arguments, device)
         if device == device_of(outside) == "cpu" and compiled.reads and compiled.reads.is_lasting:
             self._shortcuts.add(static, values, compiled, arguments)
@@ -165,9 +165,11 @@ class Jitted(Method):
                 statics += (place, value, _spelling(value, place))
         return positional, named, statics
 
-    def _stored(self, leaves: list[Any], device: str) -> list[Stored]:
+    def _stored(
+        self, leaves: list[Any], device: str, store: Callable[..., list[Stored]] = stored_on
+    ) -> list[Stored]:
         try:
-            return stored_on(device, leaves)
+            return store(device, leaves)
         except OperandTypeError as error:
             name = getattr(self, "__name__", "a compiled function")
             remedy = "Other arguments must be named in static_argnames"

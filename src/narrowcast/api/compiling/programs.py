@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from narrowcast.api.compiling.arguments import SeparateMemory, bytes_of
-from narrowcast.api.compiling.families import History, Numbers, numbers_of, strides_of
+from narrowcast.api.compiling.families import Call, History, strides_of
+from narrowcast.api.compiling.growing import as_dense, growing
 from narrowcast.backends.protocol import Runnable
 from narrowcast.backends.registry import backend_of
 from narrowcast.backends.weights import WeightStore
@@ -18,7 +20,7 @@ from narrowcast.driver.pipeline import compile_general, compile_graph
 from narrowcast.errors import TraceError
 from narrowcast.formats import Data, DType
 from narrowcast.ir import Constant, Graph, Shape, Source, current_mode, make, placeholder, subgraphs
-from narrowcast.ir.sizes import Scope, active_scope
+from narrowcast.ir.sizes import Scope, active_scope, examples
 from narrowcast.ir.sizes.reading import reader
 from narrowcast.ops.casts import idle_roundings
 from narrowcast.support import forking
@@ -28,6 +30,7 @@ from narrowcast.trace.layouts import order_of
 from narrowcast.trace.tracer import tracer_like
 from narrowcast.trace.tree import Structure, flatten
 from narrowcast.trace.values import check_fits
+from narrowcast.transforms.appending import Derivation, Growth
 
 PROGRAMS_KEPT = 128
 """For each function or model. The least recently used goes first."""
@@ -69,9 +72,12 @@ class Compiled(NamedTuple):
     structure: Structure
     checks: Sequence[Check]
     reads: OutsideReads | None
+    shapes: Sequence[Shape]
+    grows: bool = False
+    """Whether it takes a `Prefix` as it is, and some of its results are."""
 
     def __call__(self, arguments: Sequence[Stored]) -> list[Stored]:
-        arrays = [argument.data for argument in arguments]
+        arrays = [x.data if self.grows else as_dense(x.data) for x in arguments]
         for check in self.checks:
             check(arrays)
         return list(map(Stored, self.runnable(arrays), self.dtypes))
@@ -127,7 +133,7 @@ def _to_compile(traced: Traced) -> Graph:
 def _finisher(traced: Traced) -> Callable[[Runnable, Sequence[Stored]], Compiled]:
     """What makes a `Compiled` of the graph's code. It holds neither the graph nor any array."""
     graph, structure, checks, written, orders, reads, outside = traced
-    dtypes = [x.dtype for x in graph.outputs]
+    dtypes, shapes = [x.dtype for x in graph.outputs], [examples(x.shape) for x in graph.outputs]
     further = list(map(bytes_of, outside))
 
     def finish(runnable: Runnable, arguments: Sequence[Stored]) -> Compiled:
@@ -135,7 +141,7 @@ def _finisher(traced: Traced) -> Callable[[Runnable, Sequence[Stored]], Compiled
         if written and len(arguments) + len(further) > 1:
             own.append(SeparateMemory(written, [*map(bytes_of, arguments), *further]))
         runnable = _turned_back(runnable, orders) if orders else runnable
-        return Compiled(runnable, dtypes, structure, own, reads)
+        return Compiled(runnable, dtypes, structure, own, reads, shapes)
 
     return finish
 
@@ -212,60 +218,65 @@ class Programs:
 
         if not backend_of(device).takes_sizes or active_scope():
             return exactly()
-        history = self._history(static, arguments, numbers := numbers_of(arguments))
-        if compiled := history.find(numbers, arguments):
-            if is_current(compiled):
-                return self._keep(key, compiled)
+        history = self._history(static, arguments)
+        call = history.call(arguments)
+        if (compiled := history.find(call)) and not is_current(compiled):
             history.forget()
+            compiled = None
+        has_failed = False
         try:
-            family = self._family(history, numbers, arguments, device, trace)
+            compiled = compiled or self._general(history, call, device, trace)
         except Exception:  # The exact trace has the error that is the user's, if there is one.
-            family, has_failed = None, True
-        else:
-            has_failed = False
-        if family and (compiled := family(numbers, arguments)):
-            history.add(family)
-            return self._keep(key, compiled)
-        compiled = exactly()
+            has_failed = True
+        compiled = self._keep(key, compiled) if compiled else exactly()
         if has_failed:
             history.note_failure()
+        history.results = set(compiled.shapes)
         return compiled
 
-    def _history(
-        self, static: Hashable, arguments: Sequence[Stored], numbers: Numbers
-    ) -> History[Compiled]:
+    def _history(self, static: Hashable, arguments: Sequence[Stored]) -> History[Compiled]:
         kind = (static, current_mode(), *((t, weak, len(x.shape)) for x, t, weak in arguments))
         with _lock:
-            history = self._histories.setdefault(kind, History(numbers))
+            history = self._histories.setdefault(kind, History())
             self._histories.move_to_end(kind)
             is_full = len(self._histories) > self._capacity
             dropped = self._histories.popitem(last=False) if is_full else None
         del dropped
         return history
 
-    def _family(
-        self,
-        history: History[Compiled],
-        numbers: Numbers,
-        arguments: Sequence[Stored],
-        device: str,
-        trace: TraceFor,
-    ) -> Callable[[Numbers, Sequence[Stored]], Compiled | None] | None:
+    def _general(
+        self, history: History[Compiled], first: Call, device: str, trace: TraceFor
+    ) -> Compiled | None:
+        """Add a family to `history`, if one is worth making."""
         with Scope().opened() as scope:
-            if (layouts := history.layouts(scope, numbers, arguments)) is None:
+            if (layouts := history.layouts(scope, first)) is None:
                 return None
             traced = trace([layout.shape for layout in layouts])
             strides = [*(layout.strides for layout in layouts), *map(strides_of, traced.outside)]
-            general = compile_general(_to_compile(traced), strides, device, self.weights)
+            may_grow = not (traced.written or traced.orders)
+            program, growths, copied = compile_general(
+                _to_compile(traced),
+                strides,
+                device,
+                self.weights,
+                first.fed_back if may_grow else (),
+            )
             described = [x for layout in layouts for part in layout for x in part]
-            read = reader(scope, described, general.sizes)
-        finish = _finisher(traced)
+            results = [x.shape for x in traced.graph.outputs]
+            read = reader(scope, described, [*program.sizes, *itertools.chain(*results)])
+        finish, ranks = _finisher(traced), list(map(len, results))
 
-        def family(numbers: Numbers, arguments: Sequence[Stored]) -> Compiled | None:
-            values = read(numbers)
-            return None if values is None else finish(general.at(values), arguments)
+        def family(call: Call) -> Compiled | None:
+            if (may_grow and copied & call.fed_back) or (values := read(call.numbers)) is None:
+                return None
+            sizes = iter(values[len(program.sizes) :])
+            shapes = [tuple(itertools.islice(sizes, rank)) for rank in ranks]
+            runnable = program.at(values[: len(program.sizes)])
+            runnable = growing(runnable, growths, shapes, _derived_rows) if growths else runnable
+            return finish(runnable, call.arguments)._replace(shapes=shapes, grows=bool(growths))
 
-        return family
+        history.add(family)
+        return family(first)
 
     @staticmethod
     def key(static: Hashable, arguments: Sequence[Stored], device: str) -> Hashable:
@@ -300,3 +311,15 @@ class Programs:
         if len(self.shortcuts) >= 2 * self._capacity:
             self.shortcuts.clear()
         self.shortcuts[key] = compiled
+
+
+_derivations = Programs()
+
+
+def _derived_rows(derivation: Derivation, rows: Data, growth: Growth) -> Data:
+    arguments = [Stored(rows, growth.rooms[0].dtype)]
+
+    def trace(shapes: Sequence[Shape]) -> Traced:
+        return Traced(derivation.graph(arguments[0].dtype, shapes[0]), None)
+
+    return _derivations.for_sizes(derivation.key, arguments, "cpu", trace)(arguments)[0].data

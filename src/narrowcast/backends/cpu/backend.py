@@ -10,10 +10,12 @@ from narrowcast.backends.weights import WeightStore
 from narrowcast.ir import Graph
 from narrowcast.schedule.access import Strides
 from narrowcast.targets import Target, host
+from narrowcast.transforms.repeats import read_in_place
 
 
 class CpuBackend(CompilerBackend):
     methods = METHODS
+    passes = (read_in_place,)
     takes_sizes = True
 
     def compile(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from narrowcast.api.arrays.array import Array, as_arrays, device_of, stored_on
+from narrowcast.api.arrays.array import Array, as_arrays, device_of, held_on, stored_on
 from narrowcast.api.compiling.draws import next_seed, seed_of_call
 from narrowcast.api.compiling.families import strides_of
 from narrowcast.api.compiling.programs import Compiled, Programs, Traced, trace_function
@@ -134,7 +134,7 @@ class Model:
             outputs = self._spliced(given, names, seeding, _CALL_OUTSIDE)
             return dict(zip(names, outputs, strict=True))
         device = self._device(given)
-        arguments = stored_on(device, given.values())
+        arguments = held_on(device, list(given.values()))
         compiled = self._as_one_program(given, names, arguments, {})
         is_plain = compiled is not None and not compiled.structure
         if not compiled and (flags := _flags(given)):  # As a merged decoder's choice of branch.

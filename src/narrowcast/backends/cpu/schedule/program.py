@@ -8,6 +8,7 @@ from narrowcast.backends.cpu.methods import METHODS
 from narrowcast.backends.cpu.schedule.kernels import CpuKernel
 from narrowcast.backends.cpu.schedule.launches import CpuLaunch, CpuStep, LaunchPlanner
 from narrowcast.ir import Graph, TensorType
+from narrowcast.ir.primitives import is_in_place
 from narrowcast.schedule.access import Buffer, Strides
 from narrowcast.schedule.arena import plan_arena
 from narrowcast.schedule.fuse import fuse
@@ -45,4 +46,5 @@ def schedule(
     """Plan an inlined graph. `threads` only sizes the blocks of products; it changes no bit."""
     stages = fuse(plan_products(graph, METHODS, target), strides, keep_weights)
     steps = LaunchPlanner(target, threads, count_uses(stages)).plan(stages)
-    return CpuProgram(steps, len(graph.inputs), [x.type for x in graph.outputs], *plan_arena(steps))
+    outputs = [TensorType(x.dtype, (0,)) if is_in_place(x) else x.type for x in graph.outputs]
+    return CpuProgram(steps, len(graph.inputs), outputs, *plan_arena(steps))
