@@ -1,14 +1,14 @@
 """The pipeline, from a traced or imported graph to something that runs, on any back end."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from typing import NamedTuple
 
 from narrowcast.backends.protocol import General, Runnable
 from narrowcast.backends.registry import backend_of
 from narrowcast.backends.weights import WeightStore
 from narrowcast.ir import Graph, verify
-from narrowcast.ir.sizes import fix_all
 from narrowcast.schedule.access import Strides, row_major
+from narrowcast.schedule.revising import Revision, revising
 from narrowcast.transforms.appending import Growth, appending, growing_inputs, roomy
 from narrowcast.transforms.inline import inline
 from narrowcast.transforms.loosen import loosen, loosens_by_size
@@ -33,12 +33,22 @@ def compile_graph(
     return backend.compile(prepared, strides, device, weights)
 
 
-class Generalized(NamedTuple):
-    program: General
-    growths: list[Growth]
-    """If there are any, the program has the arguments and results that `appending` describes."""
-    copied: set[int]
+class Reuse(NamedTuple):
+    """How `revising`, and then `appending`, rewrote a program to build on its inputs' memory."""
+
+    revisions: Sequence[Revision] = ()
+    growths: Sequence[Growth] = ()
+    copied: Set[int] = frozenset()
     """The inputs that could have grown in place too, had they been fed back."""
+
+
+def compile_reusing(
+    graph: Graph, strides: Sequence[Strides], device: str, weights: WeightStore
+) -> tuple[Runnable, Reuse]:
+    """`compile_graph`, for a back end that takes sizes, and so can make an output in place."""
+    backend = backend_of(device)
+    revised, revisions = revising(prepare(graph, backend.passes), strides)
+    return backend.compile(revised, strides, device, weights), Reuse(revisions)
 
 
 def compile_general(
@@ -47,20 +57,21 @@ def compile_general(
     device: str,
     weights: WeightStore,
     fed_back: Collection[int],
-) -> Generalized:
-    """The same for every size that passes the guards of the open scope.
+) -> tuple[General, Reuse] | None:
+    """The same for every size that passes the guards of the open scope, if its bits allow that.
 
     `fed_back` are the inputs that are likely to be earlier results.
     """
     backend = backend_of(device)
     prepared = prepare(graph, backend.passes)
     if loosens_by_size(prepared):
-        fix_all()
-    appended, growths = appending(prepared, fed_back)
+        return None
+    revised, revisions = revising(prepared, strides)
+    appended, growths = appending(revised, fed_back)
     rooms = [
         row_major(roomy(graph.outputs[growth.output].shape, growth.axis))
         for growth in growths
         for _ in growth.rooms
     ]
     program = backend.compile_general(appended, [*strides, *rooms], weights)
-    return Generalized(program, growths, growing_inputs(prepared).difference(fed_back))
+    return program, Reuse(revisions, growths, growing_inputs(revised).difference(fed_back))

@@ -258,10 +258,13 @@ def _take(x: Node, indices: Node, *, axis: int) -> TensorType:
 
 
 @type_rule
-def _scatter(x: Node, indices: Node, updates: Node, *, combine: str) -> TensorType:
+def _scatter(
+    x: Node, indices: Node, updates: Node, *, combine: str, in_place: bool = False
+) -> TensorType:
     """`x`, with each row of `updates` in turn combined into the row that its index names.
 
     Indices are clamped. `combine` is `set`, or an arithmetic primitive, which rounds each time.
+    If `in_place`, `x` is a view of an input, whose memory is written to.
     """
     fits = indices.type == (INT64, updates.shape[:1]) and len(indices.shape) == 1 <= len(x.shape)
     fits = fits and (updates.dtype, updates.shape[1:]) == (x.dtype, x.shape[1:])

@@ -174,10 +174,10 @@ def integers(values: Any, what: str) -> tuple[int, ...]:
 
 
 def normalize_axis(axis: Any, rank: int) -> int:
-    axis = int(integer(axis, "an axis"))
+    axis = integer(axis, "an axis")
     if not -rank <= axis < rank:
         raise IndexRangeError(f"expected an axis of an array of rank {rank}; got axis {axis}")
-    return axis % rank
+    return int(axis % rank)
 
 
 def normalize_axes(axes: Axes, rank: int) -> tuple[int, ...]:

@@ -180,7 +180,7 @@ class _Fusion:
 
     def _in_place(self, node: Node) -> Term:
         room = self._in_memory(node.inputs[0])
-        assert room.buffer is not None
+        assert room.buffer is not None and room.buffer.kind == "input"
         room = room._replace(buffer=replace(room.buffer, size=node.size))
         self._compute_into(node, room)
         return load(room)
@@ -208,7 +208,8 @@ class _Fusion:
 
     def _scatter(self, node: Node, destination: Access) -> None:
         (x, indices, updates), shape = (self.terms[x] for x in node.inputs), node.inputs[2].shape
-        self._store(x, node.shape, destination)
+        if not is_in_place(node):
+            self._store(x, node.shape, destination)
         if not math.prod(shape):
             return
         row_stride, *within = destination.strides

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from narrowcast.formats import DType
 from narrowcast.ir import Graph, Node, Shape, is_widening, make, placeholder, replay
-from narrowcast.ir.primitives import is_in_place
 from narrowcast.ir.sizes import derived, has_sizes
 from narrowcast.transforms.repeats import applied_to, only_array
 
@@ -109,7 +108,8 @@ def appending(graph: Graph, inputs: Collection[int]) -> tuple[Graph, list[Growth
         return node.with_inputs(operands)
 
     results = replay(graph, graph.inputs, rule)
-    rest = [_copied(x) for at, x in enumerate(results) if at not in own]
+    rooms_made = set(grown.values())
+    rest = [_copied(x) if x in rooms_made else x for at, x in enumerate(results) if at not in own]
     return Graph(
         (*graph.inputs, *olds), (*rest, *map(grown.__getitem__, range(len(olds))))
     ), growths
@@ -149,8 +149,8 @@ def _unwidened(node: Node, growing: Collection[Node]) -> Node:
 
 
 def _copied(output: Node) -> Node:
-    """A result of its own, if it would be a room."""
-    return make("reshape", output, shape=output.shape) if is_in_place(output) else output
+    """A result with memory of its own."""
+    return make("reshape", output, shape=output.shape)
 
 
 def _derivation(steps: Sequence[Node], dtype: DType) -> Derivation:

@@ -77,8 +77,7 @@ GENERAL = {
 @pytest.mark.parametrize("name", GENERAL)
 def test_new_lengths_compile_nothing(name):
     samples = [(rows(length),) for length in (20, 23, 37, 45, 61, 99)]
-    turned = name == "attention"  # Its narrow products are quicker transposed at some lengths.
-    assert assert_like_exact(GENERAL[name], samples) == 2 + turned
+    assert assert_like_exact(GENERAL[name], samples) == 2
 
 
 @pytest.mark.parametrize("fmt", [None, "bf16"])

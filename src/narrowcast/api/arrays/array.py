@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from narrowcast.api.compiling.growing import Prefix
+from narrowcast.api.compiling.growing import Withheld
 from narrowcast.api.compiling.programs import Programs, trace_function
 from narrowcast.api.compiling.shortcuts import Shortcuts
 from narrowcast.api.interop.dlpack import borrow, dlpack_device, foreign_device, lend
@@ -191,25 +191,25 @@ class Array(Operand):
         return array_text(*self._stored(), spec) if spec else str(self)
 
 
-class GrownArray(Array):
-    """A result that a program has lengthened in place. Whatever reads `_data` gets a dense copy."""
+class WithheldArray(Array):
+    """A result whose memory a later step may build on, until something reads `_data`."""
 
-    __slots__ = ("_prefix",)
+    __slots__ = ("_withheld",)
 
-    def __init__(self, prefix: Prefix, dtype: DType) -> None:
-        self._prefix, self._dtype, self._device, self._scalar = prefix, dtype, "cpu", False
+    def __init__(self, withheld: Withheld, dtype: DType) -> None:
+        self._withheld, self._dtype, self._device, self._scalar = withheld, dtype, "cpu", False
 
     @property
     def _data(self) -> Data:  # type: ignore[override]
-        return self._prefix.dense()
+        return self._withheld.dense()
 
     @property
     def shape(self) -> Shape:
-        return self._prefix.shape
+        return self._withheld.shape
 
     def to_device(self, device: str) -> Array:
         if check_device(device) == "cpu":
-            return GrownArray(self._prefix, self._dtype)
+            return WithheldArray(self._withheld, self._dtype)
         return Array(self._data, self._dtype).to_device(device)
 
 
@@ -292,8 +292,8 @@ _eager_shortcuts = Shortcuts(_eager_programs, Array)
 def as_arrays(values: Sequence[Stored], device: str) -> list[Array]:
     kind = Array if device in HOST_DEVICES else DeviceArray
     return [
-        GrownArray(data, dtype)
-        if isinstance(data, Prefix)
+        WithheldArray(data, dtype)
+        if isinstance(data, Withheld)
         else kind(data, dtype, device, not data.shape)
         for data, dtype, _ in values
     ]
@@ -316,11 +316,11 @@ def device_of(values: Iterable[Any]) -> str:
 
 
 def held_on(device: str, values: Sequence[Any]) -> list[Stored]:
-    """`stored_on`, for a program from `for_sizes`, which can go on with a result that has grown."""
+    """`stored_on`, for a program from `for_sizes`, which can take a result that is withheld."""
     if device != "cpu":
         return stored_on(device, values)
     return [
-        Stored(cast("Data", x._prefix), x._dtype) if type(x) is GrownArray else stored(x)
+        Stored(cast("Data", x._withheld), x._dtype) if type(x) is WithheldArray else stored(x)
         for x in values
     ]
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import product
 from typing import Any
 
+from narrowcast.api.compiling.growing import Withheld
 from narrowcast.api.compiling.leaf_names import leaf_names, parameter_names
 from narrowcast.backends.device import DeviceData
 from narrowcast.errors import ArgumentError, TraceError
@@ -148,6 +149,8 @@ class SeparateMemory:
 
 def _address(data: Data | DeviceData) -> int:
     """A device's blocks may have no addresses, so each gets a range of its own, past the host's."""
+    if isinstance(data, Withheld):  # Nothing shares its memory but itself.
+        return id(data) << 64
     if isinstance(data, DeviceData):
         return (id(data.memory) << 64) + data.offset
     return address_of(data)

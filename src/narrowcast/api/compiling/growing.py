@@ -50,17 +50,32 @@ class _Room:
         return True
 
 
-class Prefix:
-    """It describes itself as the dense array that it stands for."""
+class Withheld:
+    """A result whose memory only programs have seen. It describes itself as a dense array."""
 
-    __slots__ = ("_dense", "_own", "dtype", "itemsize", "rooms", "shape", "strides")
+    __slots__ = ("dtype", "shape", "strides")
+
+    dtype: np.dtype[Any]
+    shape: Shape
+    strides: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def dense(self) -> Data:
+        """Memory of its own, for any use. It is the same at each call."""
+        raise NotImplementedError
+
+
+class Prefix(Withheld):
+    __slots__ = ("_dense", "_own", "rooms")
 
     def __init__(self, shape: Shape, rooms: dict[Hashable, _Room]) -> None:
         """The first room has its values. The others have what programs derive from them."""
         self._own: _Room | None = next(iter(rooms.values()))
         self._dense: Data | None = None
         self.shape, self.rooms, self.dtype = shape, rooms, self._own.data.dtype
-        self.itemsize = self.dtype.itemsize
         self.strides = tuple([stride * self.itemsize for stride in row_major(shape)])
 
     def rows(self) -> Data:
@@ -69,7 +84,6 @@ class Prefix:
         return self.dense() if own is None else own.first(self.shape[own.axis])
 
     def dense(self) -> Data:
-        """Memory of its own, which is the same at each call."""
         if (own := self._own) is not None:
             copy, _ = allocate(self.shape, self.dtype)
             copy[...] = own.first(self.shape[own.axis])
@@ -81,7 +95,7 @@ class Prefix:
 
 
 def as_dense(data: Any) -> Data:
-    return data.dense() if type(data) is Prefix else data  # type: ignore[no-any-return]
+    return data.dense() if isinstance(data, Withheld) else data
 
 
 def growing(
@@ -93,7 +107,7 @@ def growing(
     def run(arguments: Sequence[Data]) -> list[Data]:
         rooms = [_rooms(x, arguments[x.input], shapes[x.output], derive) for x in growths]
         spaces = [room.data for each in rooms for room in each]
-        given = [_UNREAD if at in pasts else as_dense(x) for at, x in enumerate(arguments)]
+        given = [_UNREAD if at in pasts else x for at, x in enumerate(arguments)]
         results: list[Any] = runnable([*given, *spaces])[: -len(spaces)]
         for growth, each in zip(growths, rooms, strict=True):
             keyed = {derivation.key: x for derivation, x in zip(growth.rooms, each, strict=True)}
@@ -113,7 +127,7 @@ def _rooms(growth: Growth, past: Any, shape: Shape, derive: Derive) -> list[_Roo
     for derivation in growth.rooms:
         room = known.get(derivation.key)
         if room is None:
-            rows = past.rows() if type(past) is Prefix else past
+            rows = past.rows() if type(past) is Prefix else as_dense(past)
             room = _Room(
                 derive(derivation, rows, growth) if derivation.steps else rows, shape, axis
             )

@@ -13,10 +13,11 @@ import numpy as np
 from narrowcast.api.compiling.arguments import SeparateMemory, bytes_of
 from narrowcast.api.compiling.families import Call, History, strides_of
 from narrowcast.api.compiling.growing import as_dense, growing
+from narrowcast.api.compiling.revised import revised
 from narrowcast.backends.protocol import Runnable
 from narrowcast.backends.registry import backend_of
 from narrowcast.backends.weights import WeightStore
-from narrowcast.driver.pipeline import compile_general, compile_graph
+from narrowcast.driver.pipeline import Reuse, compile_general, compile_graph, compile_reusing
 from narrowcast.errors import TraceError
 from narrowcast.formats import Data, DType
 from narrowcast.ir import Constant, Graph, Shape, Source, current_mode, make, placeholder, subgraphs
@@ -73,11 +74,11 @@ class Compiled(NamedTuple):
     checks: Sequence[Check]
     reads: OutsideReads | None
     shapes: Sequence[Shape]
-    grows: bool = False
-    """Whether it takes a `Prefix` as it is, and some of its results are."""
+    withholds: bool
+    """Whether it takes what is `Withheld` as it is, and some of its results are."""
 
     def __call__(self, arguments: Sequence[Stored]) -> list[Stored]:
-        arrays = [x.data if self.grows else as_dense(x.data) for x in arguments]
+        arrays = [x.data if self.withholds else as_dense(x.data) for x in arguments]
         for check in self.checks:
             check(arrays)
         return list(map(Stored, self.runnable(arrays), self.dtypes))
@@ -130,20 +131,35 @@ def _to_compile(traced: Traced) -> Graph:
     return _transposed(traced.graph, traced.orders) if traced.orders else traced.graph
 
 
-def _finisher(traced: Traced) -> Callable[[Runnable, Sequence[Stored]], Compiled]:
+def _finisher(
+    traced: Traced,
+) -> Callable[[Runnable, Sequence[Stored], Sequence[Shape], Reuse], Compiled]:
     """What makes a `Compiled` of the graph's code. It holds neither the graph nor any array."""
     graph, structure, checks, written, orders, reads, outside = traced
-    dtypes, shapes = [x.dtype for x in graph.outputs], [examples(x.shape) for x in graph.outputs]
-    further = list(map(bytes_of, outside))
+    dtypes, further = [x.dtype for x in graph.outputs], list(map(bytes_of, outside))
 
-    def finish(runnable: Runnable, arguments: Sequence[Stored]) -> Compiled:
+    def finish(
+        runnable: Runnable, arguments: Sequence[Stored], shapes: Sequence[Shape], reuse: Reuse
+    ) -> Compiled:
         own = list(checks)
         if written and len(arguments) + len(further) > 1:
             own.append(SeparateMemory(written, [*map(bytes_of, arguments), *further]))
         runnable = _turned_back(runnable, orders) if orders else runnable
-        return Compiled(runnable, dtypes, structure, own, reads, shapes)
+        if withholds := bool(reuse.growths or reuse.revisions):
+            runnable = _withholding(runnable, reuse, shapes)
+        return Compiled(runnable, dtypes, structure, own, reads, shapes, withholds)
 
     return finish
+
+
+def _withholding(rewritten: Runnable, reuse: Reuse, shapes: Sequence[Shape]) -> Runnable:
+    def on_memory(arguments: Sequence[Data]) -> list[Data]:
+        return rewritten(list(map(as_dense, arguments)))
+
+    run: Runnable = on_memory
+    if reuse.growths:
+        run = growing(run, reuse.growths, shapes, _derived_rows)
+    return revised(run, reuse.revisions) if reuse.revisions else run
 
 
 def _transposed(graph: Graph, orders: Sequence[tuple[int, ...]]) -> Graph:
@@ -206,6 +222,7 @@ class Programs:
     ) -> Compiled:
         """Like `get`, but once a second shape has come, one program serves a range of them.
 
+        The results may be `Withheld`, which `as_arrays` wraps and `held_on` unwraps.
         `trace` must depend on the arguments' sizes only through the shapes that it is given. If it
         raises on sizes that vary, it is called again on plain ones.
         """
@@ -214,9 +231,10 @@ class Programs:
             return compiled
 
         def exactly() -> Compiled:
-            return self.add(key, trace([x.data.shape for x in arguments]), arguments, device)
+            traced = trace([x.data.shape for x in arguments])
+            return self.add(key, traced, arguments, device, reuses=takes_sizes)
 
-        if not backend_of(device).takes_sizes or active_scope():
+        if not (takes_sizes := backend_of(device).takes_sizes) or active_scope():
             return exactly()
         history = self._history(static, arguments)
         call = history.call(arguments)
@@ -253,27 +271,21 @@ class Programs:
                 return None
             traced = trace([layout.shape for layout in layouts])
             strides = [*(layout.strides for layout in layouts), *map(strides_of, traced.outside)]
-            may_grow = not (traced.written or traced.orders)
-            program, growths, copied = compile_general(
-                _to_compile(traced),
-                strides,
-                device,
-                self.weights,
-                first.fed_back if may_grow else (),
-            )
+            graph = _to_compile(traced)
+            if not (made := compile_general(graph, strides, device, self.weights, first.fed_back)):
+                return None
+            program, reuse = made
             described = [x for layout in layouts for part in layout for x in part]
             results = [x.shape for x in traced.graph.outputs]
             read = reader(scope, described, [*program.sizes, *itertools.chain(*results)])
         finish, ranks = _finisher(traced), list(map(len, results))
 
         def family(call: Call) -> Compiled | None:
-            if (may_grow and copied & call.fed_back) or (values := read(call.numbers)) is None:
+            if reuse.copied & call.fed_back or (values := read(call.numbers)) is None:
                 return None
             sizes = iter(values[len(program.sizes) :])
             shapes = [tuple(itertools.islice(sizes, rank)) for rank in ranks]
-            runnable = program.at(values[: len(program.sizes)])
-            runnable = growing(runnable, growths, shapes, _derived_rows) if growths else runnable
-            return finish(runnable, call.arguments)._replace(shapes=shapes, grows=bool(growths))
+            return finish(program.at(values[: len(program.sizes)]), call.arguments, shapes, reuse)
 
         history.add(family)
         return family(first)
@@ -290,12 +302,22 @@ class Programs:
             return compiled
 
     def add(
-        self, key: Hashable, traced: Traced, arguments: Sequence[Stored], device: str
+        self,
+        key: Hashable,
+        traced: Traced,
+        arguments: Sequence[Stored],
+        device: str,
+        *,
+        reuses: bool = False,
     ) -> Compiled:
         """Compile a program, in place of any that has this key."""
         strides = list(map(strides_of, (*arguments, *traced.outside)))
-        runnable = compile_graph(_to_compile(traced), strides, device, self.weights)
-        return self._keep(key, _finisher(traced)(runnable, arguments))
+        request = _to_compile(traced), strides, device, self.weights
+        runnable, reuse = (
+            compile_reusing(*request) if reuses else (compile_graph(*request), Reuse())
+        )
+        shapes = [examples(x.shape) for x in traced.graph.outputs]
+        return self._keep(key, _finisher(traced)(runnable, arguments, shapes, reuse))
 
     def _keep(self, key: Hashable, compiled: Compiled) -> Compiled:
         with _lock:

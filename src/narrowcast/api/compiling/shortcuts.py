@@ -60,7 +60,7 @@ class Shortcuts:
         """Note the CPU program that the long way led to, if it took the values as they were."""
         key: list[Any] = [static, mode_variable.get()]
         arrays: list[Data] = []
-        if compiled.grows or not self._describe(values, key, arrays):
+        if compiled.withholds or not self._describe(values, key, arrays):
             return
         is_raw = all(x.dtype.isnative and not x.dtype.hasobject for x in arrays)
         if is_raw and [x.shape for x in arrays] == [x.data.shape for x in arguments]:

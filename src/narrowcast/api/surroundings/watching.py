@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.api.arrays.array import Array, DeviceArray, GrownArray
+from narrowcast.api.arrays.array import Array, DeviceArray, WithheldArray
 from narrowcast.api.compiling.programs import Traced, constants_in, trace_function
 from narrowcast.api.surroundings.effects import Before, refuse_traced_updates
 from narrowcast.api.surroundings.reads import Reads, Uses
@@ -113,7 +113,7 @@ def _watches(walk: Walk) -> dict[int, Watch]:
     def is_raw(array: Any) -> bool:
         if type(array) in (np.ndarray, np.memmap):
             return bool(array.dtype.isnative and array.flags.aligned and not array.dtype.hasobject)
-        return type(array) in (Array, DeviceArray, GrownArray)
+        return type(array) in (Array, DeviceArray, WithheldArray)
 
     numbered = enumerate(walk.arrays)
     return {at: Watch(x) for at, x in numbered if id(x) not in walk.fixed and is_raw(x)}

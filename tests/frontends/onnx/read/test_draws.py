@@ -44,6 +44,7 @@ def test_each_call_draws_anew_without_compiling(kind, device, monkeypatch):
     model = load([NOISES[kind]()], ["noise"], device)
     first = model(FEEDS)["noise"]
     monkeypatch.delattr(programs, "compile_graph")
+    monkeypatch.delattr(programs, "compile_reusing")
     assert distinct(first, *(model(FEEDS)["noise"] for _ in range(3))) == 4
     assert distinct(*(model(FEEDS, seed=seed)["noise"] for seed in (-1, 5, np.int8(5)))) == 2
 

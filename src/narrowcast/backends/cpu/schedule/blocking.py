@@ -3,7 +3,7 @@
 from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.kernels import DotKernel, Layout
 from narrowcast.ir import Shape
-from narrowcast.ir.sizes import derived
+from narrowcast.ir.sizes import derived, typical
 from narrowcast.schedule.access import Access, Buffer, Panels
 from narrowcast.schedule.bodies import count_gathers
 
@@ -18,7 +18,9 @@ def is_better_transposed(
     if 1 in (rows, columns):
         return rows > 1
     gathers = count_gathers(tail, -2), count_gathers(tail, -1)
-    return bool(derived(_is_cheaper_transposed, rows, columns, depth, tile, *gathers))
+    # Only a short side fills its tiles so unevenly that it is worth a program for each answer.
+    sides = (x if typical(x) <= tile[1] else typical(x) for x in (rows, columns))
+    return bool(derived(_is_cheaper_transposed, *sides, typical(depth), tile, *gathers))
 
 
 def _is_cheaper_transposed(
