@@ -11,7 +11,7 @@ from narrowcast.api.compiling.programs import PROGRAMS_KEPT
 
 def test_only_recent_shapes_are_kept():
     traces = []
-    negate = nc.jit(lambda x: traces.append(x.size) or -x)
+    negate = nc.jit(lambda x: traces.append(len(x)) or -x)  # `len` fixes the size.
     for size in [*range(PROGRAMS_KEPT + 1), PROGRAMS_KEPT, 1, 0]:
         negate(np.ones(size))
     assert traces == [*range(PROGRAMS_KEPT + 1), 0]

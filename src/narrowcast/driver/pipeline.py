@@ -56,16 +56,18 @@ def compile_general(
     strides: Sequence[Strides],
     device: str,
     weights: WeightStore,
-    fed_back: Collection[int],
+    fed_back: Collection[int] | None,
 ) -> tuple[General, Reuse] | None:
     """The same for every size that passes the guards of the open scope, if its bits allow that.
 
-    `fed_back` are the inputs that are likely to be earlier results.
+    `fed_back` are the inputs that are likely to be earlier results. With None, nothing is reused.
     """
     backend = backend_of(device)
     prepared = prepare(graph, backend.passes)
     if loosens_by_size(prepared):
         return None
+    if fed_back is None:
+        return backend.compile_general(prepared, strides, weights), Reuse()
     revised, revisions = revising(prepared, strides)
     appended, growths = appending(revised, fed_back)
     rooms = [

@@ -25,6 +25,7 @@ from typing import (
     get_args,
     get_origin,
 )
+from weakref import WeakSet
 
 import numpy as np
 
@@ -35,6 +36,7 @@ from narrowcast.ir import (
     Composite,
     Graph,
     Node,
+    Shape,
     Source,
     TensorType,
     Trait,
@@ -61,6 +63,9 @@ R = TypeVar("R")
 Entrance = Callable[["Form", Sequence[Tracer]], Any]
 
 _ENTRANCES: dict[object, Entrance] = {}
+_as_written: WeakSet[Graph] = WeakSet()
+"""The bodies that are just what a user's call traces to."""
+
 _ONLY_FOR_VALUES = ("dtype", "accumulate", "ddof", "correction", "n")
 """The arguments that have no bearing on how a result is laid out."""
 
@@ -318,6 +323,9 @@ def _composite(
     outputs = result if isinstance(result, tuple) else (result,)
     body = Graph(tuple(x.node for x in operands), tuple(lift(x).node for x in outputs))
 
+    if is_source:
+        _as_written.add(body)
+
     def retrace(dtypes: tuple[DType, ...]) -> Composite:
         pairs = zip(dtypes, types, strict=True)
         retyped = tuple(TensorType(dtype, old.shape) for dtype, old in pairs)
@@ -328,6 +336,26 @@ def _composite(
         operation.name, body, operation.role, weak, form.indices, retrace, form, operation.traits
     )
     return composite, isinstance(result, tuple)
+
+
+def resized(call: Node, shapes: Sequence[Shape]) -> Node:
+    """A user's call of an operation, traced anew for other shapes. Python's numbers are kept."""
+    old: Composite = call["composite"]
+    operands = [
+        x if weak and x.op == "const" else placeholder(x.dtype, shape)
+        for x, weak, shape in zip(call.inputs, old.weak, shapes, strict=True)
+    ]
+    composite, _ = _composite(old.form, tuple(x.type for x in operands), old.weak, call.mode, True)
+    with math_mode(call.mode):
+        return make("call", *operands, composite=composite, source=call.source)
+
+
+def can_be_resized(node: Node) -> bool:
+    """Whether it is such a call, whose body nothing has rewritten."""
+    if node.op != "call" or not (node.source and node["composite"].form):
+        return False
+    composite: Composite = node["composite"]
+    return composite.body in _as_written
 
 
 def rounded_numbers(composite: Composite) -> list[tuple[int, DType]]:

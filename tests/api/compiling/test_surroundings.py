@@ -394,7 +394,7 @@ def test_every_array_is_back_in_its_place():
 
 def test_threads_trace_and_read_at_once():
     w, start = X + 1, threading.Barrier(4)
-    run, traces = counted(lambda x: x @ w)
+    run, traces = counted(lambda x: x[: len(x)] @ w)  # `len` fixes the size.
 
     def work(rows):
         start.wait()

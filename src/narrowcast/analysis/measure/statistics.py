@@ -6,6 +6,7 @@ value of every model. Sums are in float64, of values scaled so that their square
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,7 +141,5 @@ def as_numbers(x: Stored) -> Data:
 
 def _run(key: object, function: Callable[..., list[Any]], arrays: list[Stored]) -> list[Stored]:
     flat = [Stored(x.data.reshape(-1), x.dtype) for x in arrays]
-    compiled = _programs.get(
-        key, flat, "cpu", lambda: trace_function(lambda tracers: function(*tracers), flat)
-    )
-    return compiled(flat)
+    trace = partial(trace_function, lambda tracers: function(*tracers), flat)
+    return _programs.for_sizes(key, flat, "cpu", trace, withholds=False)(flat)

@@ -6,8 +6,7 @@ from typing import Any
 
 from narrowcast.analysis.run.contents import contents_of
 from narrowcast.analysis.run.steps import Stepper
-from narrowcast.analysis.run.versions import NARROW, PROGRAMS_KEPT
-from narrowcast.api.compiling.programs import Programs
+from narrowcast.analysis.run.versions import NARROW, OperationPrograms
 from narrowcast.api.program import Program
 from narrowcast.transforms.precision.narrowing import WIDENING, Narrowing
 
@@ -20,7 +19,7 @@ class Subject:
 
     def __init__(self, program: Program, narrowing: Narrowing | None) -> None:
         self.program, self.narrowing = program, narrowing
-        self.programs = Programs(capacity=PROGRAMS_KEPT)
+        self.programs = OperationPrograms()
 
     @cached_property
     def narrowed(self) -> Program:

@@ -5,9 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from narrowcast.analysis.run.versions import CONTROL, Harms, Trial, Versions, held
+from narrowcast.analysis.run.versions import (
+    CONTROL,
+    Harms,
+    OperationPrograms,
+    Trial,
+    Versions,
+    held,
+)
 from narrowcast.api.arrays.array import as_arrays
-from narrowcast.api.compiling.programs import Programs
 from narrowcast.api.program import Bound, Program
 from narrowcast.errors import AllocationError, IndexRangeError, LimitError, ModelError, ShapeError
 from narrowcast.ir import Graph, Node, subgraphs
@@ -50,7 +56,9 @@ def named(outputs: Any) -> dict[str, Any]:
 class Stepper:
     """A program with one sample, which can be run with any mix of its operations' versions."""
 
-    def __init__(self, bound: Bound, narrowing: Narrowing | None, programs: Programs) -> None:
+    def __init__(
+        self, bound: Bound, narrowing: Narrowing | None, programs: OperationPrograms
+    ) -> None:
         self.bound, self.versions = bound, Versions(narrowing, bound.outline, programs)
         self.has_loops = any(block.is_loop for block in bound.outline.blocks)
         if self.has_loops:

@@ -1,8 +1,9 @@
 """Run one source operation by itself: wide, narrow, or wide with just one of the format's harms.
 
 An operation has the same operand and result types in every version, float32 or wider, so any mix
-of versions fits together. Each is compiled once for its types, so layers share programs, and trying
-another mix compiles nothing. By rule 1 of the numerics, fusion would not change a bit.
+of versions fits together. Each is compiled once for its types and a range of sizes, so layers and
+samples share programs, and trying another mix compiles nothing. By rule 1 of the numerics, fusion
+would not change a bit.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,6 +20,7 @@ from narrowcast.ir import (
     Node,
     Outline,
     Rewritten,
+    Shape,
     math_mode,
     placeholder,
     replay,
@@ -26,11 +28,12 @@ from narrowcast.ir import (
     subgraphs,
     with_subgraphs,
 )
+from narrowcast.ir.sizes import has_sizes
 from narrowcast.ir.traits import computes, rounded_operands
 from narrowcast.ops.casts import cast
 from narrowcast.support.memory import release_pages
 from narrowcast.trace import Stored, Tracer, tracing
-from narrowcast.trace.operation import inside_body
+from narrowcast.trace.operation import can_be_resized, inside_body, resized
 from narrowcast.transforms.precision.narrow import narrowed_call, retraced
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.precision.recipe import Precision, Recipe
@@ -64,8 +67,30 @@ HUGE = 2**26
 """A weight of more elements is never copied but to round it for real."""
 
 
+class OperationPrograms(Programs):
+    """The programs of one model's operations, for all its samples."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=PROGRAMS_KEPT)
+        self._first_shapes: dict[Hashable, Hashable] = {}
+
+    def family_of(self, node: Node) -> Hashable:
+        """Equal for a call in any sample, and for the calls that were like it when first seen.
+
+        So layers of one width share their programs, and only what differs among samples varies.
+        """
+        if not (node.source and can_be_resized(node)):
+            return identity(node)
+        composite, shapes = node["composite"], tuple(x.shape for x in node.inputs)
+        first = self._first_shapes.setdefault(node.source.id, shapes)
+        dtypes = tuple(x.dtype for x in node.inputs)
+        return composite.form, composite.weak, dtypes, _number_keys(node), first
+
+
 class Versions:
-    def __init__(self, narrowing: Narrowing | None, outline: Outline, programs: Programs) -> None:
+    def __init__(
+        self, narrowing: Narrowing | None, outline: Outline, programs: OperationPrograms
+    ) -> None:
         """With no `narrowing`, an operation is as narrow as the program has it.
 
         `programs` may be shared with any other `Versions` of the same narrowing.
@@ -98,15 +123,19 @@ class Versions:
         harms = self._harms(node, trial)
         is_constant = constant_operands(node, constants)
 
-        def traced() -> Traced:
-            inputs = [placeholder(x.dtype, x.data.shape) for x in operands]
+        def traced(shapes: Sequence[Shape]) -> Traced:
+            if not can_be_resized(node):
+                shapes = [tuple(map(int, shape)) for shape in shapes]
+            own = resized(node, shapes) if has_sizes(tuple(shapes)) else node
+            inputs = list(map(placeholder, (x.dtype for x in operands), shapes))
             with tracing(), math_mode(node.mode):
-                outputs = self._build(node, inputs, is_constant, trial)
+                outputs = self._build(own, inputs, is_constant, trial)
                 return self._limited(Graph(tuple(inputs), outputs))
 
         how = (is_constant, self.recipe.precision_of(node)) if harms else None
-        key = (identity(node), harms, how, node.mode, node.op in CONTROL and self.most_trips)
-        return self.programs.get(key, operands, "cpu", traced)(operands)
+        trips = node.op in CONTROL and self.most_trips
+        key = (self.programs.family_of(node), harms, how, node.mode, trips)
+        return self.programs.for_sizes(key, operands, "cpu", traced, withholds=False)(operands)
 
     def compiled(self, graph: Graph, trial: Trial) -> CompiledBody:
         """A whole subgraph as one program, which is compiled when it is first called."""
@@ -224,9 +253,12 @@ def constant_operands(node: Node, constants: set[Node]) -> tuple[bool, ...]:
 def identity(node: Node) -> Hashable:
     """Equal for nodes whose versions are the same programs."""
     if node.op == "call":
-        numbers = tuple((at, x.key(())) for at, x in _numbers(node).items())
-        return node["composite"], numbers
+        return node["composite"], _number_keys(node)
     return node.op, tuple(node.attributes.items()), tuple(x.type for x in node.inputs)
+
+
+def _number_keys(call: Node) -> Hashable:
+    return tuple((at, x.key(())) for at, x in _numbers(call).items())
 
 
 def _numbers(call: Node) -> dict[int, Node]:

@@ -48,8 +48,8 @@ def strides_of(argument: Stored) -> Strides:
 class Call(NamedTuple):
     arguments: Sequence[Stored]
     numbers: Numbers
-    fed_back: set[int]
-    """The arguments that seem to be results of the call before."""
+    fed_back: set[int] | None
+    """The arguments that seem to be results of the call before. None if no memory may be reused."""
 
 
 Family = Callable[[Call], Made | None]
@@ -71,14 +71,14 @@ class History(Generic[Made]):
         self._unrewarded = 0
         """How many shapes were compiled for, since a general program last served a new one."""
 
-    def call(self, arguments: Sequence[Stored]) -> Call:
+    def call(self, arguments: Sequence[Stored], reuses: bool) -> Call:
         arrays: list[Any] = [argument.data for argument in arguments]
         numbers = tuple(itertools.chain(*((*x.data.shape, *strides_of(x)) for x in arguments)))
         fed_back = {
             at for at, x in enumerate(arrays) if type(x) is Prefix or x.shape in self.results
         }
         self._first = self._first or numbers
-        return Call(arguments, numbers, fed_back)
+        return Call(arguments, numbers, fed_back if reuses else None)
 
     def find(self, call: Call) -> Made | None:
         for family in (families := self._families):

@@ -219,12 +219,14 @@ class Programs:
         device: str,
         trace: TraceFor,
         is_current: Callable[[Compiled], bool] = lambda compiled: True,
+        *,
+        withholds: bool = True,
     ) -> Compiled:
         """Like `get`, but once a second shape has come, one program serves a range of them.
 
-        The results may be `Withheld`, which `as_arrays` wraps and `held_on` unwraps.
         `trace` must depend on the arguments' sizes only through the shapes that it is given. If it
-        raises on sizes that vary, it is called again on plain ones.
+        raises on sizes that vary, it is called again on plain ones. If it `withholds`, results
+        may be `Withheld`, which `as_arrays` wraps and `held_on` unwraps.
         """
         key = self.key(static, arguments, device)
         if (compiled := self.find(key)) and is_current(compiled):
@@ -232,12 +234,12 @@ class Programs:
 
         def exactly() -> Compiled:
             traced = trace([x.data.shape for x in arguments])
-            return self.add(key, traced, arguments, device, reuses=takes_sizes)
+            return self.add(key, traced, arguments, device, reuses=takes_sizes and withholds)
 
         if not (takes_sizes := backend_of(device).takes_sizes) or active_scope():
             return exactly()
         history = self._history(static, arguments)
-        call = history.call(arguments)
+        call = history.call(arguments, withholds)
         if (compiled := history.find(call)) and not is_current(compiled):
             history.forget()
             compiled = None
@@ -281,7 +283,7 @@ class Programs:
         finish, ranks = _finisher(traced), list(map(len, results))
 
         def family(call: Call) -> Compiled | None:
-            if reuse.copied & call.fed_back or (values := read(call.numbers)) is None:
+            if reuse.copied & (call.fed_back or set()) or (values := read(call.numbers)) is None:
                 return None
             sizes = iter(values[len(program.sizes) :])
             shapes = [tuple(itertools.islice(sizes, rank)) for rank in ranks]
