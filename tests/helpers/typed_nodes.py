@@ -21,6 +21,13 @@ class TypedCall(Call):
         for name in self.feeds.keys() & {f"x{at}" for at in fixed}:
             self.proto.graph.initializer.append(numpy_helper.from_array(self.feeds.pop(name), name))
 
+    def with_constants(self):
+        """onnxruntime only packs an initialiser that no feed can replace."""
+        inputs = [x for x in self.proto.graph.input if x.name in self.feeds]
+        del self.proto.graph.input[:]
+        self.proto.graph.input.extend(inputs)
+        return self
+
     def evaluated(self):
         with np.errstate(all="ignore"):
             return ReferenceEvaluator(self.proto).run(None, self.feeds)

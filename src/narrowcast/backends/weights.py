@@ -14,7 +14,7 @@ from narrowcast.backends.device import Device, DeviceData
 from narrowcast.formats import Data
 from narrowcast.ir import Graph, Node, ancestors
 from narrowcast.schedule.access import Buffer, Panels
-from narrowcast.support.memory import allocate
+from narrowcast.support.memory import allocate, release_pages
 
 
 class WeightStore:
@@ -32,7 +32,10 @@ class WeightStore:
         array: Data | None = self._arrays.get(key)
         if array is None:
             array = node["value"].data if node.op == "const" else evaluate(Graph((), (node,)))
-            array = self._arrays[key] = _pack(array, buffer.panels) if buffer.panels else array
+            if buffer.panels:
+                unpacked, array = array, _pack(array, buffer.panels)
+                release_pages(unpacked)  # The program reads the panels instead.
+            self._arrays[key] = array
         return array
 
     def fetch_on(
@@ -55,14 +58,27 @@ def _expression_key(root: Node) -> object:
 
 def _pack(weight: Data, panels: Panels) -> Data:
     """Rearrange codes so that each panel of a product is contiguous. They stay narrow."""
-    (depth, columns), width = panels.shape, panels.width
     matrix = np.lib.stride_tricks.as_strided(
         weight.reshape(-1)[panels.offset :],
         panels.shape,
         [stride * weight.itemsize for stride in panels.strides],
     )
-    packed, _ = allocate((-(-columns // width), depth, width), weight.dtype)
+    if panels.bits:
+        matrix = _in_words(matrix, panels.bits)
+    (depth, columns), width = matrix.shape, panels.width
+    packed, _ = allocate((-(-columns // width), depth, width), matrix.dtype)
     full, rest = divmod(columns, width)
     packed[:full] = matrix[:, : full * width].reshape(depth, full, width).swapaxes(0, 1)
     packed[full:] = np.pad(matrix[:, full * width :], [(0, 0), (0, width - rest)])
-    return packed
+    return packed.reshape(-1).view(np.uint8) if panels.bits else packed
+
+
+def _in_words(codes: Data, bits: int) -> Data:
+    """A matrix of codes, one to a byte, as the words that `Panels.bits` describes."""
+    columns = np.ascontiguousarray(codes.T).view("<u4")
+    fields = columns.reshape(len(columns), -1, 8 // bits)
+    mask = np.uint32((2**bits - 1) * 0x01010101)
+    words = fields[..., 0] & mask
+    for field in range(1, 8 // bits):
+        words |= (fields[..., field] & mask) << np.uint32(field * bits)
+    return np.asarray(words.T)

@@ -4,20 +4,33 @@ It has two attributes. `accumulator` is its rule of accumulation: the type in wh
 added, in the written order. `prologue`, if it has one, says how its operands are read. Without one
 they are matrices, [..., m, k] and [..., k, n].
 
-A prologue only chooses elements, so a product has the same bits as its `written_out` form. Whatever
+`Windows` only chooses elements, so a product has the same bits as its `written_out` form. Whatever
 knows only matrices takes that form, and nothing ever has to find a convolution among views.
+
+A `Decoding` gives the values of codes. Those are often another operation's result, so it is the
+planner that moves them into the product, and only for a back end that has a method for it.
 """
 
 import math
-from collections.abc import Container
-from typing import NamedTuple
+from collections.abc import Container, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from narrowcast.formats import DType, Format, storage
 from narrowcast.ir.graph import Graph, Node, Shape, TensorType
 from narrowcast.ir.mode import math_mode
-from narrowcast.ir.primitives import accumulates, constant, make, placeholder, require, type_rule
+from narrowcast.ir.primitives import (
+    ELEMENTWISE,
+    accumulates,
+    constant,
+    make,
+    placeholder,
+    require,
+    type_rule,
+)
+
+T = TypeVar("T")
 
 
 class Windows(NamedTuple):
@@ -43,6 +56,29 @@ class Windows(NamedTuple):
         return tuple((size - 1) * dilation + 1 for size, dilation in pairs)
 
 
+class Decoding(NamedTuple):
+    """The prologue of a product of two matrices of which the second, or each, holds codes.
+
+    The parameters of the codes, such as scales and zero points, are further operands: first those
+    of `a`, each [m, blocks], then those of `b`, each [blocks, n].
+    """
+
+    size: int
+    """How many neighbours along the summed axis are a block. The last block may have fewer."""
+    a: Graph | None
+    b: Graph
+    """An elementwise function of single numbers: from a code and its parameters, to its value."""
+
+    def parameters(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        """The further operands, as those of `a` and those of `b`."""
+        count = len(self.a.inputs) - 1 if self.a else 0
+        return operands[:count], operands[count:]
+
+    def __repr__(self) -> str:
+        rules = (" ".join(x.op for x in rule.nodes if x.inputs) for rule in self[1:] if rule)
+        return f"Decoding(blocks of {self.size}: {'; '.join(rules)})"
+
+
 class MatrixSizes(NamedTuple):
     """Any product, as matrices: [*batch, rows, depth] times [*batch, depth, columns]."""
 
@@ -53,14 +89,41 @@ class MatrixSizes(NamedTuple):
 
 
 @type_rule
-def _dot(a: Node, b: Node, *, accumulator: DType, prologue: Windows | None = None) -> TensorType:
+def _dot(
+    a: Node,
+    b: Node,
+    *parameters: Node,
+    accumulator: DType,
+    prologue: Windows | Decoding | None = None,
+) -> TensorType:
+    if isinstance(prologue, Decoding):
+        a, b = _decoded(a, b, parameters, prologue)
+    else:
+        require(not parameters, "a decoding to go with parameters", *parameters)
     fits = accumulates(accumulator, a) and accumulates(accumulator, b)
     require(fits, f"operands to multiply in {accumulator}", a, b)
-    if prologue:
+    if isinstance(prologue, Windows):
         return TensorType(accumulator, _convolved(a, b, prologue))
     fits = len(a.shape) == len(b.shape) >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
     require(fits, "matrices to multiply", a, b)
     return TensorType(accumulator, (*a.shape[:-1], b.shape[-1]))
+
+
+def _decoded(a: Node, b: Node, parameters: Sequence[Node], decoding: Decoding) -> tuple[Node, Node]:
+    """Stand-ins for the two matrices of values."""
+    require(len(a.shape) == len(b.shape) == 2 and decoding.size > 0, "matrices of blocks", a, b)
+    blocks = -(-b.shape[0] // decoding.size)
+
+    def values(codes: Node, rule: Graph, own: Sequence[Node], shape: Shape) -> Node:
+        fits = [x.type for x in rule.inputs] == [(x.dtype, ()) for x in (codes, *own)]
+        fits = fits and all(x.op in ELEMENTWISE or x in rule.inputs for x in rule.nodes)
+        fits = fits and len(rule.outputs) == 1 and all(x.shape == shape for x in own)
+        require(fits, f"codes and parameters for {decoding}", codes, *own)
+        return placeholder(rule.outputs[0].dtype, codes.shape)
+
+    of_a, of_b = decoding.parameters(parameters)
+    a = values(a, decoding.a, of_a, (a.shape[0], blocks)) if decoding.a else a
+    return a, values(b, decoding.b, of_b, (blocks, b.shape[1]))
 
 
 def _convolved(filters: Node, image: Node, windows: Windows) -> Shape:
@@ -79,7 +142,22 @@ def _convolved(filters: Node, image: Node, windows: Windows) -> Shape:
 
 def windows_of(node: Node) -> Windows | None:
     """The prologue of `node`, if it is a convolution."""
-    return node.attributes.get("prologue")
+    prologue = node.attributes.get("prologue")
+    return prologue if isinstance(prologue, Windows) else None
+
+
+def decoding_of(node: Node) -> Decoding | None:
+    """The prologue of `node`, if it is a product of codes."""
+    prologue = node.attributes.get("prologue")
+    return prologue if isinstance(prologue, Decoding) else None
+
+
+def factor_types(dot: Node) -> tuple[DType, DType]:
+    """The types of the values that a product multiplies, once any codes are decoded."""
+    a, b = dot.inputs[:2]
+    if decoding := decoding_of(dot):
+        a, b = decoding.a.outputs[0] if decoding.a else a, decoding.b.outputs[0]
+    return a.dtype, b.dtype
 
 
 def matrix_sizes(dot: Node) -> MatrixSizes:

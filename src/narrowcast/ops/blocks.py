@@ -14,12 +14,14 @@ import numpy as np
 from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import FLOAT32, FLOAT64, Format, FormatLike, as_format, kind
 from narrowcast.formats.blocks import BlockFormat
+from narrowcast.formats.dtypes import INT8
 from narrowcast.ops.casts import cast
 from narrowcast.ops.core import convert, full, normalize_axis, reshaped, widen
 from narrowcast.ops.elementwise.arithmetic import clip, maximum
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.signs import copysign
 from narrowcast.ops.elementwise.specials import isfinite
+from narrowcast.ops.elementwise.whole_numbers import rint
 from narrowcast.ops.gradients import stop_gradient, straight_through
 from narrowcast.ops.moving.shapes import concatenate, cut, expand_dims
 from narrowcast.ops.reducing.reductions import max_
@@ -46,7 +48,7 @@ def quantize(
     axis = normalize_axis(axis, x.ndim)
     # Rounding a long integer to odd keeps all that a later rounding reads.
     values = widen(x) if kind(x.dtype) == "f" else cast(x, FLOAT64, rounding="odd")
-    blocks = _in_blocks(values, fmt.size, axis)
+    blocks = in_blocks(values, fmt.size, axis)
     peaks = convert(max_(abs(stop_gradient(blocks)), axis + 1), FLOAT64)
     if fmt.tensor_scale:
         scales = _two_level_scales(peaks, fmt, fmt.tensor_scale, scale_rounding)
@@ -56,11 +58,11 @@ def quantize(
         divisors = convert(scales[0], values.dtype) * fmt.unit
     divisors = expand_dims(divisors, axis + 1)
     elements = _elements(
-        _joined(_divided(blocks, divisors), x.shape[axis], axis), fmt, rounding, seed
+        from_blocks(_divided(blocks, divisors), x.shape[axis], axis), fmt, rounding, seed
     )
     # Rounding has derivative 1, and the scales count as constants. A block of zeros has so small a
     # scale that only float64 holds the derivatives of its elements.
-    smooth = _joined(convert(blocks, FLOAT64) / divisors, x.shape[axis], axis)
+    smooth = from_blocks(convert(blocks, FLOAT64) / divisors, x.shape[axis], axis)
     return straight_through(elements, smooth), *scales
 
 
@@ -78,7 +80,7 @@ def dequantize(
     result, axis = as_format(dtype), normalize_axis(axis, elements.ndim)
     # Under one power of two, a product is exact in float32 or overflows it.
     work = result.wide if tensor_scale is None else FLOAT64
-    blocks = _in_blocks(convert(elements, work), fmt.size, axis)
+    blocks = convert(in_blocks(elements, fmt.size, axis), work)
     expected = blocks.shape[: axis + 1] + blocks.shape[axis + 2 :]
     if scales.shape != expected:
         raise ShapeError(f"expected scales of shape {expected}; got {scales.shape}")
@@ -86,7 +88,19 @@ def dequantize(
     factors = factors if tensor_scale is None else factors * tensor_scale
     factors = expand_dims(factors, axis + 1)
     values = straight_through(blocks * factors, convert(blocks, FLOAT64) * factors)
-    return convert(_joined(values, elements.shape[axis], axis), result)
+    return convert(from_blocks(values, elements.shape[axis], axis), result)
+
+
+def round_to_bytes(x: Tracer, size: int) -> Tracer:
+    """`x` in float32, after a trip through int8 under a scale for each block of its last axis.
+
+    A block's largest magnitude becomes 127. A block that has Inf or NaN becomes NaN.
+    """
+    blocks = in_blocks(convert(x, FLOAT32), size, x.ndim - 1)
+    peaks = max_(abs(stop_gradient(blocks)), -1, keepdims=True)
+    codes = convert(rint(blocks * where(peaks == 0, 0, 127 / peaks)), INT8)
+    values = straight_through(convert(codes, FLOAT32) * (peaks / 127), blocks)
+    return from_blocks(values, x.shape[-1], x.ndim - 1)
 
 
 def _power_of_two_scales(peaks: Tracer, fmt: BlockFormat, rounding: str) -> Tracer:
@@ -128,7 +142,7 @@ def _elements(scaled: Tracer, fmt: BlockFormat, rounding: str, seed: Tracer | No
     return convert(whole, fmt.element)
 
 
-def _in_blocks(x: Tracer, size: int, axis: int) -> Tracer:
+def in_blocks(x: Tracer, size: int, axis: int) -> Tracer:
     """`axis` split in two: the blocks, and the places in one. Zeros fill a ragged last block."""
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if missing := -length % size:
@@ -136,8 +150,8 @@ def _in_blocks(x: Tracer, size: int, axis: int) -> Tracer:
     return reshaped(x, (*before, (length + missing) // size, size, *after))
 
 
-def _joined(blocks: Tracer, length: int, axis: int) -> Tracer:
-    """The inverse of `_in_blocks`."""
+def from_blocks(blocks: Tracer, length: int, axis: int) -> Tracer:
+    """The inverse of `in_blocks`."""
     before, (count, size, *after) = blocks.shape[:axis], blocks.shape[axis:]
     padded = reshaped(blocks, (*before, count * size, *after))
     return cut(padded, axis, 0, length)

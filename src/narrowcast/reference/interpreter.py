@@ -10,7 +10,7 @@ import numpy as np
 from narrowcast.formats import Data, storage
 from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node, index_error
-from narrowcast.ir.contraction import matrix_sizes, windows_of
+from narrowcast.ir.contraction import Decoding, decoding_of, factor_types, matrix_sizes, windows_of
 from narrowcast.ir.primitives import result_types
 from narrowcast.reference.accumulation import convolve, cumulative, dot, reduce, scatter
 from narrowcast.reference.elementwise import elementwise
@@ -89,11 +89,21 @@ def _take(node: Node, x: Data, indices: Data) -> Data:
 
 
 def _dot(node: Node, *operands: Data) -> Data:
-    precisions = (node.mode.precision(x.dtype, node.dtype) for x in node.inputs)
+    if decoding := decoding_of(node):
+        operands = _decoded(decoding, *operands)
+    precisions = (node.mode.precision(dtype, node.dtype) for dtype in factor_types(node))
     a, b = (round_to(x, fmt) if fmt else x for x, fmt in zip(operands, precisions, strict=True))
     if windows := windows_of(node):
         return convolve(a, b, windows, accumulator=node.dtype)
     return dot(a, b, accumulator=node.dtype)
+
+
+def _decoded(decoding: Decoding, a: Data, b: Data, *parameters: Data) -> tuple[Data, Data]:
+    of_a, of_b = decoding.parameters(parameters)
+    blocks = np.arange(len(b)) // decoding.size
+    if decoding.a:
+        (a,) = _evaluate(decoding.a, [a, *(x[:, blocks] for x in of_a)])
+    return a, _evaluate(decoding.b, [b, *(x[blocks] for x in of_b)])[0]
 
 
 def _loop(node: Node, go: Data, *operands: Data) -> list[Data]:

@@ -20,6 +20,9 @@ class Panels(NamedTuple):
     shape: Shape
     strides: Strides
     width: int
+    bits: int = 0
+    """If set, codes have this many bits, and each 32-bit word holds several steps of one column.
+    Step `i` of those is in byte `i % 4`, from bit `i // 4 * bits` up."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from narrowcast.formats import BOOL, INT64, DType
 from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, order
 from narrowcast.ir.primitives import result_types
 from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
+from narrowcast.schedule.decoding import coded_weights
 from narrowcast.schedule.placement import find_buffered, find_weights, is_free
 from narrowcast.schedule.products import MethodChoice, PlannedGraph
 from narrowcast.schedule.stages import (
@@ -53,7 +54,7 @@ class _Fusion:
         self.bundles: dict[Node, list[Buffer]] = {}
 
     def run(self, graph: Graph, arguments: list[Term], outputs: list[Buffer]) -> list[StageStep]:
-        weights = find_weights(graph) if self.keep_weights else set()
+        weights = (find_weights(graph) if self.keep_weights else set()) | coded_weights(graph)
         nodes = ancestors(graph.outputs, stop=weights.__contains__)
         buffered = find_buffered(nodes, graph.outputs, weights)
         homes = dict(zip(graph.outputs, outputs, strict=True))
@@ -175,10 +176,10 @@ class _Fusion:
             self._store(self._term(node), node.shape, destination, source=node.source, check=check)
 
     def _dot(self, node: Node, destination: Access) -> None:
-        (plan, methods), (a, b) = self.choices[node], map(self._in_memory, node.inputs)
+        (plan, methods), (a, b, *parameters) = self.choices[node], map(self._in_memory, node.inputs)
         product = Term("product", node.dtype).cast(self._written_type(node))
         tail = Term("store", product.dtype, (product,), access=destination)
-        general = DotStage(node, a, b, tail, plan)
+        general = DotStage(node, a, b, tail, plan, parameters=tuple(parameters))
         stage = next(filter(None, (method.lower(general) for method in methods)))
         if isinstance(stage, ReduceStage):  # It may be longer than one block.
             self._reduce(node, stage.combine, stage.term, stage.shape, destination)

@@ -32,6 +32,9 @@ class ProductMethod(NamedTuple):
     plan: Callable[[Product], ProductPlan] = kernel_plan
     convolution: Callable[[Node], Graph] = written_out
     """The form in which it takes a convolution."""
+    decodes: bool = False
+    """Whether it is for products of codes, and no others. Where no such row fits, the codes are
+    decoded first."""
 
 
 def emitted_by(emitter: Any) -> Lowering:

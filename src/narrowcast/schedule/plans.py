@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 from narrowcast.formats import DType, Format, promote, wide, widens
 from narrowcast.ir import Node, Windows
-from narrowcast.ir.contraction import MatrixSizes, matrix_sizes, windows_of
+from narrowcast.ir.contraction import (
+    Decoding,
+    MatrixSizes,
+    decoding_of,
+    factor_types,
+    matrix_sizes,
+    windows_of,
+)
 from narrowcast.targets import Target
 
 OperandTypes = tuple[DType, DType]
@@ -36,13 +43,17 @@ class Product:
     def windows(self) -> Windows | None:
         return windows_of(self.dot)
 
+    @property
+    def decoding(self) -> Decoding | None:
+        return decoding_of(self.dot)
+
     @cached_property
     def sizes(self) -> MatrixSizes:
         return matrix_sizes(self.dot)
 
     @cached_property
     def precisions(self) -> list[Format | None]:
-        return [self.dot.mode.precision(x.dtype, self.accumulator) for x in self.dot.inputs]
+        return [self.dot.mode.precision(x, self.accumulator) for x in factor_types(self.dot)]
 
     @cached_property
     def rounded(self) -> OperandTypes:
@@ -62,7 +73,7 @@ class ProductPlan(NamedTuple):
     rounded: OperandTypes
     """What the operands are rounded to first. It differs from `stored` only under a precision."""
     inputs: OperandTypes
-    """What the engine reads. It holds every value of `rounded`."""
+    """What the engine reads. It holds every value of `rounded`, or of its codes once decoded."""
     compute: str
     accumulator: DType
     result: DType
@@ -89,6 +100,15 @@ def kernel_plan(product: Product) -> ProductPlan:
     work = promote(*map(wide, rounded), wide(accumulator)) if is_float else accumulator
     types = product.stored, rounded, rounded, str(work), accumulator, product.result
     return ProductPlan(operation, "kernel", *types)
+
+
+def decoding_plan(product: Product) -> ProductPlan:
+    """The same for the values of codes. Any rounding to a precision is part of their decoding."""
+    values, accumulator = factor_types(product.dot), product.accumulator
+    work = promote(*map(wide, values), wide(accumulator))
+    inputs = product.stored[0], values[1]
+    types = product.stored, product.stored, inputs, str(work), accumulator, product.result
+    return ProductPlan("matmul", "kernel", *types)
 
 
 def _without_repeats(path: tuple[DType, ...]) -> list[DType]:

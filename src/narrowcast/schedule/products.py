@@ -1,8 +1,8 @@
 """Choose each product's method from a back end's table, and give the graph what it asks for.
 
-That is the form of a convolution, and the casts of a precision. In the graph they are fused like
-any other node, and those of weights are done once, by the weight store. The choices are kept beside
-the graph, which is as well typed as before.
+That is the form of a convolution, the casts of a precision, and codes in place of their values. In
+the graph the casts are fused like any other node, and those of weights are done once, by the weight
+store. The choices are kept beside the graph, which is as well typed as before.
 """
 
 from collections import Counter
@@ -24,6 +24,7 @@ from narrowcast.ir import (
     with_subgraphs,
 )
 from narrowcast.ir.contraction import windows_of, written_out
+from narrowcast.schedule.decoding import decoding_forms
 from narrowcast.schedule.methods import ProductMethod
 from narrowcast.schedule.plans import Product, ProductPlan
 from narrowcast.targets import Target
@@ -49,8 +50,13 @@ class PlannedGraph(NamedTuple):
 
 
 def choose_method(product: Product, methods: Sequence[ProductMethod]) -> MethodChoice:
-    fitting = [method for method in methods if method.fits(product)]
+    fitting = _fitting(product, methods)
     return MethodChoice(fitting[0].plan(product), fitting)
+
+
+def _fitting(product: Product, methods: Sequence[ProductMethod]) -> list[ProductMethod]:
+    decodes = product.decoding is not None
+    return [method for method in methods if method.decodes == decodes and method.fits(product)]
 
 
 def plan_products(graph: Graph, methods: Sequence[ProductMethod], target: Target) -> PlannedGraph:
@@ -99,7 +105,8 @@ class _Planner:
         dot = original.with_inputs(inputs)
         choice = self._choose(dot, original)
         if not windows_of(dot):
-            return self._noted(dot, choice)
+            dot = self._noted(dot, choice)
+            return self._with_codes(dot, original) if choice else dot
 
         def rule(node: Node, operands: list[Node]) -> Node:
             new = node.with_inputs(operands, dot.source)
@@ -109,6 +116,20 @@ class _Planner:
 
         form = choice.methods[0].convolution if choice else written_out
         return replay(form(dot), inputs, rule)[0]
+
+    def _with_codes(self, dot: Node, original: Node) -> Node:
+        """The product of a constant's codes in place of `dot`, if it has some and a row fits."""
+        is_weighted = original in self._varying and original.inputs[1] not in self._varying
+        if not (is_weighted and any(method.decodes for method in self._methods)):
+            return dot
+        for form in decoding_forms(dot):
+            stored = _stored(form.inputs[0]), form.inputs[1].dtype
+            product = Product(form, self._target, stored, self._results.get(original, dot.dtype))
+            if fitting := _fitting(product, self._methods):
+                del self._choices[dot]
+                self._choices[form] = MethodChoice(fitting[0].plan(product), fitting)
+                return form
+        return dot
 
     def _choose(self, dot: Node, original: Node) -> MethodChoice | None:
         if not all(operand.size for operand in dot.inputs):

@@ -72,6 +72,8 @@ class DotStage:
     plan: ProductPlan
     emitter: Any = None
     """What its method gave the back end to carry it out with."""
+    parameters: tuple[Access, ...] = ()
+    """The further operands of a product of codes."""
 
     @property
     def shape(self) -> Shape:
@@ -95,7 +97,7 @@ class DotStage:
         return self.term.access
 
     def accesses(self) -> list[Access]:
-        return [self.a, self.b, *self.term.accesses()]
+        return [self.a, self.b, *self.term.accesses(), *self.parameters]
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,9 @@ def work_of(stages: Iterable[Stage], in_cache: Container[Buffer] = ()) -> Work:
         loops = [(access, stage.shape) for access in stage.accesses()]
         shape = max(stage.shape, shape, key=math.prod)
         if isinstance(stage, DotStage):
-            loops[:2] = zip((stage.a, stage.b), (x.shape for x in stage.dot.inputs), strict=True)
+            factors = stage.a, stage.b, *stage.parameters
+            loops = [(access, stage.shape) for access in stage.term.accesses()]
+            loops += zip(factors, (x.shape for x in stage.dot.inputs), strict=True)
             shape, plan = (*stage.shape, stage.depth), stage.plan
             multiply_adds += math.prod(shape)
         for access, sizes in loops:

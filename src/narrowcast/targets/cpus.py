@@ -32,6 +32,7 @@ AVX2 = replace(
     cpu="x86-64-v3",
     vector_bytes=32,
     tile_rows=6,
+    multiplies_bytes=True,
     has_fma=True,
     native_formats=(FLOAT32, FLOAT16),
 )

@@ -1,7 +1,9 @@
 """`quantize` and `BlockArray`: arrays in a block format, inside or outside `jit`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
+
+import numpy as np
 
 from narrowcast.api.arrays.creation import asarray
 from narrowcast.errors import OperandTypeError
@@ -10,6 +12,8 @@ from narrowcast.formats.blocks import BlockFormat, as_block_format
 from narrowcast.ir import Shape
 from narrowcast.ops import blocks
 from narrowcast.ops.core import normalize_axis
+from narrowcast.trace import Tracer, lift
+from narrowcast.trace.operand import implementation, wraps_calls_of
 from narrowcast.trace.tree import Record
 
 
@@ -43,6 +47,16 @@ class BlockArray(Record):
 
     def __repr__(self) -> str:
         return f"BlockArray(shape={self.shape}, format={self.format}, axis={self.axis})"
+
+
+@wraps_calls_of(np.matmul)
+def _matmul(function: Any, *operands: Any, **options: Any) -> Any:
+    """`x @ blocks`. The decoding is traced even if `blocks` is a constant, so it stays packed."""
+    if len(operands) == 2 and isinstance(blocks := operands[1], BlockArray):
+        if isinstance(operands[0], Tracer):
+            blocks = replace(blocks, elements=lift(blocks.elements))
+        operands = operands[0], blocks.dequantize()
+    return implementation(function)(*operands, **options)
 
 
 def quantize(

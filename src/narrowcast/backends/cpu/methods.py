@@ -1,12 +1,15 @@
 """The CPU's methods for a product. The first row that fits is taken, and the last always does."""
 
-from narrowcast.backends.cpu.codegen.dot.multiplier import SingleRow
+from narrowcast.backends.cpu.codegen.dot.decoded import DecodedRow, DecodedTiles
+from narrowcast.backends.cpu.codegen.dot.integers import IntegerRow, IntegerTiles
+from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier, SingleRow
 from narrowcast.backends.cpu.codegen.dot.pairs import Pairs
 from narrowcast.backends.cpu.codegen.dot.tiles import Tiles
 from narrowcast.formats import BFLOAT16, FLOAT32, wide, widens
 from narrowcast.ir import Mode
-from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, ProductMethod, emitted_by
-from narrowcast.schedule.plans import Product, ProductPlan, kernel_plan
+from narrowcast.schedule.codes import codes_of
+from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, Lowering, ProductMethod, emitted_by
+from narrowcast.schedule.plans import Product, ProductPlan, decoding_plan, kernel_plan
 
 
 def _is_vector(product: Product) -> bool:
@@ -24,7 +27,42 @@ def _pairs_plan(product: Product) -> ProductPlan:
     return kernel_plan(product)._replace(inputs=(BFLOAT16, BFLOAT16), compute="bf16 pairs")
 
 
+def _fits_decoding(product: Product) -> bool:
+    codes, decoding = codes_of(product.dot), product.decoding
+    return bool(codes and decoding and decoding.a is None and codes.fills(product.sizes.depth))
+
+
+def _fits_integers(product: Product) -> bool:
+    """Integer sums are exact, so they are at least as precise as the written order."""
+    codes, depth = codes_of(product.dot), product.sizes.depth
+    if codes is None or not codes.affine or product.dot.mode is Mode.PEDANTIC:
+        return False
+    return product.accumulator == FLOAT32 and codes.fills(depth) and depth % codes.size == 0
+
+
+def _integer_plan(product: Product) -> ProductPlan:
+    return decoding_plan(product)._replace(inputs=product.stored, compute="int32 in blocks")
+
+
+def _by_rows(single_row: type[Multiplier], tiles: type[Multiplier]) -> Lowering:
+    return lambda stage: emitted_by(single_row if stage.shape[0] == 1 else tiles)(stage)
+
+
 METHODS = (
+    ProductMethod(
+        "integer blocks",
+        _fits_integers,
+        _by_rows(IntegerRow, IntegerTiles),
+        _integer_plan,
+        decodes=True,
+    ),
+    ProductMethod(
+        "decoded panels",
+        _fits_decoding,
+        _by_rows(DecodedRow, DecodedTiles),
+        decoding_plan,
+        decodes=True,
+    ),
     DEPTHWISE,
     REDUCTION,
     ProductMethod("single row", _is_vector, emitted_by(SingleRow)),

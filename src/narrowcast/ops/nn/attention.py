@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, DType, wide
-from narrowcast.ops.core import common_shape, convert, full, reshaped, widen
+from narrowcast.ops.core import common_shape, convert, full, reshaped, stretch, widen
 from narrowcast.ops.elementary import tanh
 from narrowcast.ops.elementwise.logic import where
-from narrowcast.ops.moving.shapes import concatenate, stack, swapaxes
+from narrowcast.ops.moving.shapes import along, concatenate, cut, stack, swapaxes
 from narrowcast.ops.nn.layers import softmax
 from narrowcast.ops.reducing.products import matmul
 from narrowcast.ops.reducing.reductions import max_
@@ -50,10 +50,12 @@ def attend(
     *,
     scale: float | None = None,
     softcap: float = 0.0,
+    sinks: Tracer | None = None,
 ) -> Attended:
     """`softmax(query @ key.mT * scale + bias) @ value`. Neighbouring heads may share their keys.
 
-    `scale` is by default `size ** -0.5`. A query whose whole bias is -Inf gives zeros.
+    `scale` is by default `size ** -0.5`. A query whose whole bias is -Inf gives zeros. `sinks` has
+    one more score for each head, which takes its share of the weights and has no value.
     """
     if {query.ndim, key.ndim, value.ndim} != {4} or key.shape[:3] != value.shape[:3]:
         raise ShapeError(
@@ -64,16 +66,25 @@ def attend(
     scores = _product_by_heads(query, swapaxes(key, 2, 3)) * scale
     biased = capped = tanh(scores / softcap) * softcap if softcap > 0 else scores
     if bias is None:
-        weights = softmax(capped)
+        weights = _weights(capped, sinks)
     elif common_shape(bias.shape, scores.shape) == scores.shape:
         bias = convert(bias, scores.dtype)
         biased = capped + bias
         blind = max_(bias, -1, keepdims=True, initial=-math.inf) == -math.inf
         # The inner choice keeps NaN out of the gradient.
-        weights = where(blind, 0, softmax(capped + where(blind, 0, bias)))
+        weights = where(blind, 0, _weights(capped + where(blind, 0, bias), sinks))
     else:
         raise ShapeError(f"expected a mask that stretches to {scores.shape}; got {bias.shape}")
     return Attended(scores, capped, biased, weights, _product_by_heads(weights, value))
+
+
+def _weights(scores: Tracer, sinks: Tracer | None) -> Tracer:
+    if sinks is None:
+        return softmax(scores)
+    if sinks.shape != scores.shape[1:2]:
+        raise ShapeError(f"expected a sink for each of {scores.shape[1]} heads; got {sinks.shape}")
+    column = stretch(along(convert(sinks, scores.dtype), 1, 4), (*scores.shape[:3], 1))
+    return cut(softmax(concatenate([column, scores], 3)), 3, 1, None)
 
 
 def _product_by_heads(a: Tracer, b: Tracer) -> Tracer:

@@ -2,6 +2,7 @@
 
 from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.kernels import DotKernel, Layout
+from narrowcast.formats.dtypes import UINT8
 from narrowcast.ir import Shape
 from narrowcast.schedule.access import Access, Buffer, Panels
 from narrowcast.schedule.bodies import count_gathers
@@ -26,7 +27,7 @@ def is_better_transposed(
 
 def task_size(kernel: DotKernel, rows: int, columns: int, tile_rows: int, parts: int) -> Shape:
     """The rows and columns of a task: as many as fit, in blocks that `parts` threads can share."""
-    if kernel.single_row and kernel.b[1] != "lanes":
+    if kernel.single_row and kernel.b[1] not in ("lanes", "panels"):
         return 1, kernel.width  # Each column is then read from its start to its end.
     most_columns = kernels.VECTOR_COLUMNS if kernel.single_row else kernels.BLOCK_COLUMNS
     down, across = -(-rows // kernels.BLOCK_ROWS), -(-columns // most_columns)
@@ -45,13 +46,22 @@ def task_size(kernel: DotKernel, rows: int, columns: int, tile_rows: int, parts:
     return split(rows, down, tile_rows), split(columns, across, kernel.width)
 
 
-def as_panels(b: Access, depth: int, columns: int, width: int) -> Access:
-    """A weight matrix as panels, which the weight store makes once."""
-    assert b.buffer is not None
-    panels = Panels(b.offset, (depth, columns), b.strides[-2:], width)
-    size = -(-columns // width) * depth * width
-    buffer = Buffer(b.buffer.dtype, size, "weight", weight=b.buffer.weight, panels=panels)
-    return Access(buffer, 0, (*b.strides[:-2], width, 1))
+def as_panels(b: Access, depth: int, columns: int, width: int, bits: int = 0) -> Access:
+    """A weight matrix as panels, which the weight store makes once. Packed codes are bytes."""
+    assert b.buffer is not None and b.buffer.weight is not None
+    panels = Panels(b.offset, (depth, columns), b.strides[-2:], width, bits)
+    dtype, step = (UINT8, width * bits // 8) if bits else (b.buffer.dtype, width)
+    size = -(-columns // width) * depth * step
+    buffer = Buffer(dtype, size, "weight", weight=b.buffer.weight, panels=panels)
+    return Access(buffer, 0, (*b.strides[:-2], step, 1))
+
+
+def parameter_panels(parameter: Access, blocks: int, columns: int, width: int) -> Access:
+    """Panels of a parameter of codes, to be read at a block and at a panel's first column."""
+    varies = parameter.strides[-2] != 0
+    blocks = blocks if varies else 1
+    panels = as_panels(parameter, blocks, columns, width)
+    return panels._replace(strides=(*panels.strides[:-2], width * varies, blocks))
 
 
 def layout_of(lane_stride: int, step_stride: int) -> Layout:

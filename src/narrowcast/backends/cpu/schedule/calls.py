@@ -8,6 +8,7 @@ from narrowcast.backends.cpu.schedule.blocking import (
     as_panels,
     is_better_transposed,
     layout_of,
+    parameter_panels,
     task_size,
 )
 from narrowcast.backends.cpu.schedule.kernels import (
@@ -19,6 +20,7 @@ from narrowcast.backends.cpu.schedule.kernels import (
 )
 from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
+from narrowcast.ir.contraction import factor_types
 from narrowcast.schedule.access import Access
 from narrowcast.schedule.bodies import (
     ADVANCES,
@@ -30,6 +32,7 @@ from narrowcast.schedule.bodies import (
     simplify_axes,
     sources_of,
 )
+from narrowcast.schedule.codes import codes_of
 from narrowcast.schedule.stages import (
     DotStage,
     MapStage,
@@ -124,31 +127,41 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
     shape, (a, b, *tail) = simplify_axes(stage.shape, stage.accesses(), kept_last=2)
     *batch, rows, columns = shape
     assert a.buffer is not None and b.buffer is not None
+    codes = codes_of(stage.dot)
     work: DType = stage.accumulator
     if isinstance(work, Format):
-        work = promote(*(wide(dtype) for dtype in (a.buffer.dtype, b.buffer.dtype, work)))
+        factors = factor_types(stage.dot) if codes else (a.buffer.dtype, b.buffer.dtype)
+        work = promote(*map(wide, (*factors, work)))
     width = 2 * target.vector_bytes // max(storage(work).itemsize, 4)
-    if is_better_transposed(rows, columns, stage.depth, (target.tile_rows, width), tail):
+    tile = target.tile_rows, width
+    if not codes and is_better_transposed(rows, columns, stage.depth, tile, tail):
         swap = [*range(len(batch)), -1, -2]
         b, a, *tail = (access.transposed(swap) for access in (a, b, *tail))
         rows, columns = columns, rows
 
     assert a.buffer is not None and b.buffer is not None
     panel_stride = width * b.strides[-1]
-    b_type = b.buffer.dtype
-    if b.buffer.kind == "weight" and rows > 1 and not any(b.strides[:-2]):
-        b, panel_stride = as_panels(b, stage.depth, columns, width), stage.depth * width
+    b_layout = layout_of(b.strides[-1], b.strides[-2])
+    if b.buffer.kind == "weight" and not any(b.strides[:-2]):
+        b = as_panels(b, stage.depth, columns, width, codes.bits if codes else 0)
+        b_layout, panel_stride = "panels", stage.depth * b.strides[-2]
+    if codes:
+        blocks = -(-stage.depth // codes.size)
+        for at in range(-len(codes.parameters), 0):
+            tail[at] = parameter_panels(tail[at], blocks, columns, width)
+    assert b.buffer is not None
 
     kernel = DotKernel(
         rank=len(shape),
         body=body_of(stage.term, tail, axis=-1),
         a=(a.buffer.dtype, layout_of(a.strides[-1], a.strides[-2])),
-        b=(b_type, layout_of(b.strides[-1], b.strides[-2])),
+        b=(b.buffer.dtype, b_layout),
         accumulator=stage.accumulator,
         work=work,
         width=width,
         single_row=rows == 1,
         multiplier=stage.emitter,
+        codes=codes,
     )
     parts = -(-threads // math.prod(batch))
     block = task_size(kernel, rows, columns, target.tile_rows, parts)

@@ -20,6 +20,7 @@ from typing import Any, Literal
 from narrowcast.formats import DType, storage
 from narrowcast.ir import order
 from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
+from narrowcast.schedule.codes import Codes
 
 
 class Frame(IntEnum):
@@ -41,8 +42,9 @@ class Frame(IntEnum):
     ARRAYS = 8
 
 
-Layout = Literal["lanes", "steps", "strided"]
-"""Along which axis a matrix is contiguous: the one across a vector, the other one, or neither."""
+Layout = Literal["lanes", "steps", "strided", "panels"]
+"""Along which axis a matrix is contiguous: the one across a vector, the other one, or neither. The
+weight store's panels are contiguous along both, and are padded to whole vectors."""
 
 STRIP = 512
 """How many columns a reduction across rows works on at a time."""
@@ -109,6 +111,8 @@ class DotKernel:
     single_row: bool
     multiplier: type[Any]
     """The class that emits its innermost loops, which its method names."""
+    codes: Codes | None = None
+    """If set, `b` is the bytes of packed codes, and their parameters are the last operands."""
 
     @property
     def scratch_elements(self) -> tuple[int, int, int]:

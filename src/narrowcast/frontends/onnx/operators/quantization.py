@@ -14,12 +14,12 @@ from narrowcast.formats.dtypes import UINT8
 from narrowcast.frontends.onnx.operators.casts import InputTypes, converted
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.frontends.onnx.read.tensors import element_type
-from narrowcast.ops.core import convert, normalize_axis, reshaped, widen
+from narrowcast.ops.blocks import from_blocks, in_blocks
+from narrowcast.ops.core import convert, normalize_axis, reshaped, stretch, widen
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.whole_numbers import rint
 from narrowcast.ops.gradients import straight_through
-from narrowcast.ops.moving.rearranging import repeat
-from narrowcast.ops.moving.shapes import along, cut
+from narrowcast.ops.moving.shapes import along, expand_dims
 from narrowcast.ops.reducing.reductions import max_, min_
 from narrowcast.trace import Tracer
 
@@ -28,6 +28,21 @@ _HALF_PRECISIONS: dict[DType, int] = {FLOAT16: TensorProto.FLOAT16, BFLOAT16: Te
 
 def lined_up(parameter: Tracer, x: Tracer, axis: int, block_size: int = 0) -> Tracer:
     """A scale or zero point, shaped to broadcast against `x`."""
+    parameter = _by_block(parameter, x, axis, block_size)
+    if block_size <= 0 or not parameter.ndim:
+        return parameter
+    axis = normalize_axis(axis, x.ndim)
+    blocks = in_blocks(x, _within(x, axis, block_size), axis)
+    return from_blocks(stretch(parameter, blocks.shape), x.shape[axis], axis)
+
+
+def _within(x: Tracer, axis: int, block_size: int) -> int:
+    """A block that is longer than the axis is not padded to its length."""
+    return max(1, min(block_size, x.shape[axis]))
+
+
+def _by_block(parameter: Tracer, x: Tracer, axis: int, block_size: int) -> Tracer:
+    """A scale or zero point, shaped to broadcast against `x`, or its blocks if it has any."""
     if parameter.size == 1 and (parameter.ndim <= 1 or not block_size):
         return reshaped(parameter, ())
     axis = normalize_axis(axis, x.ndim)
@@ -38,9 +53,7 @@ def lined_up(parameter: Tracer, x: Tracer, axis: int, block_size: int = 0) -> Tr
             f"expected one scale and zero point, or shape {expected}, for axis {axis} of "
             f"{x.shape}; got shape {parameter.shape}"
         )
-    if block_size > 0:
-        return cut(repeat(parameter, min(block_size, length), axis), axis, 0, length)
-    return along(parameter, axis, x.ndim)
+    return expand_dims(parameter, axis + 1) if block_size > 0 else along(parameter, axis, x.ndim)
 
 
 def codes_of(steps: Tracer, zero_point: Tracer | None, dtype: DType, saturate: int = 1) -> Tracer:
@@ -124,9 +137,13 @@ def dequantize(
 ) -> Tracer:
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     work = promote(FLOAT32, x.dtype, dtype)
-    offset = None if zero_point is None else lined_up(zero_point, x, axis, block_size)
-    steps = centred(x, offset, work)
-    return convert(steps * lined_up(convert(scale, work), x, axis, block_size), dtype)
+    offset = None if zero_point is None else _by_block(zero_point, x, axis, block_size)
+    factor = convert(_by_block(scale, x, axis, block_size), work)
+    if block_size <= 0 or not (factor.ndim or (offset is not None and offset.ndim)):
+        return convert(centred(x, offset, work) * factor, dtype)
+    axis = normalize_axis(axis, x.ndim)
+    blocks = centred(in_blocks(x, _within(x, axis, block_size), axis), offset, work)
+    return convert(from_blocks(blocks * factor, x.shape[axis], axis), dtype)
 
 
 @operator("DynamicQuantizeLinear", since=11)

@@ -9,6 +9,7 @@ import io
 import mmap
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from narrowcast.frontends.onnx.read.wire import fields
 from narrowcast.support.limits import require_memory
 
 SMALLEST_SET_ASIDE = 2**14
+_SMALLEST_MAPPED_ALONE = 2**22
+"""Each mapping holds a file open, and a process may have only so many."""
 _PLACE_KEY = "narrowcast.set_aside"
 """The key of the last `external_data` entry of a tensor that was set aside: `offset length`."""
 
@@ -47,6 +50,16 @@ def mapped(aside: IO[bytes]) -> Data | None:
         return None
     aside.flush()
     return np.frombuffer(mmap.mmap(aside.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def mapped_alone(codes: Data) -> Data:
+    """Unpacked codes, which take up memory only until a program has packed them again."""
+    if codes.nbytes >= _SMALLEST_MAPPED_ALONE:
+        with suppress(OSError), tempfile.TemporaryFile() as aside:
+            aside.write(codes.view(np.uint8).data)
+            if (contents := mapped(aside)) is not None:
+                return contents.view(codes.dtype).reshape(codes.shape)
+    return codes
 
 
 def move_aside(tensors: Iterable[TensorProto]) -> Data | None:

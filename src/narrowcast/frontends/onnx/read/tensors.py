@@ -15,9 +15,11 @@ from narrowcast.formats.rounding import decode
 from narrowcast.frontends.onnx.read.external import ExternalData, is_external
 from narrowcast.frontends.onnx.read.functions import every_node
 from narrowcast.frontends.onnx.read.nodes import ValueType
+from narrowcast.frontends.onnx.read.setting_aside import mapped_alone
 from narrowcast.ir import Node, constant
 from narrowcast.ir.primitives import check_shape
 from narrowcast.support.limits import require_memory
+from narrowcast.support.memory import release_pages
 from narrowcast.trace import stored
 
 
@@ -109,7 +111,8 @@ def _from_file(contents: Data, tensor: TensorProto, dtype: DType) -> Data:
     if bit_width(dtype) < 8:
         require_memory(3 * math.prod(tensor.dims), f"tensor {tensor.name!r}, unpacked")
         packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(contents))
-        return onnx.numpy_helper.to_array(packed)
+        release_pages(contents)
+        return mapped_alone(onnx.numpy_helper.to_array(packed))
     return contents.view(storage(dtype).newbyteorder("<")).reshape(tuple(tensor.dims))
 
 

@@ -26,7 +26,7 @@ OPERAND_FORMATS = (as_format("e4m3fn"), as_format("e5m2"))
 TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
 """With one of these a node names a type itself, whatever the types of its inputs."""
 
-_PACKED_PRODUCTS = ("MatMulNBits", "MatMulBnb4")
+_PACKED_WEIGHTS = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
 """Their codes are only a way to store weights, and their scales have their activations' type."""
 
 
@@ -159,7 +159,7 @@ def is_quantized(original: ProtoGraph, operation: ProtoNode) -> bool:
     if operation.role == "cast":  # onnxruntime's CUDA provider has these for float32 and few else.
         source, result = map(original.types.element, (operation.data[0], *operation.results))
         return _float_bits(source) < 8 or _float_bits(result) <= 8
-    if operation.role != "compute" or op in _PACKED_PRODUCTS:
+    if operation.role != "compute" or op in _PACKED_WEIGHTS:
         return False
     types = map(original.types.element, (*operation.data, *operation.results))
     has_codes = any(x is not None and x != BOOL and bit_width(x) <= 8 for x in types)

@@ -12,7 +12,6 @@ from narrowcast.backends.cpu.codegen.worker import Worker
 from narrowcast.backends.cpu.schedule.kernels import DotKernel
 from narrowcast.backends.llvm.entry import unravel
 from narrowcast.backends.llvm.rows import RowEmitter, totals_at
-from narrowcast.ir import order
 
 
 def emit_dot(entry: Worker, kernel: DotKernel) -> None:
@@ -32,14 +31,17 @@ def emit_dot(entry: Worker, kernel: DotKernel) -> None:
         *matrix, down, across = unravel(task, grid)
         top, left = down * block_rows, across * block_columns
         height, breadth = (rows - top).minimum(block_rows), (columns - left).minimum(block_columns)
-        with builder.loop(0, depth, order.PRODUCT_BLOCK) as first, builder.when(entry.is_healthy()):
+        with builder.loop(0, depth, product.depth) as first, builder.when(entry.is_healthy()):
             block = Portion(
                 a=a.at([*matrix, top, first]).pointer,
                 b=b.at([*matrix, first]).pointer + left // kernel.width * panel_stride,
                 height=height,
                 breadth=breadth,
-                steps=(depth - first).minimum(order.PRODUCT_BLOCK),
+                steps=(depth - first).minimum(product.depth),
                 is_first=first.equals(0),
+                top=top,
+                left=left,
+                first=first,
             )
             product.pack_rows(block)
             product.multiply(block)

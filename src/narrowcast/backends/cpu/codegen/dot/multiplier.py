@@ -6,7 +6,7 @@ The simplest way, for a single row, is here too.
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from narrowcast.backends.cpu.codegen.dot.sweep import STREAMS, Matrix
+from narrowcast.backends.cpu.codegen.dot.sweep import STREAMS, Matrix, Visit
 from narrowcast.backends.cpu.codegen.worker import Worker
 from narrowcast.backends.cpu.schedule.kernels import BLOCK_COLUMNS, BLOCK_ROWS, PADDING, DotKernel
 from narrowcast.backends.llvm.builder import Pointer
@@ -26,14 +26,22 @@ class Portion(NamedTuple):
     breadth: Value
     steps: Value
     is_first: Value
+    top: Value
+    left: Value
+    first: Value
+    """The row, the column and the term of the whole product at which it starts."""
 
 
 class Multiplier(ABC):
+    depth = order.PRODUCT_BLOCK
+    """How many terms it takes at a time."""
+
     def __init__(
         self, entry: Worker, kernel: DotKernel, a: Matrix, b: Matrix, panel_stride: Value
     ) -> None:
         self.builder, self.kernel, self.width = entry.builder, kernel, kernel.width
         self.a, self.b, self.panel_stride = a, b, panel_stride
+        self.b_type = b.dtype
         self.sequential = order.is_sequential(kernel.accumulator)
         self.work = register_type(kernel.work)
         self.stride = order.PRODUCT_BLOCK + PADDING
@@ -67,10 +75,20 @@ class Multiplier(ABC):
     def panel_of(self, block: Portion, left: Value) -> Pointer:
         return block.b + left // self.width * self.panel_stride
 
+    def next_panel(self, block: Portion, left: Value) -> Pointer:
+        """It is asked for during the work on this one, so that it need not be waited for."""
+        following = (left // self.width + 1) * self.panel_stride
+        is_last = left + self.width >= block.breadth
+        return block.b + is_last.select(block.steps * self.b.step_stride, following)
+
+    def sweep_panel(self, block: Portion, left: Value, visit: Visit) -> None:
+        """Visit the values of `b` in the columns from `left`, for each step of the block."""
+        self.b.sweep(self.panel_of(block, left), block.breadth - left, block.steps, visit)
+
     def fma(self, a: Value, b: Value, partial: Value) -> Value:
         operands = [
             Element(a.spread(self.width), self.a.dtype),
-            Element(b, self.b.dtype),
+            Element(b, self.b_type),
             Element(partial, self.kernel.accumulator),
         ]
         return legalize("fma", operands, self.kernel.accumulator).convert(self.work)
@@ -99,22 +117,38 @@ class Multiplier(ABC):
 
 
 class SingleRow(Multiplier):
-    """A vector times a matrix. Each element of `b` is used once, so it is never packed."""
+    """A vector times a matrix. Each element of `b` is used once, so it goes straight to its sum."""
 
     def multiply(self, block: Portion) -> None:
+        if self.b.layout == "lanes":
+            self._by_strips(block)
+            return
+        with self.builder.loop(0, block.breadth, self.width) as left:
+            partial = self.builder.variable(self.begin_sum(self.totals + left, block))
+            upcoming = self.next_panel(block, left)
+
+            def add_term(step: Value, values: Value) -> None:
+                partial.set(self.fma(self.rows[step], values, partial.get()))
+                if self.b.layout == "panels":
+                    (upcoming + step * self.b.step_stride).prefetch()
+
+            self.sweep_panel(block, left, add_term)
+            self.end_sums([self.totals + left], [partial.get()], block)
+
+    def _by_strips(self, block: Portion) -> None:
+        """A few rows of `b` at a time, each from end to end, so that memory is read in order."""
         builder, width, sums = self.builder, self.width, self.panel
         with builder.loop(0, block.breadth, width) as left:
             (sums + left).store(self.begin_sum(self.totals + left, block))
-        group = STREAMS if self.b.layout == "lanes" else order.PRODUCT_BLOCK
         with (
-            builder.loop(0, block.steps, group) as first,
+            builder.loop(0, block.steps, STREAMS) as first,
             builder.loop(0, block.breadth, width) as left,
         ):
             partial, a_values = builder.variable((sums + left).load(width)), self.rows + first
             self.b.sweep(
                 self.panel_of(block, left) + first * self.b.step_stride,
                 block.breadth - left,
-                (block.steps - first).minimum(group),
+                (block.steps - first).minimum(STREAMS),
                 lambda step, values: partial.set(self.fma(a_values[step], values, partial.get())),
             )
             (sums + left).store(partial.get())

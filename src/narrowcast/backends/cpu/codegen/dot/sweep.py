@@ -40,6 +40,9 @@ class Matrix:
             with builder.loop(0, steps) as step:
                 decoded(step, (corner + step * self.step_stride).load(self.lanes, count))
 
+        if self.layout == "panels":
+            by_rows(None)
+            return
         if self.layout == "lanes":
             builder.either(valid >= self.lanes, lambda: by_rows(None), lambda: by_rows(valid))
             return

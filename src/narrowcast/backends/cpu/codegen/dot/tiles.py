@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Multiplier, Portion
-from narrowcast.backends.llvm.builder import Pointer
 from narrowcast.backends.llvm.values import Value
 
 Update = Callable[[Value, Value, Value], Value]
@@ -27,9 +26,7 @@ class Tiles(Multiplier):
 
     def multiply(self, block: Portion) -> None:
         with self.builder.loop(0, block.breadth, self.width) as left:
-            self.b.sweep(
-                self.panel_of(block, left), block.breadth - left, block.steps, self.pack_step
-            )
+            self.sweep_panel(block, left, self.pack_step)
             self.multiply_panel(block, left)
 
     def pack_step(self, step: Value, values: Value) -> None:
@@ -41,7 +38,7 @@ class Tiles(Multiplier):
     def run_tiles(self, block: Portion, left: Value, tile_rows: int, update: Update) -> None:
         builder, width = self.builder, self.width
         steps = (block.steps + (self.terms_per_step - 1)) // self.terms_per_step
-        upcoming = self._next_panel(block, left)
+        upcoming = self.next_panel(block, left)
         used = self.rows, self.panel, self.totals, upcoming, self.b.step_stride, left, steps
         # In the midst of the whole kernel, LLVM sometimes spills the sums.
         with (
@@ -56,12 +53,6 @@ class Tiles(Multiplier):
                 b_values, a_column = (self.panel + step * width).load(width), rows + step
                 for row, partial in enumerate(sums):
                     partial.set(update(a_column[row * self.stride], b_values, partial.get()))
-                if self.b.layout == "lanes":
+                if self.b.layout in ("lanes", "panels"):
                     (ahead + step * self.b.step_stride).prefetch()
             self.end_sums(totals, [partial.get() for partial in sums], block)
-
-    def _next_panel(self, block: Portion, left: Value) -> Pointer:
-        """The tiles ask for it while they work, so that packing it does not wait for memory."""
-        following = (left // self.width + 1) * self.panel_stride
-        is_last = left + self.width >= block.breadth
-        return block.b + is_last.select(block.steps * self.b.step_stride, following)

@@ -1,0 +1,219 @@
+"""The operators of published decoders, against onnxruntime."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from bits import assert_same_bits
+from onnx_models import relative_error
+from typed_nodes import TypedCall
+
+RANDOM = np.random.default_rng(0)
+HEADS, GROUPS, SIZE = 4, 2, 16
+
+
+def normal(*shape):
+    return RANDOM.normal(size=shape).astype(np.float32)
+
+
+def octets(*shape):
+    return RANDOM.integers(0, 256, shape).astype(np.uint8)
+
+
+def angles(count=SIZE // 2):
+    turns = normal(12, count)
+    return np.cos(turns), np.sin(turns)
+
+
+def grouped(ends, length, past, total=None, *, packed=False, rest=(), outputs=3, **attributes):
+    """`ends` has each sequence's tokens after the step, and `past` is the cache's length."""
+    batch, total = len(ends), total or max(ends)
+    new = [normal(batch, length, count * SIZE) for count in (HEADS, GROUPS, GROUPS)]
+    new = [np.concatenate(new, 2), None, None] if packed else new
+    cache = [None, None] if past is None else normal(2, batch, GROUPS, past, SIZE)
+    inputs = *new, *cache, np.int32(ends) - 1, np.int32(total), *rest
+    attributes |= {"num_heads": HEADS, "kv_num_heads": GROUPS, "outputs": outputs}
+    return TypedCall("com.microsoft.GroupQueryAttention", *inputs, **attributes)
+
+
+def rotating(*arguments, count=SIZE // 2, ids=None, **attributes):
+    return grouped(*arguments, rest=(*angles(count), ids), do_rotary=1, **attributes)
+
+
+def rotary(shape, ids, count, **attributes):
+    inputs = normal(*shape), np.int64(ids), *angles(count)
+    return TypedCall("com.microsoft.RotaryEmbedding", *inputs, **attributes)
+
+
+def gathered(table, indices, scales, zero_points=None, **attributes):
+    inputs = table, np.int64(indices), scales, zero_points
+    op = "com.microsoft.GatherBlockQuantized"
+    return TypedCall(op, *inputs, fixed=(0, 2, 3), block_size=16, **attributes)
+
+
+def nibbles(*shape, dtype=ml_dtypes.int4):
+    return (octets(*shape) % 16).view(dtype)
+
+
+NOTHING = (None,) * 3
+NODES = {
+    "prompt": grouped([5, 5], 5, None),
+    "prompt, empty past": rotating([5], 5, 0),
+    "prompt into a buffer": rotating([5, 5], 5, 9),
+    "step": rotating([6], 1, 5),
+    "step, ragged": rotating([6, 3], 1, 5),
+    "step in a buffer": rotating([6, 3], 1, 9, scale=0.4),
+    "step in a buffer, with its capacity as the total": rotating([6], 1, 9, 9),
+    "chunk": rotating([7], 3, 4),
+    "chunk in a buffer": rotating([7], 3, 9),
+    "packed": rotating([7], 3, 4, packed=True),
+    "interleaved": rotating([7], 3, 4, rotary_interleaved=1),
+    "position ids": rotating([6, 3], 1, 5, ids=np.int64([[9], [1]])),
+    "position ids of a prompt": rotating([3, 3], 3, 0, ids=np.int64([[4, 9, 1], [2, 0, 7]])),
+    "window": grouped([7], 3, 4, local_window_size=2),
+    "window, ragged": grouped([6, 3], 1, 9, local_window_size=4),
+    "softcap": grouped([5], 5, 0, softcap=0.7),
+    "softcap and bias": grouped([5], 5, 0, rest=(*NOTHING, normal(1, 1, 5, 5)), softcap=0.7),
+    "bias": grouped([6, 3], 1, 9, rest=(*NOTHING, normal(2, HEADS, 1, 6))),
+    "sinks": grouped([7], 3, 4, rest=(*NOTHING, None, normal(HEADS))),
+    "smooth softmax": grouped([7], 3, 4, smooth_softmax=1),
+    "bidirectional": grouped([7], 3, 4, causal=0),
+    "scores": grouped([7], 3, 4, rest=(*NOTHING, normal(1, 1, 3, 7)), qk_output=1, outputs=4),
+    "weights": grouped([7], 3, 4, qk_output=2, outputs=4),
+    "rotary": rotary((2, 3, 32), [[4, 9, 1], [2, 0, 7]], 4),
+    "rotary from an offset": rotary((2, 3, 32), [5], 4, interleaved=1),
+    "rotary of heads": rotary((1, 2, 3, 8), [[4, 9, 1]], 4),
+    "rotary, in part": rotary((1, 3, 32), [[4, 9, 1]], 4, num_heads=2, rotary_embedding_dim=8),
+    "table of int4": gathered(nibbles(9, 40), [[1, -1], [8, 0]], normal(9, 3)),
+    "table of uint4": gathered(
+        nibbles(9, 32, dtype=ml_dtypes.uint4), [3], normal(9, 2), nibbles(9, 2, dtype="uint4")
+    ),
+    "table, by columns": gathered(
+        nibbles(32, 5), [4, 1], normal(2, 5), gather_axis=1, quantize_axis=0
+    ),
+    "table, along its blocks": gathered(
+        nibbles(40, 6), [39, 1, 17], normal(3, 6), nibbles(3, 6), quantize_axis=0
+    ),
+    "table of packed bytes": gathered(octets(9, 24), [[2, 7]], normal(9, 3), octets(9, 2)),
+    "table of 2 bits": gathered(octets(9, 8), [2, 7], normal(9, 2), bits=2),
+    "table of 8 bits": gathered(octets(9, 32), [2, 7], normal(9, 2), bits=8),
+    "table, out of range": gathered(nibbles(9, 32), [9, 2, -10], normal(9, 2)),
+}
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("name", NODES)
+def test_like_onnxruntime(name):
+    for actual, expected in zip(NODES[name].run(), NODES[name].expected(), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["step", "step, ragged", "table of packed bytes"])
+def test_compiled(name):
+    for actual, expected in zip(NODES[name].run("cpu"), NODES[name].run(), strict=True):
+        assert_same_bits(actual, expected)
+
+
+def test_part_of_each_head_is_rotated(monkeypatch):
+    monkeypatch.setitem(globals(), "SIZE", 32)
+    call = rotating([7], 3, 4, count=8)
+    assert_close(call.run()[0], call.expected()[0])
+
+
+@pytest.mark.parametrize(
+    ("call", "counts", "ends"),
+    [
+        (rotating([5, 2], 5, 0), [5, 2], [5, 2]),
+        (
+            grouped([6, 3], 3, 9, 9, rest=(*angles(), *[None] * 7, np.int32([3, 1])), do_rotary=1),
+            [3, 1],
+            [6, 3],
+        ),
+    ],
+    ids=["prompt", "chunk"],
+)
+def test_padding_changes_no_real_token(call, counts, ends):
+    actual, expected = call.run(), call.expected()
+    for at, (count, end) in enumerate(zip(counts, ends, strict=True)):
+        assert_close(actual[0][at, :count], expected[0][at, :count])
+        for ours, theirs in zip(actual[1:], expected[1:], strict=True):
+            assert_close(ours[at, :, :end], theirs[at, :, :end])
+
+
+def test_norms_of_queries_and_keys():
+    """onnxruntime's CPU provider has none, so it is given heads that are normalized already."""
+    gains = normal(2, SIZE)
+    ours = grouped([7], 3, 4, rest=(*[None] * 7, *gains), qk_norm_epsilon=0.1, k_norm_epsilon=0.3)
+    plain = grouped([7], 3, 4)
+    plain.feeds = {name: ours.feeds[name] for name in plain.feeds}
+    for name, gain, epsilon in zip(("x0", "x1"), gains, (0.1, 0.3), strict=True):
+        x = plain.feeds[name].reshape(3, -1, SIZE)
+        normalized = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(epsilon)) * gain
+        plain.feeds[name] = normalized.reshape(1, 3, -1)
+    assert_close(ours.run()[0], plain.expected()[0])
+
+
+def test_what_a_buffer_holds_past_its_tokens_is_never_read():
+    call = grouped([6, 3], 1, 9, 9)
+    (expected, *_) = call.run()
+    for name in ("x3", "x4"):
+        call.feeds[name][0, :, 5:] = call.feeds[name][1, :, 2:] = np.nan
+    assert_same_bits(call.run()[0], expected)
+
+
+@pytest.mark.parametrize("name", ["step", "step in a buffer", "rotary", "table of int4"])
+def test_in_a_narrow_format(name):
+    for actual, expected in zip(NODES[name].run(fmt="bf16"), NODES[name].expected(), strict=True):
+        assert_same_bits(actual, actual.astype(ml_dtypes.bfloat16).astype(np.float32))
+        assert 0 < relative_error(actual, expected) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (grouped([10, 3], 1, 9, 9), IndexError, "seqlens_k"),
+        (grouped([0, 3], 1, 9), IndexError, "seqlens_k"),
+        (grouped([2], 3, 9, 9), IndexError, "seqlens_k"),
+        (grouped([4], 1, 5, 6), IndexError, "single growing sequence"),
+        (grouped([9], 1, 5), ValueError, "total_sequence_length from 1 to 6; got 9"),
+        (rotating([13], 1, 12), IndexError, "index 12 is out of range"),
+        (rotary((1, 1, 8), [[-1]], 4), IndexError, "positions from 0 up"),
+        (grouped([6], 1, 5, do_rotary=1), ValueError, "cos_cache"),
+        (grouped([6], 1, 5, k_quant_type="PER_TENSOR"), NotImplementedError, "k_quant_type"),
+        (grouped([6], 1, 5, sliding_window_cache=1), NotImplementedError, "sliding_window_cache"),
+        (gathered(nibbles(9, 32), [0], normal(9, 3)), ValueError, r"scales of shape \(9, 2\)"),
+        (gathered(octets(9, 24), [0], normal(9, 3), octets(9, 1)), ValueError, "2 bytes"),
+    ],
+)
+def test_refused(call, error, message):
+    with pytest.raises(error, match=message):
+        call.run()
+
+
+@pytest.mark.parametrize("level", range(5))
+@pytest.mark.parametrize(
+    ("bits", "size", "zero_points", "dtype"),
+    [
+        (4, 32, None, "f4"),
+        (4, 16, octets(6, 5), "f4"),
+        (4, 128, None, "f2"),
+        (4, 256, None, "f4"),
+        (4, 32, normal(6, 5), "f4"),
+        (8, 32, None, "f4"),
+        (8, 64, octets(6, 3), "f4"),
+        (2, 32, None, "f4"),
+        (2, 64, None, "f4"),
+    ],
+)
+def test_accuracy_levels(bits, size, zero_points, dtype, level):
+    """Rounding to int8 moves a result by about 5e-3."""
+    blocks = -(-150 // size)
+    scales = (normal(6, blocks) / 2**bits).astype(dtype)
+    inputs = normal(3, 150).astype(dtype), octets(6, blocks, size * bits // 8), scales, zero_points
+    sizes = {"K": 150, "N": 6, "bits": bits, "block_size": size, "accuracy_level": level}
+    call = TypedCall(
+        "com.microsoft.MatMulNBits", *inputs, fixed=(1, 2, 3), **sizes
+    ).with_constants()
+    assert relative_error(*call.run(), *call.expected()) < (1e-3 if dtype == "f2" else 1e-5)
