@@ -1,6 +1,6 @@
 import sys
 
-from benchmarks import elementwise, gradients, latency, models, order, products
+from benchmarks import elementwise, gradients, language, latency, models, order, products
 from narrowcast.support.threads import thread_count
 from narrowcast.targets import host
 
@@ -16,6 +16,7 @@ SECTIONS = {
     "loop": gradients.compensated_sum,
     "minilm": models.minilm,
     "models": models.larger_models,
+    "language": language.smollm2,
     "calls": latency.calls,
     "start": latency.start,
     "model-start": latency.model_start,

@@ -120,8 +120,11 @@ def _defines(schema: Any, tensor: str) -> bool:
 
 
 def _of_floats(parameters: list[Any], types: dict[str, list[str]]) -> list[list[str]]:
-    """A kernel's types for each of these parameters for which it has any float."""
-    found = [types.get(x.typeStr, []) for x in parameters]
+    """A kernel's types for each of these parameters for which it has any float.
+
+    The scales of a quantized cache are float32 in every kernel.
+    """
+    found = [types.get(x.typeStr, []) for x in parameters if x.typeStr != "T_KV_SCALE"]
     return [each for each in found if not set(each).isdisjoint(FLOATS.values())]
 
 

@@ -5,7 +5,6 @@ onnxruntime's own tool quantizes from it, unless they exist. It needs no PyTorch
 """
 
 import json
-import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -139,7 +138,6 @@ def in_four_bits(model):
     """Blocks of 32, with activations in int8. The table of embeddings is quantized too."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    logging.disable(logging.INFO)
     quantizer = MatMulNBitsQuantizer(
         model,
         block_size=32,

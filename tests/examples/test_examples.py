@@ -7,9 +7,12 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import tools
 from bits import assert_same_bits
+from decoders import VOCABULARY, first_feeds, small_decoder
+from onnx_models import onnxruntime_session
 from paths import ROOT
 
 import narrowcast as nc
@@ -60,3 +63,37 @@ def test_from_c(tmp_path):
     expected = classify(np.int32([1, 4, 7]), nc.asarray(0.5, "bf16"))["chances"]
     assert_same_bits(np.float32([line.split()[-1] for line in chances]), expected)
     assert failure.endswith("status 1")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("fmt", ["f32", "e5m2"])
+def test_generate(fmt, tmp_path):
+    tokenizers = tools.module("tokenizers")
+    words = {f"w{number}": number for number in range(VOCABULARY)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    files = tmp_path / "decoder.onnx", tmp_path / "tokenizer.json"
+    onnx.save(small_decoder(), files[0])
+    tokenizer.save(str(files[1]))
+    command = [
+        sys.executable,
+        EXAMPLES / "generate.py",
+        *files,
+        "w3 w17",
+        "--tokens=6",
+        "--to",
+        fmt,
+    ]
+    environment = os.environ | {"PYTHONUTF8": "1", "COLUMNS": "100"}
+    output = subprocess.check_output(command, encoding="utf-8", env=environment)
+
+    session, tokens = onnxruntime_session(small_decoder()), [3, 17]
+    while len(tokens) < 8:
+        tokens.append(session.run(["logits"], first_feeds([tokens]))[0][0, -1].argmax())
+    wide, narrow = (cell.split() for cell in re.search("│(.*)│(.*)│", output).groups())
+    assert wide == [f"w{token}" for token in tokens]
+    if fmt == "f32":
+        assert narrow == wide and "agree on all 6 tokens" in output
+    else:
+        parting = 1 + int(re.search(r"part at token (\d+)", output)[1])
+        assert narrow[:parting] == wide[:parting] and narrow[parting] != wide[parting]

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from bits import assert_same_bits
-from onnx_models import relative_error
+from onnx_models import onnxruntime_session, relative_error
 from typed_nodes import TypedCall
 
 RANDOM = np.random.default_rng(0)
@@ -142,6 +142,48 @@ def test_padding_changes_no_real_token(call, counts, ends):
             assert_close(ours[at, :, :end], theirs[at, :, :end])
 
 
+def shared(length, earlier, beams=None, mask=None, bias=None):
+    """`MultiHeadAttention` on a buffer of 9 positions, for 2 searches of 2 beams."""
+    beams = np.zeros((4, 1, 9), np.int32) if beams is None else beams
+    new, cache = normal(3, 4, length, 2 * SIZE), normal(2, 4, 2, 9, SIZE)
+    inputs = *new, None, mask, bias, *cache, np.int32([earlier]), beams
+    op = "com.microsoft.MultiHeadAttention"
+    return TypedCall(op, *inputs, num_heads=2, unidirectional=1, outputs=3)
+
+
+def in_shared_buffers(call, pasts):
+    """onnxruntime's results, with each present bound to the memory of its past."""
+    session = onnxruntime_session(call.proto)
+    binding, feeds = session.io_binding(), {name: x.copy() for name, x in call.feeds.items()}
+    for name, x in feeds.items():
+        binding.bind_input(name, "cpu", 0, x.dtype, x.shape, x.ctypes.data)
+    binding.bind_output("y0")
+    for name, past in zip(("y1", "y2"), map(feeds.get, pasts), strict=True):
+        binding.bind_output(name, "cpu", 0, past.dtype, past.shape, past.ctypes.data)
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()
+
+
+@pytest.mark.parametrize(
+    ("call", "pasts"),
+    [
+        (rotating([6, 6], 1, 9), ("x3", "x4")),
+        (shared(1, 5), ("x6", "x7")),
+        (shared(1, 5, np.int32(octets(2, 2, 9) % 2)), ("x6", "x7")),
+        (shared(1, 5, bias=normal(1, 2, 1, 6)), ("x6", "x7")),
+        (shared(1, 5, mask=np.int32([[0, 1, 1, 0, 1, 1]] * 4)), ("x6", "x7")),
+        (shared(6, 0), ("x6", "x7")),
+    ],
+    ids=["grouped", "step", "beams", "bias", "mask", "prompt"],
+)
+def test_shared_buffers(call, pasts):
+    (output, *caches), (expected, *buffers) = call.run(), in_shared_buffers(call, pasts)
+    assert_close(output, expected)
+    for cache, buffer in zip(caches, buffers, strict=True):
+        assert cache.shape == buffer.shape
+        assert_close(cache[:, :, :6], buffer[:, :, :6])
+
+
 def test_norms_of_queries_and_keys():
     """onnxruntime's CPU provider has none, so it is given heads that are normalized already."""
     gains = normal(2, SIZE)
@@ -178,6 +220,8 @@ def test_in_a_narrow_format(name):
         (grouped([2], 3, 9, 9), IndexError, "seqlens_k"),
         (grouped([4], 1, 5, 6), IndexError, "single growing sequence"),
         (grouped([9], 1, 5), ValueError, "total_sequence_length from 1 to 6; got 9"),
+        (shared(2, 8), IndexError, "past_sequence_length"),
+        (shared(1, 5, np.full((2, 2, 9), 2, np.int32)), IndexError, "index 2"),
         (rotating([13], 1, 12), IndexError, "index 12 is out of range"),
         (rotary((1, 1, 8), [[-1]], 4), IndexError, "positions from 0 up"),
         (grouped([6], 1, 5, do_rotary=1), ValueError, "cos_cache"),
@@ -204,7 +248,7 @@ def test_refused(call, error, message):
         (8, 32, None, "f4"),
         (8, 64, octets(6, 3), "f4"),
         (2, 32, None, "f4"),
-        (2, 64, None, "f4"),
+        (2, 16, None, "f4"),
     ],
 )
 def test_accuracy_levels(bits, size, zero_points, dtype, level):

@@ -138,7 +138,6 @@ def test_narrow_rounds_once(name, monkeypatch):
         (attention(past_present_share_buffer=1), "past_present_share_buffer"),
         (attention(integers(2, 2, 1, 5, 5)), "mask"),
         (fused("MultiHeadAttention", normal(2, 5, 2, 3, 4), num_heads=2), "packed QKV"),
-        (heads(None, None, None, *normal(2, 2, 2, 3, 4), np.int32([2])), "past_sequence_length"),
         (heads(outputs=4), "outputs"),
         (packed_product(3, 32), "bits"),
     ],

@@ -7,17 +7,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from narrowcast.errors import ShapeError, UnsupportedError
-from narrowcast.formats import wide
+from narrowcast.errors import IndexRangeError, ShapeError, UnsupportedError
+from narrowcast.formats import INT64, wide
 from narrowcast.frontends.onnx.operators.arguments import Integers, require_choice
 from narrowcast.frontends.onnx.operators.attention import after_past
 from narrowcast.frontends.onnx.operators.fused_layers import MICROSOFT, biased
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ir import Trait
-from narrowcast.ops.core import convert, full, positions, widen
+from narrowcast.ops.core import convert, full, positions, required, reshaped, size_value, widen
 from narrowcast.ops.elementwise.logic import where
+from narrowcast.ops.moving.indexing import checked
+from narrowcast.ops.moving.padding import padded
 from narrowcast.ops.moving.shapes import along, cut_into, stack
 from narrowcast.ops.nn.attention import attend, hiding, join_heads, split_heads
+from narrowcast.ops.nn.caches import rows_of, written_at
 from narrowcast.ops.reducing.products import matmul
 from narrowcast.trace import Indices, Tracer
 
@@ -92,11 +95,12 @@ def multi_head_attention(
     unidirectional: int = 0,
     output_count: int = 1,
 ) -> tuple[Tracer, ...]:
-    """Keys and values that are already split into heads come from a cache, bias included."""
+    """Keys and values that are already split into heads come from a cache, bias included.
+
+    With `past_sequence_length`, the past is a buffer that the present shares, and keeps its size.
+    """
     if key is None or value is None:
         raise UnsupportedError("packed QKV and packed KV are not supported")
-    if past_sequence_length is not None or cache_indirection is not None:
-        raise UnsupportedError("past_sequence_length and cache_indirection are not supported")
     dtype = query.dtype
     sizes = [x.shape[-1] * (num_heads if x.ndim == 4 else 1) for x in (query, key, value)]
     biases = (None, None, None) if bias is None else _thirds(bias, tuple(sizes))
@@ -104,17 +108,60 @@ def multi_head_attention(
         widen(x) if x.ndim == 4 else split_heads(biased(x, own), num_heads)
         for x, own in zip((query, key, value), biases, strict=True)
     )
-    key, value, earlier = after_past(past_key, past_value, key, value)
+    (batch, _, queries, _), added = query.shape, key.shape[2]
+    is_shared = past_sequence_length is not None and past_key is not None
+    if past_sequence_length is not None and past_key is not None and past_value is not None:
+        earlier = _tokens_in(past_key, past_sequence_length, added)
+        key, value = (
+            written_at(widen(past), new, earlier, past.shape[2])
+            for past, new in ((past_key, key), (past_value, value))
+        )
+    else:
+        key, value, count = after_past(past_key, past_value, key, value)
+        earlier = size_value(count)
+    present, keys = (key, value), positions(key.shape[2])
+    if is_shared and cache_indirection is not None:
+        sequences = _beams(cache_indirection, batch, keys, earlier)
+        key, value = (rows_of(cache, sequences, keys) for cache in present)
 
-    (batch, _, queries, _), keys = query.shape, positions(key.shape[2])
     offsets = None if attention_bias is None else widen(attention_bias)
+    if is_shared:  # A mask or a bias need only cover the tokens.
+        offsets = None if offsets is None else _covering(offsets, keys)
+        mask = _covering(mask, keys) if mask is not None and mask.ndim > 1 else mask
+        offsets = hiding(offsets, keys < earlier + size_value(added), query.dtype)
     if mask is not None:
         penalty = where(_kept(mask, batch, keys), 0, full((), mask_filter_value, query.dtype))
         offsets = penalty if offsets is None else offsets + penalty
     if unidirectional and queries > 1:
-        offsets = hiding(offsets, keys <= along(positions(queries, earlier), 2, 4), query.dtype)
+        offsets = hiding(offsets, keys <= along(positions(queries), 2, 4) + earlier, query.dtype)
     output = join_heads(attend(query, key, value, offsets, scale=scale or None).output)
-    return tuple(convert(result, dtype) for result in (output, key, value)[:output_count])
+    return tuple(convert(result, dtype) for result in (output, *present)[:output_count])
+
+
+def _tokens_in(buffer: Tracer, given: Tracer, added: int) -> Tracer:
+    if given.size != 1 or buffer.ndim != 4:
+        raise ShapeError(
+            f"expected one past_sequence_length, and a past of rank 4; got shapes {given.shape} "
+            f"and {buffer.shape}"
+        )
+    count = reshaped(convert(given, INT64), ())
+    fits = (count >= 0) & (count <= size_value(buffer.shape[2] - added))
+    message = "expected a past_sequence_length that leaves room for the new tokens; got another"
+    return required(count, fits, IndexRangeError, message)
+
+
+def _beams(indirection: Tracer, batch: int, keys: Tracer, earlier: Tracer) -> Tracer:
+    """For each sequence and position, the sequence of its beam search whose row it reads."""
+    if indirection.ndim != 3 or indirection.shape[0] * indirection.shape[1] != batch:
+        raise ShapeError(f"expected the beams of {batch} sequences; got shape {indirection.shape}")
+    searches, width, _ = indirection.shape
+    own = along(positions(width), 1, 3)
+    beams = checked(where(keys < earlier, _covering(indirection, keys), own), width)
+    return reshaped(beams + along(positions(searches), 0, 3) * width, (batch, 1, keys.size))
+
+
+def _covering(x: Tracer, keys: Tracer) -> Tracer:
+    return padded(x, [(0, max(keys.size - x.shape[-1], 0))])
 
 
 def _thirds(x: Tracer, sizes: Integers) -> tuple[Tracer, ...]:

@@ -1,6 +1,6 @@
 """onnxruntime's attention and rotary embedding for decoders, whose sequences are padded at the end.
 
-Each works wide throughout. Only the keys are rounded on the way, since they are read from the cache.
+Each works wide throughout. Only the keys are rounded on the way, as they enter the cache.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from narrowcast.ops.core import (
     convert,
     full,
     positions,
-    primitive,
     required,
     reshaped,
     size_value,
@@ -26,9 +25,10 @@ from narrowcast.ops.core import (
 )
 from narrowcast.ops.elementwise.arithmetic import clip
 from narrowcast.ops.elementwise.logic import where
-from narrowcast.ops.moving.indexing import counting, row_major, take
+from narrowcast.ops.moving.indexing import take
 from narrowcast.ops.moving.shapes import along, concatenate, cut, cut_into
 from narrowcast.ops.nn.attention import attend, hiding, join_heads, rotated, split_heads
+from narrowcast.ops.nn.caches import written_at
 from narrowcast.ops.nn.layers import rms_norm
 from narrowcast.trace import Indices, Tracer
 
@@ -137,7 +137,7 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     output_count: int = 1,
 ) -> tuple[Tracer, ...]:
-    """The cache grows to `total_sequence_length`. A past that is that long already keeps its size."""
+    """The cache grows to `total_sequence_length`. A longer past keeps its size."""
     require_choice("k_quant_type", k_quant_type, ("NONE",))
     require_choice("v_quant_type", v_quant_type, ("NONE",))
     require_choice("sliding_window_cache", sliding_window_cache, (0,))
@@ -247,9 +247,8 @@ def _step(last: Tracer, counts: Tracer | None, total: int, past: Tracer, new: Tr
             fits = ends == size_value(total)
             expectation = "seqlens_k + 1 of a single growing sequence to be total_sequence_length"
     message = f"expected {expectation}; got a length that does not"
-    return _Step(
-        starts, required(ends, fits & (starts >= 0), IndexRangeError, message), total, appends
-    )
+    ends = required(ends, fits & (starts >= 0), IndexRangeError, message)
+    return _Step(starts, ends, total, appends)
 
 
 def _position_ids(given: Tracer | None, places: Tracer, step: _Step) -> Tracer:
@@ -265,18 +264,6 @@ def _position_ids(given: Tracer | None, places: Tracer, step: _Step) -> Tracer:
 
 
 def _present(past: Tracer, new: Tracer, step: _Step) -> Tracer:
-    """Rows beyond the new ones are zeros, so whatever a buffer held there reaches no result."""
     if step.appends:
         return concatenate([past, new], 2)
-    batch, groups, length, size = new.shape
-    shape = (batch, groups, max(step.total, past.shape[2]))
-    sequences, heads, rows = (counting(shape, axis) for axis in range(3))
-    fresh = rows - reshaped(step.starts, (batch, 1, 1))
-
-    def rows_of(x: Tracer, at: Tracer) -> Tracer:
-        flat = reshaped(x, (batch * groups * x.shape[2], size))
-        return primitive("take", flat, row_major([sequences, heads, at], x.shape[:3]), axis=0)
-
-    old = past if past.shape[:3] == shape else rows_of(past, rows)
-    later = where((fresh < size_value(length))[..., None], rows_of(new, fresh), 0)
-    return where((fresh < 0)[..., None], old, later)
+    return written_at(past, new, step.starts, max(step.total, past.shape[2]))

@@ -66,7 +66,7 @@ class Decoder(Multiplier):
         lowest = index % 4 * 8 + index // 4 * bits
         if kind(dtype) == "i":
             return (words.bitcast(I32) << (WORD_BITS - bits - lowest)) >> (WORD_BITS - bits)
-        code = (words >> lowest) & (2**bits - 1)
+        code = (words >> lowest) & ((1 << bits) - 1)
         if isinstance(dtype, Format):
             return from_memory(code.convert(memory_type(dtype)), dtype)
         return code.bitcast(I32)
