@@ -87,7 +87,7 @@ def test_a_written_file_has_the_bits_of_narrow(four_bits, fmt):
     written = file_of(model, narrowing, "onnxruntime-cuda")
     loaded = nc.onnx.load(written, device="reference")
     assert_same_bits(loaded(feeds), model.narrowed(narrowing)(feeds))
-    assert operators(written)["GroupQueryAttention"] == 2
+    assert operators(written).count("GroupQueryAttention") == 2
     narrow = {x.name for x in written.graph.initializer if x.data_type != onnx.TensorProto.FLOAT}
     attention = next(x for x in written.graph.node if x.op_type == "GroupQueryAttention")
     assert attention.input[7] in narrow
