@@ -21,6 +21,7 @@ from narrowcast.backends.cpu.schedule.kernels import (
 from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
 from narrowcast.ir.contraction import factor_types
+from narrowcast.ir.sizes import derived, has_sizes, typical
 from narrowcast.schedule.access import Access
 from narrowcast.schedule.bodies import (
     ADVANCES,
@@ -91,7 +92,8 @@ def _lower_map(stage: MapStage, target: Target) -> Call:
 
 def _is_long_stream(shape: Shape, operands: list[Access], code_size: int) -> bool:
     streams = all(x.strides[-1] in (0, 1) and not x.lookup for x in operands)
-    return streams and math.prod(shape) >= LONG_STREAM and shape[-1] >= 256 and code_size <= 100
+    is_long = typical(math.prod(shape)) >= LONG_STREAM and typical(shape[-1]) >= 256
+    return streams and is_long and code_size <= 100
 
 
 def _lower_running(stage: MapStage) -> Call:
@@ -104,7 +106,7 @@ def _lower_running(stage: MapStage) -> Call:
 
 def _lower_sort(stage: SortStage) -> Call:
     shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
-    operations = math.prod(shape) * shape[-1].bit_length() * 64
+    operations = math.prod(shape) * derived(int.bit_length, shape[-1]) * 64
     sources = (stage.source,) if stage.source else ()
     return Call(SortKernel(len(shape)), stage.items, shape, operands, operations, sources)
 
@@ -142,7 +144,8 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
     assert a.buffer is not None and b.buffer is not None
     panel_stride = width * b.strides[-1]
     b_layout = layout_of(b.strides[-1], b.strides[-2])
-    if b.buffer.kind == "weight" and not any(b.strides[:-2]):
+    is_fixed = not has_sizes((stage.depth, columns, b.offset, b.strides))
+    if b.buffer.kind == "weight" and is_fixed and not any(b.strides[:-2]):
         b = as_panels(b, stage.depth, columns, width, codes.bits if codes else 0)
         b_layout, panel_stride = "panels", stage.depth * b.strides[-2]
     if codes:
