@@ -14,6 +14,7 @@ from narrowcast.formats import BOOL, Format, storage
 from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node, ancestors, make, placeholder, retyped
 from narrowcast.ir.contraction import Decoding, decoding_of
 from narrowcast.ir.order import PRODUCT_BLOCK
+from narrowcast.ir.sizes import has_sizes, length_of, span
 
 MOST_NODES = 64
 """In a decoding, with its views. A longer one is better done once than on every call."""
@@ -47,10 +48,10 @@ class _Coded(NamedTuple):
 def decoding_forms(dot: Node) -> Iterator[Node]:
     """A product by a constant matrix, as products of codes: of both operands', then of its own."""
     a, b = dot.inputs
-    if len(b.shape) != 2 or 1 in b.shape or not isinstance(dot.dtype, Format):
+    if len(b.shape) != 2 or has_sizes(b.shape) or 1 in b.shape or not isinstance(dot.dtype, Format):
         return
     weights = _coded(b, summed=0)
-    if weights is None or any(x.op in (*BUNDLES, "check_index") for x in ancestors([b])):
+    if weights is None or not all(map(_is_storable, ancestors([b]))):
         return
     size, rule, (codes, *parameters) = weights
 
@@ -64,6 +65,13 @@ def decoding_forms(dot: Node) -> Iterator[Node]:
         first, *others = (make("transpose", x, axes=(1, 0)) for x in rows.arguments)
         yield product(first, others, rows.rule)
     yield product(a, [], None)
+
+
+def _is_storable(node: Node) -> bool:
+    """Whether the weight store can compute it: for all sizes at once, and with no error."""
+    return node.op not in (*BUNDLES, "check_index") and not has_sizes(
+        (node.shape, *node.attributes.values())
+    )
 
 
 def coded_weights(graph: Graph) -> set[Node]:
@@ -142,7 +150,9 @@ class _Search:
             case "slice":  # A ragged last block is cut short.
                 whole = zip(node["ranges"], node.inputs[0].shape, strict=True)
                 cuts = {
-                    at: picked for at, (picked, size) in enumerate(whole) if len(picked) != size
+                    at: picked
+                    for at, (picked, size) in enumerate(whole)
+                    if length_of(picked) != size
                 }
                 starts = all((picked.start, picked.step) == (0, 1) for picked in node["ranges"])
                 return roles if starts and all(axes.get(at) is _Role.TERM for at in cuts) else None
@@ -213,5 +223,5 @@ def _as_matrix(leaf: Node, roles: _Roles, height: int, lines: int) -> Node:
     else:
         matrix = make("reshape", leaf, shape=(length, breadth))
     if length > height:
-        matrix = make("slice", matrix, ranges=(range(height), range(breadth)))
+        matrix = make("slice", matrix, ranges=(span(height), span(breadth)))
     return make("broadcast", matrix, shape=(height, lines))

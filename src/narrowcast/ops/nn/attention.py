@@ -51,11 +51,13 @@ def attend(
     scale: float | None = None,
     softcap: float = 0.0,
     sinks: Tracer | None = None,
+    filled: Tracer | None = None,
 ) -> Attended:
     """`softmax(query @ key.mT * scale + bias) @ value`. Neighbouring heads may share their keys.
 
     `scale` is by default `size ** -0.5`. A query whose whole bias is -Inf gives zeros. `sinks` has
-    one more score for each head, which takes its share of the weights and has no value.
+    one more score for each head, which takes its share of the weights and has no value. `filled`
+    has shape (batch, 1, 1, keys). Keys and values where it is false count as zeros, even if NaN.
     """
     if {query.ndim, key.ndim, value.ndim} != {4} or key.shape[:3] != value.shape[:3]:
         raise ShapeError(
@@ -64,6 +66,8 @@ def attend(
         )
     scale = 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else scale
     scores = _product_by_heads(query, swapaxes(key, 2, 3)) * scale
+    if filled is not None:
+        scores, value = where(filled, scores, 0), where(swapaxes(filled, 2, 3), value, 0)
     biased = capped = tanh(scores / softcap) * softcap if softcap > 0 else scores
     if bias is None:
         weights = _weights(capped, sinks)

@@ -100,13 +100,24 @@ NODES = {
 }
 
 
+def defined(call, results):
+    """The results, with zeros for the rows of a cache that lie past their sequence's tokens."""
+    if not call.label.startswith("GroupQueryAttention"):
+        return results
+    is_token = np.arange(results[1].shape[2])[:, None] <= call.feeds["x5"].reshape(-1, 1, 1, 1)
+    return [results[0], *(np.where(is_token, x, 0) for x in results[1:3]), *results[3:]]
+
+
 def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize("name", NODES)
 def test_like_onnxruntime(name):
-    for actual, expected in zip(NODES[name].run(), NODES[name].expected(), strict=True):
+    call = NODES[name]
+    for actual, expected in zip(
+        *(defined(call, x) for x in (call.run(), call.expected())), strict=True
+    ):
         assert_close(actual, expected)
 
 
@@ -180,8 +191,7 @@ def test_shared_buffers(call, pasts):
     (output, *caches), (expected, *buffers) = call.run(), in_shared_buffers(call, pasts)
     assert_close(output, expected)
     for cache, buffer in zip(caches, buffers, strict=True):
-        assert cache.shape == buffer.shape
-        assert_close(cache[:, :, :6], buffer[:, :, :6])
+        assert_close(cache, buffer)
 
 
 def test_norms_of_queries_and_keys():
@@ -207,7 +217,9 @@ def test_what_a_buffer_holds_past_its_tokens_is_never_read():
 
 @pytest.mark.parametrize("name", ["step", "step in a buffer", "rotary", "table of int4"])
 def test_in_a_narrow_format(name):
-    for actual, expected in zip(NODES[name].run(fmt="bf16"), NODES[name].expected(), strict=True):
+    call = NODES[name]
+    ours, theirs = defined(call, call.run(fmt="bf16")), defined(call, call.expected())
+    for actual, expected in zip(ours, theirs, strict=True):
         assert_same_bits(actual, actual.astype(ml_dtypes.bfloat16).astype(np.float32))
         assert 0 < relative_error(actual, expected) < 0.01
 

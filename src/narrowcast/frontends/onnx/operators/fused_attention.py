@@ -113,7 +113,7 @@ def multi_head_attention(
     if past_sequence_length is not None and past_key is not None and past_value is not None:
         earlier = _tokens_in(past_key, past_sequence_length, added)
         key, value = (
-            written_at(widen(past), new, earlier, past.shape[2])
+            written_at(past, convert(new, past.dtype), earlier)
             for past, new in ((past_key, key), (past_value, value))
         )
     else:
@@ -125,16 +125,20 @@ def multi_head_attention(
         key, value = (rows_of(cache, sequences, keys) for cache in present)
 
     offsets = None if attention_bias is None else widen(attention_bias)
+    filled = reshaped(keys < earlier + size_value(added), (1, 1, 1, keys.size))
     if is_shared:  # A mask or a bias need only cover the tokens.
         offsets = None if offsets is None else _covering(offsets, keys)
         mask = _covering(mask, keys) if mask is not None and mask.ndim > 1 else mask
-        offsets = hiding(offsets, keys < earlier + size_value(added), query.dtype)
+        offsets = hiding(offsets, filled, query.dtype)
     if mask is not None:
         penalty = where(_kept(mask, batch, keys), 0, full((), mask_filter_value, query.dtype))
         offsets = penalty if offsets is None else offsets + penalty
     if unidirectional and queries > 1:
         offsets = hiding(offsets, keys <= along(positions(queries), 2, 4) + earlier, query.dtype)
-    output = join_heads(attend(query, key, value, offsets, scale=scale or None).output)
+    stages = attend(
+        query, key, value, offsets, scale=scale or None, filled=filled if is_shared else None
+    )
+    output = join_heads(stages.output)
     return tuple(convert(result, dtype) for result in (output, *present)[:output_count])
 
 

@@ -13,6 +13,7 @@ from narrowcast.frontends.onnx.operators.arguments import Integers, require_choi
 from narrowcast.frontends.onnx.operators.fused_layers import MICROSOFT
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ir import Trait
+from narrowcast.ir.sizes import largest, smallest
 from narrowcast.ops.core import (
     convert,
     full,
@@ -26,6 +27,7 @@ from narrowcast.ops.core import (
 from narrowcast.ops.elementwise.arithmetic import clip
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.indexing import take
+from narrowcast.ops.moving.padding import padded
 from narrowcast.ops.moving.shapes import along, concatenate, cut, cut_into
 from narrowcast.ops.nn.attention import attend, hiding, join_heads, rotated, split_heads
 from narrowcast.ops.nn.caches import written_at
@@ -169,18 +171,26 @@ def group_query_attention(
     present = _present(past_key, convert(key, dtype), step), _present(past_value, value, step)
 
     keys = positions(total)
-    visible = keys < step.ends
+    visible = filled = keys < step.ends
     if causal:
-        visible &= keys <= places
+        visible = visible & (keys <= places)
     if local_window_size >= 0:
-        visible &= keys > places - local_window_size
+        visible = visible & (keys > places - local_window_size)
     if attention_bias is not None:
         attention_bias = cut(cut(attention_bias, 2, 0, query.shape[2]), 3, 0, total)
     if head_sink is None and smooth_softmax:
         head_sink = full((num_heads,), 0, dtype)
     key, value = (cut(cache, 2, 0, total) for cache in present)
-    bias = hiding(attention_bias, visible, dtype)
-    stages = attend(query, key, value, bias, scale=scale or None, softcap=softcap, sinks=head_sink)
+    stages = attend(
+        query,
+        key,
+        value,
+        hiding(attention_bias, visible, dtype),
+        scale=scale or None,
+        softcap=softcap,
+        sinks=head_sink,
+        filled=None if step.appends else filled,
+    )
     results = [convert(join_heads(stages.output), dtype), *present]
     if qk_output:
         shown = stages.weights if qk_output == 2 else where(visible, stages.biased, 0)
@@ -238,7 +248,8 @@ def _step(last: Tracer, counts: Tracer | None, total: int, past: Tracer, new: Tr
     if counts is not None:
         counts = along(convert(counts, INT64), 0, 4)
         starts, appends = ends - counts, False
-        fits &= (counts >= 0) & (counts <= size_value(length)) & (starts <= size_value(earlier))
+        room = smallest(earlier, largest(earlier, total) - length)
+        fits &= (counts >= 0) & (counts <= size_value(length)) & (starts <= size_value(room))
     elif length == total:  # A first prompt, whose padding goes into the cache too.
         starts, appends = full(ends.shape, 0, INT64), earlier == 0
     else:
@@ -247,7 +258,8 @@ def _step(last: Tracer, counts: Tracer | None, total: int, past: Tracer, new: Tr
             fits = ends == size_value(total)
             expectation = "seqlens_k + 1 of a single growing sequence to be total_sequence_length"
     message = f"expected {expectation}; got a length that does not"
-    ends = required(ends, fits & (starts >= 0), IndexRangeError, message)
+    fits &= starts >= 0
+    starts, ends = (required(x, fits, IndexRangeError, message) for x in (starts, ends))
     return _Step(starts, ends, total, appends)
 
 
@@ -266,4 +278,6 @@ def _position_ids(given: Tracer | None, places: Tracer, step: _Step) -> Tracer:
 def _present(past: Tracer, new: Tracer, step: _Step) -> Tracer:
     if step.appends:
         return concatenate([past, new], 2)
-    return written_at(past, new, step.starts, max(step.total, past.shape[2]))
+    if step.total > past.shape[2]:
+        past = padded(past, [(0, step.total - past.shape[2]), (0, 0)])
+    return written_at(past, new, step.starts)
