@@ -144,7 +144,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
     assert a.buffer is not None and b.buffer is not None
     panel_stride = width * b.strides[-1]
     b_layout = layout_of(b.strides[-1], b.strides[-2])
-    is_fixed = codes or not has_sizes((stage.depth, columns, b.offset, b.strides))
+    is_fixed = not has_sizes((stage.depth, columns, b.offset, b.strides))
     if b.buffer.kind == "weight" and is_fixed and not any(b.strides[:-2]):
         b = as_panels(b, stage.depth, columns, width, codes.bits if codes else 0)
         b_layout, panel_stride = "panels", stage.depth * b.strides[-2]
