@@ -1,6 +1,6 @@
 import sys
 
-from benchmarks import elementwise, gradients, language, latency, models, order, products
+from benchmarks import elementwise, gradients, language, latency, lengths, models, order, products
 from narrowcast.support.threads import thread_count
 from narrowcast.targets import host
 
@@ -20,6 +20,8 @@ SECTIONS = {
     "calls": latency.calls,
     "start": latency.start,
     "model-start": latency.model_start,
+    "lengths": lengths.new_lengths,
+    "decoding": lengths.decoding,
     "scaling": latency.scaling,
 }
 ON_REQUEST = {"order": order.written_order}

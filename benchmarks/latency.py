@@ -83,12 +83,6 @@ figures["first result"] = clock() - start
 peak_of("8x128", (8, 128))
 figures["process peak"] = max(figures[f"{name} peak"] for name in ("loading", "1x128", "8x128"))
 figures["private"] = megabytes("RssAnon")
-seconds = []
-for length in (23, 37, 50, 64, 99):
-    start = clock()
-    run(1, length)
-    seconds.append(clock() - start)
-figures["new length"] = sorted(seconds)[2]
 """
 
 
@@ -183,7 +177,6 @@ def model_start():
 
     for case, limit in zip(found, (4, 1.5, 1.5), strict=True):
         against_peer("first result, imports included", case, "first result", "s", limit=limit)
-    against_peer("a new length", "cold cache", "new length", "s", limit=0.25)
     for case in ("cold cache", "warm cache"):
         for key in ("1x128 peak", "8x128 peak"):
             against_peer(f"{key} once loaded", case, key, "MB", ratio=1)

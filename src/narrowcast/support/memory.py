@@ -101,6 +101,8 @@ def workspace(nbytes: int) -> tuple[NDArray[Any], int]:
     kept: tuple[NDArray[Any], int] | None = vars(_threads).pop("workspace", None)
     if kept is not None and kept[0].size >= nbytes:
         return kept
+    if kept is not None:  # Lengths often creep up, and each new block's pages must be cleared.
+        nbytes = max(nbytes, min(3 * kept[0].size // 2, WORKSPACE_KEPT))
     return allocate_bytes(nbytes, (nbytes,), _BYTE)
 
 
