@@ -188,6 +188,9 @@ def test_a_size_that_the_function_keeps_stays_what_it_was():
         "found",
         "[20, 23]",
     )
+    later = nc.jit(lambda x: np.broadcast_to(x[:, :1], (x.shape[0], kept[1])) + 1)
+    for length in (30, 31, 40):
+        assert_same_bits(later(rows(length)), np.tile(rows(length)[:, :1], 23) + 1)
 
 
 def test_a_general_program_goes_stale_like_any_other():

@@ -30,6 +30,10 @@ def reader(scope: Scope, described: Sequence[int], wanted: Sequence[int]) -> Rea
     names: dict[str, Any] = {}
     defined: set[int] = set()
 
+    def variables_in(value: Any) -> list[int]:
+        is_own = type(value) is Size and value.scope is scope
+        return [at for monomial in value.polynomial for at in monomial] if is_own else []
+
     def refuse_unless(condition: str) -> None:
         lines.append(f"if not {condition}: return None")
 
@@ -40,7 +44,7 @@ def reader(scope: Scope, described: Sequence[int], wanted: Sequence[int]) -> Rea
             if (at := variables.pop()) not in defined and at not in fresh:
                 fresh.add(at)
                 if not isinstance(variable := scope.variables[at], Dimension):
-                    variables += (x for each in variable.arguments for x in _variables_in(each))
+                    variables += (x for each in variable.arguments for x in variables_in(each))
         defined.update(fresh)
         for at in sorted(fresh):
             if isinstance(variable := scope.variables[at], Dimension):
@@ -51,8 +55,8 @@ def reader(scope: Scope, described: Sequence[int], wanted: Sequence[int]) -> Rea
                 lines.append(f"v{at} = {text(variable.function)}({arguments})")
 
     def text(value: Any) -> str:
-        if type(value) is int:
-            return str(value)
+        if type(value) is int or (type(value) is Size and value.scope is not scope):
+            return str(int(value))
         if type(value) is not Size:
             names[name := f"c{len(names)}"] = value
             return name
@@ -62,13 +66,9 @@ def reader(scope: Scope, described: Sequence[int], wanted: Sequence[int]) -> Rea
     define([at for at, x in enumerate(scope.variables) if isinstance(x, Dimension)])
     refuse_unless(f"numbers == ({''.join(f'{text(size)}, ' for size in described)})")
     for (relation, _), size in scope.guards.items():
-        define(_variables_in(size))
+        define(variables_in(size))
         refuse_unless(f"{text(size)} {_SIGNS[relation]} 0")
-    define([at for size in wanted for at in _variables_in(size)])
+    define([at for size in wanted for at in variables_in(size)])
     lines.append(f"return [{', '.join(map(text, wanted))}]")
     exec("\n    ".join(lines), names)
     return cast("Reader", names.pop("read"))
-
-
-def _variables_in(value: Any) -> list[int]:
-    return [at for monomial in value.polynomial for at in monomial] if type(value) is Size else []

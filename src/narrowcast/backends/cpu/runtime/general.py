@@ -55,13 +55,13 @@ class GeneralExecutable:
 
         extents = [*self._extents[1:], *(x for each in program.outputs for x in each.shape)]
         limits = [check["size"] for check in self._checks.values()]
-        found = {x.number: x for x in (*words, *extents, *limits) if type(x) is Size}
+        found = {id(x): x for x in (*words, *extents, *limits) if type(x) is Size}
         self.sizes: Sequence[Any] = list(found.values())
-        self._order = {number: at for at, number in enumerate(found)}
+        self._order = {key: at for at, key in enumerate(found)}
 
         blanks = [at for at, word in enumerate(words) if type(word) is Size]
         self._blanks = np.array(blanks, np.intp)
-        self._fillers = np.array([self._order[words[at].number] for at in blanks], np.intp)
+        self._fillers = np.array([self._order[id(words[at])] for at in blanks], np.intp)
         self._links = np.flatnonzero([type(word) is Symbol for word in words])
         plain = [x.offset if type(x) is Symbol else 0 if type(x) is Size else x for x in words]
         self._words = np.array(plain, np.int64)
@@ -74,7 +74,7 @@ class GeneralExecutable:
 
         def value_of(word: Any) -> int:
             if type(word) is Size:
-                return values[self._order[word.number]]
+                return values[self._order[id(word)]]
             return start + word.offset if type(word) is Symbol else word
 
         def error(status: int, index: int) -> Error:
