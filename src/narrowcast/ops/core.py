@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from narrowcast.formats import (
 from narrowcast.formats.dtypes import holds_integers
 from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import Shape, constant, make
+from narrowcast.ir.sizes import Size, has_sizes
 from narrowcast.trace import Tracer, lift
 
 Axes = int | tuple[int, ...] | None
@@ -132,7 +133,7 @@ def common_shape(*shapes: Shape) -> Shape:
         return distinct.pop() if distinct else ()
     rank = max(map(len, distinct))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in distinct), strict=True)
-    sizes = [set(column) - {1} or {1} for column in columns]
+    sizes = [{size for size in column if size != 1} or {1} for column in columns]
     if any(len(choices) > 1 for choices in sizes):
         raise ShapeError(f"expected shapes that broadcast; got {', '.join(map(str, shapes))}")
     return tuple(choices.pop() for choices in sizes)
@@ -158,6 +159,8 @@ def require_kind(dtype: DType, kinds: str) -> None:
 
 
 def integer(value: Any, what: str) -> int:
+    if type(value) is Size:
+        return cast("int", value)
     if isinstance(value, Tracer) or hasattr(value, "__index__"):
         return operator.index(value)
     raise OperandTypeError(f"expected an integer as {what}; got {value!r}")
@@ -165,7 +168,8 @@ def integer(value: Any, what: str) -> int:
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    is_sequence = isinstance(values, tuple | list | range) or np.ndim(values) > 0
+    is_sequence = isinstance(values, tuple | list | range)
+    is_sequence = is_sequence or (not has_sizes(values) and np.ndim(values) > 0)
     return tuple(integer(value, what) for value in (values if is_sequence else [values]))
 
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from narrowcast.formats import DType, storage
 from narrowcast.ir import Node, Shape
+from narrowcast.ir.sizes import length_of
 
 Strides = tuple[int, ...]
 
@@ -20,6 +21,9 @@ class Panels(NamedTuple):
     shape: Shape
     strides: Strides
     width: int
+    bits: int = 0
+    """If set, codes have this many bits, and each 32-bit word holds several steps of one column.
+    Step `i` of those is in byte `i % 4`, from bit `i // 4 * bits` up."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +58,7 @@ class Access(NamedTuple):
         pairs = list(zip(ranges, self.strides, strict=True))
         return self._replace(
             offset=self.offset + sum(picked.start * stride for picked, stride in pairs),
-            strides=tuple(picked.step * stride * (len(picked) > 1) for picked, stride in pairs),
+            strides=tuple(x.step * stride * (length_of(x) > 1) for x, stride in pairs),
         )
 
     def windowed(self, axis: int, step: int, dilation: int) -> Access:

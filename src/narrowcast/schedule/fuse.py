@@ -7,14 +7,16 @@ readers see a load.
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from narrowcast.formats import BOOL, INT64, DType
 from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, order
-from narrowcast.ir.primitives import result_types
+from narrowcast.ir.primitives import is_in_place, result_types
 from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
+from narrowcast.schedule.decoding import coded_weights
 from narrowcast.schedule.placement import find_buffered, find_weights, is_free
 from narrowcast.schedule.products import MethodChoice, PlannedGraph
 from narrowcast.schedule.stages import (
@@ -53,7 +55,7 @@ class _Fusion:
         self.bundles: dict[Node, list[Buffer]] = {}
 
     def run(self, graph: Graph, arguments: list[Term], outputs: list[Buffer]) -> list[StageStep]:
-        weights = find_weights(graph) if self.keep_weights else set()
+        weights = (find_weights(graph) if self.keep_weights else set()) | coded_weights(graph)
         nodes = ancestors(graph.outputs, stop=weights.__contains__)
         buffered = find_buffered(nodes, graph.outputs, weights)
         homes = dict(zip(graph.outputs, outputs, strict=True))
@@ -66,6 +68,8 @@ class _Fusion:
             elif node in weights or (node.op == "const" and node.size > 1):
                 weight = Buffer(node.dtype, node.size, "weight", weight=node)
                 self.terms[node] = load(whole(weight, node.shape))
+            elif is_in_place(node):
+                self.terms[node] = self._in_place(node)
             elif node in buffered:
                 home = homes.get(node) or Buffer(self._written_type(node), node.size)
                 self._compute_into(node, whole(home, node.shape))
@@ -73,7 +77,7 @@ class _Fusion:
             else:
                 self.terms[node] = self._term(node)
         for node, buffer in zip(graph.outputs, outputs, strict=True):
-            if _buffer_of(self.terms[node]) is not buffer:
+            if _buffer_of(self.terms[node]) is not buffer and not is_in_place(node):
                 self._store(self.terms[node], node.shape, whole(buffer, node.shape))
         return self.steps
 
@@ -168,17 +172,25 @@ class _Fusion:
             start, axis = 0, node["axis"]
             for part in node.inputs:
                 place = destination._replace(offset=start * destination.strides[axis])
-                self._store(self.terms[part], part.shape, place, source=node.source)
+                if not (is_in_place(node) and part is node.inputs[0]):
+                    self._store(self.terms[part], part.shape, place, source=node.source)
                 start += part.shape[axis]
         else:
             check = node if node.op == "check_index" else None
             self._store(self._term(node), node.shape, destination, source=node.source, check=check)
 
+    def _in_place(self, node: Node) -> Term:
+        room = self._in_memory(node.inputs[0])
+        assert room.buffer is not None and room.buffer.kind == "input"
+        room = room._replace(buffer=replace(room.buffer, size=node.size))
+        self._compute_into(node, room)
+        return load(room)
+
     def _dot(self, node: Node, destination: Access) -> None:
-        (plan, methods), (a, b) = self.choices[node], map(self._in_memory, node.inputs)
+        (plan, methods), (a, b, *parameters) = self.choices[node], map(self._in_memory, node.inputs)
         product = Term("product", node.dtype).cast(self._written_type(node))
         tail = Term("store", product.dtype, (product,), access=destination)
-        general = DotStage(node, a, b, tail, plan)
+        general = DotStage(node, a, b, tail, plan, parameters=tuple(parameters))
         stage = next(filter(None, (method.lower(general) for method in methods)))
         if isinstance(stage, ReduceStage):  # It may be longer than one block.
             self._reduce(node, stage.combine, stage.term, stage.shape, destination)
@@ -197,7 +209,8 @@ class _Fusion:
 
     def _scatter(self, node: Node, destination: Access) -> None:
         (x, indices, updates), shape = (self.terms[x] for x in node.inputs), node.inputs[2].shape
-        self._store(x, node.shape, destination)
+        if not is_in_place(node):
+            self._store(x, node.shape, destination)
         if not math.prod(shape):
             return
         row_stride, *within = destination.strides

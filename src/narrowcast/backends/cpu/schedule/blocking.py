@@ -2,7 +2,9 @@
 
 from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.kernels import DotKernel, Layout
+from narrowcast.formats.dtypes import UINT8
 from narrowcast.ir import Shape
+from narrowcast.ir.sizes import derived, typical
 from narrowcast.schedule.access import Access, Buffer, Panels
 from narrowcast.schedule.bodies import count_gathers
 
@@ -16,42 +18,66 @@ def is_better_transposed(
     """The transposed product has the same terms. It may fill its tiles better, but it scatters."""
     if 1 in (rows, columns):
         return rows > 1
+    gathers = count_gathers(tail, -2), count_gathers(tail, -1)
+    # Only a short side fills its tiles so unevenly that it is worth a program for each answer.
+    sides = (x if typical(x) <= tile[1] else typical(x) for x in (rows, columns))
+    return bool(derived(_is_cheaper_transposed, *sides, typical(depth), tile, *gathers))
 
-    def cost(height: int, breadth: int, axis: int) -> int:
+
+def _is_cheaper_transposed(
+    rows: int, columns: int, depth: int, tile: tuple[int, int], turned: int, straight: int
+) -> bool:
+    def cost(height: int, breadth: int, gathers: int) -> int:
         terms = -(-height // tile[0]) * tile[0] * -(-breadth // tile[1]) * tile[1] * depth
-        return terms + rows * columns * count_gathers(tail, axis) * _TERMS_PER_GATHER
+        return terms + rows * columns * gathers * _TERMS_PER_GATHER
 
-    return cost(columns, rows, -2) < 0.95 * cost(rows, columns, -1)
+    return cost(columns, rows, turned) < 0.95 * cost(rows, columns, straight)
 
 
 def task_size(kernel: DotKernel, rows: int, columns: int, tile_rows: int, parts: int) -> Shape:
     """The rows and columns of a task: as many as fit, in blocks that `parts` threads can share."""
-    if kernel.single_row and kernel.b[1] != "lanes":
+    if kernel.single_row and kernel.b[1] not in ("lanes", "panels"):
         return 1, kernel.width  # Each column is then read from its start to its end.
     most_columns = kernels.VECTOR_COLUMNS if kernel.single_row else kernels.BLOCK_COLUMNS
+    fixed = (most_columns, tile_rows, kernel.width)
+    return tuple(derived(_task_side, axis, rows, columns, parts, *fixed) for axis in (0, 1))
+
+
+def _task_side(
+    axis: int, rows: int, columns: int, parts: int, most_columns: int, tile_rows: int, width: int
+) -> int:
     down, across = -(-rows // kernels.BLOCK_ROWS), -(-columns // most_columns)
 
     def split(size: int, blocks: int, multiple: int) -> int:
         return -(-size // (blocks * multiple)) * multiple
 
     while down * across < 4 * parts and down * across % parts:
-        height, breadth = split(rows, down, tile_rows), split(columns, across, kernel.width)
-        if breadth > kernel.width and (breadth >= height or height <= 2 * tile_rows):
+        height, breadth = split(rows, down, tile_rows), split(columns, across, width)
+        if breadth > width and (breadth >= height or height <= 2 * tile_rows):
             across += 1
         elif height > 2 * tile_rows:
             down += 1
         else:
             break
-    return split(rows, down, tile_rows), split(columns, across, kernel.width)
+    return split(columns, across, width) if axis else split(rows, down, tile_rows)
 
 
-def as_panels(b: Access, depth: int, columns: int, width: int) -> Access:
-    """A weight matrix as panels, which the weight store makes once."""
-    assert b.buffer is not None
-    panels = Panels(b.offset, (depth, columns), b.strides[-2:], width)
-    size = -(-columns // width) * depth * width
-    buffer = Buffer(b.buffer.dtype, size, "weight", weight=b.buffer.weight, panels=panels)
-    return Access(buffer, 0, (*b.strides[:-2], width, 1))
+def as_panels(b: Access, depth: int, columns: int, width: int, bits: int = 0) -> Access:
+    """A weight matrix as panels, which the weight store makes once. Packed codes are bytes."""
+    assert b.buffer is not None and b.buffer.weight is not None
+    panels = Panels(b.offset, (depth, columns), b.strides[-2:], width, bits)
+    dtype, step = (UINT8, width * bits // 8) if bits else (b.buffer.dtype, width)
+    size = -(-columns // width) * depth * step
+    buffer = Buffer(dtype, size, "weight", weight=b.buffer.weight, panels=panels)
+    return Access(buffer, 0, (*b.strides[:-2], step, 1))
+
+
+def parameter_panels(parameter: Access, blocks: int, columns: int, width: int) -> Access:
+    """Panels of a parameter of codes, to be read at a block and at a panel's first column."""
+    varies = parameter.strides[-2] != 0
+    blocks = blocks if varies else 1
+    panels = as_panels(parameter, blocks, columns, width)
+    return panels._replace(strides=(*panels.strides[:-2], width * varies, blocks))
 
 
 def layout_of(lane_stride: int, step_stride: int) -> Layout:
