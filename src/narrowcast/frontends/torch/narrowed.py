@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +85,7 @@ class _Step:
         self._calling, self._narrowing, self._programs = calling, narrowing, programs
         capture, seed = calling.capture, np.zeros((), np.uint64)
         self.active = tuple(x.requires_grad and capture.has_gradient for x in calling.tensors)
+        self.differentiable = capture.differentiable
         self._arrays = arrays = [*map(stored_tensor, calling.tensors), Stored(seed, UINT64)]
         if any(self.active):  # The way back is made later, for the sizes of this way forward.
             trace = partial(self._traced, [x.data.shape for x in arrays])
@@ -141,6 +143,8 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         results, residuals = step.forward()
         context.step, context.dtypes = step, [x.dtype for x in residuals]
         context.set_materialize_grads(False)
+        flags = chain(step.differentiable, repeat(False))
+        context.mark_non_differentiable(*(x for x in results if not next(flags)))
         # Autograd then frees the residuals, and refuses a parameter that has changed meanwhile.
         codes = (torch.from_numpy(x.data) for x in residuals)
         context.save_for_backward(*codes, *(x for x in tensors if x.requires_grad))

@@ -29,6 +29,9 @@ DEPENDS_ON_VALUES = (
     "submodule that does not contain it"
 )
 
+_STAY_WHOLE = ("GeneratedBackwardFor_", "CondAutogradOp")
+"""A registered operator and `torch.cond` stay one node, for which we have the derivative."""
+
 
 class Casting(NamedTuple):
     """How a module is made narrow."""
@@ -50,6 +53,8 @@ class Capture:
     outputs: Nesting
     """Of the result, and then of each argument that is an object, as the call leaves it."""
     paths: list[tuple[str, ...]]
+    differentiable: list[bool]
+    """For each of their tensors, whether it requires a gradient."""
     counters: dict[tuple[str, str], Any]
     """The numbers among its attributes that a call changes, with their new values."""
     custom_derivative: str | None
@@ -92,6 +97,7 @@ def captured(
         torch.is_grad_enabled(),
         outputs,
         paths,
+        caller.differentiable,
         caller.counters,
         caller.custom_derivative,
         _guard(inputs[len(inputs) - len(blanks) :], given.tensors, bool(varying)),
@@ -134,6 +140,7 @@ class _Notes:
         self.counters = {key: x for key, x in after if numbers.get(key, x) != x}
         flat = flattened((result, records_in(arguments)))
         self.results = flat.paths, flat.nesting
+        self.differentiable = [x.requires_grad for x in flat.tensors]
         self.custom_derivative = _custom_derivative(flat.tensors)
         return flat.tensors
 
@@ -165,8 +172,7 @@ def _custom_derivative(results: list[torch.Tensor]) -> str | None:
     while pending:
         step = pending.pop()
         function = getattr(step, "_forward_cls", None)
-        # A registered operator stays one node, which has its derivative here.
-        if function and not function.__name__.startswith("GeneratedBackwardFor_"):
+        if function and not function.__name__.startswith(_STAY_WHOLE):
             return str(function.__name__)
         earlier = {x for x, _ in step.next_functions} - {None} - seen
         seen |= earlier

@@ -7,6 +7,7 @@ So no tensor is lost, and a capture never writes its stand-ins into an object of
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import astuple
 from enum import Enum
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -92,7 +93,7 @@ def _nesting(
     leaves, spec = pytree.tree_flatten_with_path(value)
     parts: list[Nesting | Setting | None] = []
     for keys, leaf in leaves:
-        own = (*path, *(str(*vars(key).values()) for key in keys))
+        own = (*path, *(str(*astuple(key)) for key in keys))
         if isinstance(leaf, torch.Tensor | np.ndarray):
             tensors.append(torch.as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf)
             paths.append(own)

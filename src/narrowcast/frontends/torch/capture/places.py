@@ -93,6 +93,8 @@ class Surveyor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # It traces the branches of `torch.cond`.
+            return function(*args, **(kwargs or {}))
         line = _first_line(traceback.walk_stack(sys._getframe(1)))
         place = self.place._replace(line=line, has_gradient=torch.is_grad_enabled())
         with annotate({"place": place}):

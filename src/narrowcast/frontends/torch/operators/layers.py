@@ -67,6 +67,12 @@ def einsum(equation: str, tensors: Sequence[Tracer], path: Sizes | None = None) 
     return total
 
 
+@aten("bilinear", multiplies=True)
+def bilinear(input1: Tracer, input2: Tracer, weight: Tracer, bias: Tracer | None = None) -> Tracer:
+    total = einsum("...i,oij,...j->...o", [input1, weight, input2])
+    return total if bias is None else total + widen(bias)
+
+
 @aten("_grouped_mm grouped_mm_fallback", multiplies=True)
 def grouped_product(
     x: Tracer, offs: Indices, mat2: Tracer | None = None, weight: Tracer | None = None

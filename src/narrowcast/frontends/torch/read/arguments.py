@@ -11,11 +11,11 @@ import torch
 from narrowcast.frontends.torch import operators  # noqa: F401
 from narrowcast.frontends.torch.operators.registry import OPERATORS, AtenOperator
 
-_RENAMED = {"self": "x", "input": "x", "a": "x", "from": "from_"}
+_RENAMED = {"self": "x", "input": "x", "a": "x", "inp": "x", "from": "from_"}
 _NO_BEARING = {
     *("dtype", "out_dtype", "half_to_float", "layout", "device", "pin_memory", "memory_format"),
     *("non_blocking", "copy", "cudnn_enable", "cudnn_enabled", "implicit", "generator"),
-    *("sparse", "sparse_grad", "output_size"),
+    *("sparse", "sparse_grad", "output_dtype", "output_size"),
 }
 """The arguments that change no value, or only the type of the result, which is known anyway."""
 
@@ -59,7 +59,7 @@ def operator_for(
     parameters, defaults = operator.signature.parameters, _defaults(overload)
     arguments = {}
     for name, value in values.items():
-        own = _RENAMED.get(name, name)
+        own = "dim" if name == "dims" and name not in parameters else _RENAMED.get(name, name)
         if own == "x" and "like" in parameters:
             arguments["like"] = value.shape
         elif own in parameters and own != "dtype":
