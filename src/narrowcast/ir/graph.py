@@ -66,6 +66,8 @@ class Trait(enum.Flag):
     """It gives a length or a position."""
     RAMP = enum.auto()
     """It gives evenly spaced values, which may be floats."""
+    LIMIT = enum.auto()
+    """It gives the largest value of whichever format it is in, or the lowest."""
 
 
 Typing = Literal["wide", "narrow", "clamped"]

@@ -203,7 +203,8 @@ def _suffering(hazards: Sequence[Hazard]) -> Trial:
         id_ = hazard.source.id
         own = NARROW if hazard.place == "inside" else frozenset([hazard.harm])
         trial[id_] = trial.get(id_, WIDE) | own
-        if hazard.is_large:  # Adding to a clamped constant can still overflow.
-            for follower in (id_, *hazard.followers):
-                trial[follower] = trial.get(follower, WIDE) | {"overflow"}
+        # Adding to a clamped constant can still overflow, and small values lose more at each step.
+        onward: Harms = frozenset(["overflow" if hazard.is_large else "underflow"])
+        for follower in (id_, *hazard.followers) if hazard.harm != "small constant" else ():
+            trial[follower] = trial.get(follower, WIDE) | onward
     return trial

@@ -1,6 +1,6 @@
 """What surveys saw of each operation: in one sample, or added up over many."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -32,6 +32,8 @@ class Observations:
         self.inexact: set[int] = set()
         """Those of them that read a constant which their format does not hold."""
         self.thin: set[int] = set()
+        self.rows = Counter[int]()
+        """How many vectors each operation has given: one for each token, in a transformer."""
         self.ramps: set[int] = set()
         """The operations that take a part of a stored table of positions."""
         self.positions: set[frozenset[int]] = set()
@@ -84,6 +86,7 @@ class Observations:
         self.deciding |= later.deciding
         self.inexact |= later.inexact
         self.thin |= later.thin
+        self.rows += later.rows
         self.positions |= later.positions
         self.effort = max(self.effort, later.effort)
         self.skipped_trips |= later.skipped_trips

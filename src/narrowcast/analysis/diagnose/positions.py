@@ -69,7 +69,7 @@ class _Growth:
         is_whole = self._whole.issuperset(data) and self._carries(step) and not divides
         if is_whole or step.has(Trait.WHOLE | Trait.COMPARISON | Trait.COUNT):
             self._whole.update(step.results)
-        passes_floats = id_ not in self._seen.deciding if computes else self._floats & {*data}
+        passes_floats = id_ not in self._seen.deciding if computes else self._floats & {*step.data}
         is_ramp = id_ in self._seen.ramps and self._varying.issuperset(step.results)
         if passes_floats or step.has(Trait.RAMP) or is_ramp:
             self._floats.update(step.results)

@@ -2,12 +2,15 @@
 
 An overflow can leave the samples' outputs unharmed and ruin the next input, so this is decided from
 ranges and never from the error. The one exception is a mask: a huge constant that is added to
-scores so that an exponential makes them zero, which the format's largest value does as well.
+scores so that an exponential makes them zero, which the format's largest value does as well. A
+value that a program has asked its format for, such as a bound to clamp at, always fits.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 
 from narrowcast.analysis.report.records import Operation
+from narrowcast.formats import FLOAT32
 from narrowcast.ir import Outline, Step, Trait
 
 HEADROOM = 2.0
@@ -27,6 +30,7 @@ def near_the_limit(
 ) -> Iterator[Operation]:
     """Those that read or write a value with too little headroom or none, masks aside."""
     limit = largest / HEADROOM
+    operations = _without_limits(outline, operations)
     exposed = _exposed(outline, operations, limit)
     large: set[Hashable] = set()  # The values that must not be rounded.
     for step in outline.steps:
@@ -51,6 +55,21 @@ def masks(outline: Outline, operations: Mapping[int, Operation]) -> set[int]:
     """The operations whose results are large only because they hold a mask."""
     large = {each.id for each in near_the_limit(outline, operations, _SMALLEST_MASK)}
     return {x for x, each in operations.items() if each.peak * HEADROOM > _SMALLEST_MASK} - large
+
+
+def _without_limits(outline: Outline, operations: Mapping[int, Operation]) -> dict[int, Operation]:
+    """The same, as if a format's own limits, and what only hands them on, were small."""
+    found, limits = dict(operations), set[Hashable]()
+    for step in outline.steps:
+        if not step.has(Trait.LIMIT) and limits.isdisjoint(step.data):
+            continue
+        operation = step.source and found.get(step.source.id)
+        hands_on = operation is None or operation.peak == FLOAT32.max
+        limits.update(step.results if hands_on else ())
+        if operation:
+            peak = 0.0 if hands_on else operation.peak
+            found[operation.id] = replace(operation, peak=peak, operand_peak=0.0)
+    return found
 
 
 def _grows(step: Step, operation: Operation, limit: float) -> bool:

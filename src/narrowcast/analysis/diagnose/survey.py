@@ -6,6 +6,7 @@ Nothing is kept of a value once its last reader has run.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -143,6 +144,7 @@ class _Survey:
             self._seen.deciding.add(source.id)
             if fmt and any(fixed and not _is_held(x, fmt) for x, fixed in rounded):
                 self._seen.inexact.add(source.id)
+        self._seen.rows[source.id] += math.prod(wide[0].data.shape[:-1])
         if 0 < work <= THIN * sum(x.data.size for x in wide):
             self._seen.thin.add(source.id)
         origins: Origins = frozenset().union(*(x.origins for x in operands))

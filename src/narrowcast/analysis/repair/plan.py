@@ -1,8 +1,12 @@
 """From an examination to the operations that stay wide, and the reason for each."""
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import replace
 
+from narrowcast.analysis.diagnose.observations import Observations
+from narrowcast.analysis.report.layers import block_of
+from narrowcast.analysis.report.records import Operation
 from narrowcast.analysis.diagnose.causes import kept_by
 from narrowcast.analysis.diagnose.experiments import Experiments
 from narrowcast.analysis.diagnose.hazards import Hazard
@@ -24,6 +28,10 @@ WEIGHT_PRICE = 100
 SCALE = 4
 """A product that comes near overflow works at this fraction of its size, if it fits then."""
 
+VOUCHING_ROWS = 64
+"""Fewer tokens than this say little of a layer whose twin overflows. On "hi", the third layer of
+flan-t5-small's encoder stays 73 times below f16's limit, and 2 of 69 other texts pass that."""
+
 FITTED = 0.625
 """A search fits its samples, whose error then flatters. So it aims this much lower, as far as nodes
 without products or weights can take it. For MiniLM, the worst of 55 other sentences has up to twice
@@ -44,7 +52,8 @@ class Planner:
         recipe = narrowing.recipe(outline)
         self._assigned = recipe.precisions.keys()
         asked = replace(narrowing, keep=()).recipe(outline).precisions.keys() & recipe.kept
-        self.computing = {*writer.computing, *seen.operations} - recipe.constants
+        own = {x for x, source in self._sources.items() if source.typing == "wide"}
+        self.computing = {*writer.computing, *seen.operations} - recipe.constants - own
         self.sizes = self.computing - self._assigned - asked - self._casts
         """The nodes that are wide by rule."""
 
@@ -72,7 +81,9 @@ class Planner:
         repairs = {x for risk, _ in examination.risks for x in risk.repair}
         rounded = (seen.readers[x] for x in self._narrow - self._casts)
         thresholds = seen.inexact.difference(*rounded)
+        twins = dict(_unvouched(seen, large))
         self._required = (large.keys() - scaled) | lacking.keys() | faults | repairs | thresholds
+        self._required |= twins.keys()
         self._suspects = kept_by([cause for cause, _ in causes])
         # No other node can make up for a product that misses the tolerance all by itself.
         guilty = (x for x, _ in causes if severity(x.damage.error) > examination.tolerance)
@@ -82,6 +93,7 @@ class Planner:
         blamed = {x: y for ids, y in reversed(named) for x in ids}
         self._reasons: dict[int, reasons.Reason] = (
             dict.fromkeys(thresholds, reasons.THRESHOLD)
+            | {x: reasons.of_twin(each, seen.rows[x]) for x, each in twins.items()}
             | {x: ("unsupported", reason, None) for x, reason in lacking.items()}
             | {x: reasons.of_finding(self._sources[x], y) for x, y in blamed.items()}
             | {x: reasons.of_range(each, fmt) for x, each in large.items()}
@@ -181,6 +193,23 @@ class Planner:
                 reason = found.get(x, ("fused", self._writer.unit_reason, None))
                 named[name] = Kept(source.name, source.op, *reason, source.layer)
         return named
+
+
+def _unvouched(seen: Observations, large: Mapping[int, Operation]) -> Iterator[tuple[int, Operation]]:
+    """Where one layer overflows, the same operation in the others, with the one that does."""
+
+    def role(operation: Operation) -> tuple[str, ...]:
+        block = block_of(operation.layer)
+        stem, _, number = block.rpartition(".")
+        place = (stem, operation.layer.removeprefix(block)) if number.isdigit() else (block,)
+        return *place, operation.op, re.sub(r"(?<![:\d])\d+", "", operation.node)
+
+    overflowing = {role(x): x for x in large.values() if x.layer and not x.stays_in_range}
+    for id_ in seen.narrow - large.keys():
+        operation = seen.operations[id_]
+        twin = overflowing.get(role(operation))
+        if twin and twin.layer != operation.layer and seen.rows[id_] < VOUCHING_ROWS:
+            yield id_, twin
 
 
 def _weight_shares(writer: Writer, computing: Set[int]) -> dict[int, float]:

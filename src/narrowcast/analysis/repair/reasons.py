@@ -5,6 +5,7 @@ from narrowcast.analysis.report.conversion import KeptKind
 from narrowcast.analysis.report.records import Finding, Operation
 from narrowcast.formats import Format
 from narrowcast.ir import Source
+from narrowcast.support.text import counted
 
 Reason = tuple[KeptKind, str, float | None]
 """The kind, the sentence, and the figure in it."""
@@ -24,6 +25,11 @@ def of_range(operation: Operation, fmt: Format) -> Reason:
     if peak * HEADROOM > fmt.max:
         return "headroom", f"{access}, within {HEADROOM:g}x of {limit}", peak
     return "headroom", f"{access}, which comes from values near or above {limit}", peak
+
+
+def of_twin(twin: Operation, rows: int) -> Reason:
+    doubt = f"{counted(rows, 'row')} of samples cannot vouch for this one"
+    return "untested", f"the same operation overflows in {twin.layer}, and {doubt}", None
 
 
 def of_finding(source: Source, finding: Finding) -> Reason:

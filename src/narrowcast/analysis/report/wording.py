@@ -76,6 +76,11 @@ def risk(found: Risk, sources: Mapping[int, Source], seen: Observations, fmt: Fo
             f"samples and grows with the input. {fmt} has every whole number only up to "
             f"{limit:.0f}, so a longer input can go wrong although these do not."
         )
+        if value <= 1:  # The program keeps the positions wide, but not their frequencies.
+            message = (
+                f"What it rounds to {fmt} is multiplied by a position, so its error grows with "
+                "the input, and a longer one can go wrong although these do not."
+            )
     elif found.kind == "untested":
         message = (
             f"No sample runs the branch or loop that it is in, so nothing is known of its "
@@ -175,7 +180,7 @@ def outcome(kept: Set[int], remaining: Outcome, samples: int) -> str:
 
 def harmless(hazards: Iterable[Hazard], narrowing: Narrowing | None) -> list[str]:
     """A note for each kind of overflow that is no finding. Harmless underflow is everywhere."""
-    large = (hazard for hazard in hazards if hazard.is_large)
+    large = (hazard for hazard in hazards if hazard.is_large and hazard.source.typing != "clamped")
     return [
         f"{first.source} {_event(first, narrowing)}"
         + (f" (likewise {len(repeats)} more {first.source.op})" if repeats else "")

@@ -22,7 +22,9 @@ from narrowcast.ir import Graph
 from narrowcast.trace import stored
 from narrowcast.trace.tree import unflatten
 
-_CACHE = re.compile(r"(present|past_key_values)(\.|_\d|_(key|value)\w*[._]\d)")
+_CACHE = re.compile(
+    r"(present|past_key_values)(\.|_\d|_(key|value)\w*[._]\d)|cache\w*\.([\w.]+\.)?\d"
+)
 """It has a layer's number, unlike `present_value`."""
 
 

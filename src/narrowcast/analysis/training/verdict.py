@@ -81,7 +81,6 @@ def joined(forward: Report, backward: Report) -> Report:
         metric=worse.metric,
         failure=worse.failure,
         outputs=forward.outputs | backward.outputs,
-        agreement=forward.agreement | backward.agreement,
         findings=[
             *forward.findings,
             *(x for x in backward.findings if (x.node, x.op) not in known),

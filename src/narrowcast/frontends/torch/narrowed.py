@@ -46,11 +46,15 @@ class NarrowedModule(torch.nn.Module):  # type: ignore[misc]
 
     @in_default_mode
     def run(self, arguments: Any, *, has_effects: bool) -> Any:
-        """Its effects are what the module's own call would write: running statistics, say."""
+        """Its effects are what the module's own call would write: running statistics, say.
+
+        Without them it is only being measured, and its results are not rounded a second time.
+        """
         calling = Calling(self.module, arguments, casting_for(self.narrowing), self._captures)
         step, tensors = _Step(calling, self.narrowing, self._programs), calling.tensors
         results = _Differentiable.apply(step, *tensors) if any(step.active) else step.forward()[0]
-        own, device, (halves, written, *_) = calling.float_type, calling.device, step.layout
+        own = calling.float_type if has_effects else torch.float32
+        device, (halves, written, *_) = calling.device, step.layout
         outputs = [
             x.to(device, own if is_half else x.dtype)
             for x, is_half in zip(results, halves, strict=False)

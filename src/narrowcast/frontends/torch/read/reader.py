@@ -197,7 +197,7 @@ class Reader:
     def _cast(self, x: Tracer, dtype: torch.dtype, name: str, typing: Typing | None) -> Held:
         slot, types = {"x": Slot(False, 0)}, (self._type(dtype),)
         call = Call(name, OPERATORS["to"], "cast", (*slot.items(),), (), types, self._is_detached())
-        source = self._source(name, typing, typing != "wide", Trait.NONE)
+        source = self._source(name, typing, typing != "wide", Trait.LIMIT if typing == "clamped" else Trait.NONE)
         return self.held(call.recorded([x], [], source)[0], dtype, is_rounded=True)
 
     def _operation(

@@ -6,111 +6,124 @@ The module is made by running the very code that the user gets, and needs only P
 from __future__ import annotations
 
 import copy
-import glob
 import re
-from collections.abc import Iterable, Set
-from fnmatch import fnmatchcase
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from narrowcast.errors import OperandTypeError
-from narrowcast.frontends.torch.write.plan import Flow, Hooks
+from narrowcast.frontends.torch.write.plan import Border, Flow, Hooks
 
-_CASTS = """\
-from fnmatch import fnmatchcase
-from functools import partial{}
+_IMPORTS = """\
+import functools
+import re
 
 import torch
-from torch.utils._pytree import {}tree_map_only
-
-
-def cast(values, dtype):
-    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
-
-
+from torch.utils import _pytree as pytree
+"""
+_FUNCTIONS = {
+    "cast": """\
+def cast(dtype, values):
+    is_float = lambda x: torch.is_tensor(x) and x.is_floating_point()
+    return pytree.tree_map_only(is_float, lambda x: x.to(dtype), values)
+""",
+    "takes": """\
 def takes(dtype, module, args, kwargs):
-    return cast((args, kwargs), dtype)
-
-
+    return cast(dtype, (args, kwargs))
+""",
+    "gives": """\
 def gives(dtype, module, args, result):
-    return cast(result, dtype)
-
-"""
-_AUTOCAST = """
-def autocast(enabled, forward, /, *args, **kwargs):
-    device = next(x.device.type for x in tree_leaves((args, kwargs)) if torch.is_tensor(x))
-    with torch.autocast(device, {}, enabled):
+    return cast(dtype, result)
+""",
+    "autocast": """\
+def autocast(dtype, forward, /, *args, **kwargs):
+    first = next(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))
+    with torch.autocast(first.device.type, dtype, enabled=dtype is not None):
         return forward(*args, **kwargs)
-
-"""
-_REPAIR = '''
+""",
+}
+_START = '''\
 def repair(module):
     """Change `module` in place, as `module.half()` does, and return it."""
-    for name, part in module.named_modules():
-        among = lambda *patterns: any(fnmatchcase(name, x) for x in patterns)
+
+    def parts(*patterns):
+        """A star stands for the first number in a name."""
+        starred = lambda name: re.sub("[0-9]+", "*", name, count=1)
+        return [x for name, x in module.named_modules() if {name, starred(name)} & {*patterns}]
+
 '''
 _HOOKS = {
-    "takes": "part.register_forward_pre_hook(partial(takes, {}), with_kwargs=True)",
-    "gives": "part.register_forward_hook(partial(gives, {}))",
+    "takes": "part.register_forward_pre_hook(functools.partial(takes, {}), with_kwargs=True)",
+    "gives": "part.register_forward_hook(functools.partial(gives, {}))",
 }
-_WRAPPED = "part.forward = update_wrapper(partial(autocast, {}, part.forward), part.forward)"
-_LINE = 100
+_WIDTH = 96
 
 
+@dataclass(frozen=True)
 class Script:
-    def __init__(self, names: Set[str], half: torch.dtype, *, autocast: bool) -> None:
-        """`names` are those of all the submodules."""
-        self._names, self._half, self._autocast = names, half, autocast
+    names: Set[str]
+    """Of all the submodules, in their order."""
+    own: torch.dtype
+    """The type that the module has."""
+    half: torch.dtype
+    results: torch.dtype
 
-    def text(self, hooks: Hooks, flow: Flow, types: tuple[torch.dtype, torch.dtype]) -> str:
-        """`types` are the one that the module has, and the one that its results have."""
-        own, results = types
-        widening = {side: {x.path for x in hooks.widening if x.side == side} for side in _HOOKS}
-        widening["takes"].update([""] * (own not in (torch.float32, self._half)))
-        if self._autocast:
+    def text(self, hooks: Hooks, flow: Flow, *, autocast: bool) -> str:
+        widening = set(hooks.widening)
+        if self.own != torch.float32 and (autocast or self.own != self.half):
+            widening.add(Border("", "takes"))
+        if autocast:
             plain = hooks.wide & flow.products
-            widening["takes"] |= plain
-            again = {y for x in plain for y in flow.children[x]} | {""}
-            widening["gives"] |= {x for x in plain if flow.children[x]}
-            lines = self._when(plain, _WRAPPED.format(False))
-            lines += self._when(again - plain, _WRAPPED.format(True))
-            lines[:0] = ["part._apply(partial(cast, dtype=torch.float32), False)"] * (
-                own != torch.float32
-            )
+            widening |= {Border(x, "takes") for x in plain}
+            widening |= {Border(x, "gives") for x in plain if flow.children[x]}
+            narrow = {"", *(child for x in plain for child in flow.children[x])} - plain
+            lines = ["module.float()"] * (self.own != torch.float32)
+            lines += [*self._wrapped(plain, None), *self._wrapped(narrow, self.half)]
         else:
-            lines = [f"dtype = {self._half}", *self._when(hooks.wide, "dtype = torch.float32")]
-            lines += ["part._apply(partial(cast, dtype=dtype), recurse=False)"]
-        for side, hook in _HOOKS.items():
-            lines += self._when(widening[side], hook.format(torch.float32))
-            rounding = {x.path for x in hooks.rounding if x.side == side}
-            lines += self._when(rounding, hook.format(self._half))
-        body = "".join(f"        {line}\n" for line in lines)
-        end = f"    {_HOOKS['gives'].format(results).replace('part.', 'module.')}\n    return module\n"
-        imports = (", update_wrapper", "tree_leaves, ") if self._autocast else ("", "")
-        start = _CASTS.format(*imports) + _AUTOCAST.format(self._half) * self._autocast
-        return start + _REPAIR + body + end
+            lines = list(self._converted(hooks.wide))
+        for borders, dtype in ((widening, torch.float32), (hooks.rounding, self.half)):
+            for side, hook in _HOOKS.items():
+                paths = {x.path for x in borders if x.side == side}
+                lines += self._for_each(paths, hook.format(dtype))
+        lines += [_HOOKS["gives"].format(self.results).replace("part.", "module."), "return module"]
+        repair = _START + "".join(f"    {line}\n" for line in lines)
+        used = (text for name, text in _FUNCTIONS.items() if name == "cast" or f"({name}," in repair)
+        return "\n\n".join([_IMPORTS, *used, repair])
 
-    def _when(self, paths: Set[str], statement: str) -> list[str]:
-        patterns = list(map(repr, self._patterns(paths)))
-        if len(short := f"if among({', '.join(patterns)}):") + 8 <= _LINE:
-            return [short, f"    {statement}"] * bool(paths)
-        return ["if among(", *(f"    {x}," for x in patterns), "):", f"    {statement}"]
+    def _converted(self, wide: Set[str]) -> Iterator[str]:
+        """A wide weight must never pass through the narrow type."""
+        yield from self._listed("wide = parts(", wide, ")")
+        yield "for part in module.modules():"
+        yield f"    dtype = torch.float32 if part in wide else {self.half}"
+        yield "    part._apply(functools.partial(cast, dtype), recurse=False)"
 
-    def _patterns(self, paths: Set[str]) -> Iterable[str]:
-        """With a star for a layer's number, where that matches no other submodule."""
-        found: dict[str, None] = {}
-        for path in (name for name in self._names if name in paths):
-            exact = glob.escape(path)
-            starred = (re.sub(r"(?<![^.])\d+(?![^.])", "*", exact, count=n) for n in (0, 1))
-            fitting = (
-                x for x in starred if len(self._matches(x)) > 1 and self._matches(x) <= paths
-            )
-            found[next(fitting, exact)] = None
-        return found
+    def _wrapped(self, paths: Set[str], dtype: torch.dtype | None) -> list[str]:
+        return self._for_each(
+            paths,
+            f"forward = functools.partial(autocast, {dtype}, part.forward)",
+            "part.forward = functools.update_wrapper(forward, part.forward)",
+        )
 
-    def _matches(self, pattern: str) -> set[str]:
-        return {name for name in self._names if fnmatchcase(name, pattern)}
+    def _for_each(self, paths: Set[str], *statements: str) -> list[str]:
+        loop = self._listed("for part in parts(", paths, "):")
+        return [*loop, *(f"    {x}" for x in statements)] if paths else []
+
+    def _listed(self, start: str, paths: Set[str], end: str) -> list[str]:
+        patterns = dict.fromkeys(repr(self._pattern(x, paths)) for x in self.names if x in paths)
+        if len(line := start + ", ".join(patterns) + end) <= _WIDTH:
+            return [line]
+        return [start, *(f"    {x}," for x in patterns), end]
+
+    def _pattern(self, path: str, paths: Set[str]) -> str:
+        """With a star for a layer's number, if it is meant for every layer."""
+        matches = {name for name in self.names if _starred(name) == _starred(path)}
+        return _starred(path) if len(matches) > 1 and matches <= paths else path
+
+
+def _starred(name: str) -> str:
+    return re.sub("[0-9]+", "*", name, count=1)
 
 
 def repaired(module: torch.nn.Module, code: str) -> torch.nn.Module:
@@ -120,9 +133,8 @@ def repaired(module: torch.nn.Module, code: str) -> torch.nn.Module:
         raise OperandTypeError(f"expected a module that can be copied; got {error}") from error
     namespace: dict[str, Any] = {"__name__": "repair"}
     exec(compile(code, "<repair>", "exec"), namespace)
-    for name in ("takes", "gives", "autocast"):
-        if name in namespace:
-            namespace[name] = _Portable(namespace[name], code)
+    for name in namespace.keys() & {*_HOOKS, "autocast"}:
+        namespace[name] = _Portable(namespace[name], code)
     return namespace["repair"](twin)
 
 

@@ -113,12 +113,15 @@ class Hooks(NamedTuple):
     rounding: frozenset[Border]
 
 
-def planned(flow: Flow, paths: Iterable[str], *, autocast: bool) -> Hooks:
-    """Autocast rounds what a product reads, and all else may be promoted: no hook need round."""
+def planned(flow: Flow, paths: Iterable[str], tables: Set[str], *, autocast: bool) -> Hooks:
+    """`tables` hold embeddings that stay narrow although their rows are read wide.
+
+    Autocast rounds what a product reads, and all else may be promoted, so no hook need round there.
+    """
     wide = set(paths)
     while True:
         if not autocast:
-            wide |= _owners(flow, wide)
+            wide |= _owners(flow, wide, tables)
         widening = {
             x.borders[-1]
             for x in flow.routes
@@ -130,16 +133,16 @@ def planned(flow: Flow, paths: Iterable[str], *, autocast: bool) -> Hooks:
         wide |= stuck
 
 
-def _owners(flow: Flow, wide: Set[str]) -> set[str]:
+def _owners(flow: Flow, wide: Set[str], tables: Set[str]) -> set[str]:
     """Of the weights that wide submodules read or share."""
     found = set(wide)
     weights = [x for x in flow.routes if x.is_weight]
-    while (
-        more := {
-            owner for x in weights if x.reader in found or x.makers & found for owner in x.makers
-        }
-        - found
-    ):
+
+    def is_wide(route: Route) -> bool:
+        is_looked_up = route.borders and route.borders[0].path in tables
+        return bool(route.makers & found) or (route.reader in found and not is_looked_up)
+
+    while more := {owner for x in weights if is_wide(x) for owner in x.makers} - found:
         found |= more
     return found
 

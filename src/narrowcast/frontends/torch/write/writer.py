@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from narrowcast.frontends.torch.read.module_graph import Reading
 from narrowcast.api.program import Program, program_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32
@@ -15,7 +16,7 @@ from narrowcast.frontends.torch.capture.state import State
 from narrowcast.frontends.torch.tensors import HALVES
 from narrowcast.frontends.torch.write.code import Script, repaired
 from narrowcast.frontends.torch.write.plan import Flow, planned
-from narrowcast.ir import Outline, ancestors
+from narrowcast.ir import Node, Outline, ancestors
 from narrowcast.ir.traits import computes
 from narrowcast.support.text import grouped_by
 from narrowcast.transforms.precision.narrowing import Narrowing
@@ -26,7 +27,7 @@ class ModuleWriter:
     """It is an `api.program.Writer`. A unit is the operations in one submodule's own code."""
 
     is_exact = False
-    unit_reason = "hooks cannot keep it narrow beside one that is kept wide"
+    unit_reason = "hooks make a whole submodule wide, and it is in or beside one that must be"
     probe = None
 
     def __init__(self, module: torch.nn.Module, narrowing: Narrowing, engine: str | None) -> None:
@@ -41,6 +42,7 @@ class ModuleWriter:
         self._flow, self._gives_halves = Flow(), True
         self._paths: dict[int, str] = {}
         """The submodule of each operation that computes."""
+        self._lookups: dict[int, str] = {}
         self._code = ""
 
     def study(self, samples: Iterable[Any]) -> None:
@@ -61,9 +63,20 @@ class ModuleWriter:
             self._paths |= {x: reading.places[x].path for x in ids}
             self.constant_sizes |= {node: node.size for node in tensors}
             self._flow.add(reading, {x: frozenset(holders[id(y)]) for x, y in tensors.items()})
+            self._note_tables(nodes, reading, tensors)
             floats = (x for x in reading.outputs if x.dtype == FLOAT32)
             self._gives_halves &= reading.halves.issuperset(floats)
         self.units = list(map(frozenset, grouped_by(self._paths, self._paths.__getitem__)))
+
+    def _note_tables(
+        self, nodes: list[Node], reading: Reading, weights: Mapping[Node, torch.Tensor]
+    ) -> None:
+        halves = weights.keys() & reading.halves
+        for node in nodes:
+            is_lookup = node.op == "call" and node["composite"].indices and not computes(node)
+            if is_lookup and node.source and node.inputs[0] in halves:
+                self.tables.setdefault(node.inputs[0], set()).add(node.source.id)
+                self._lookups[node.source.id] = reading.places[node.source.id].path
 
     def scalable(self, wide: Set[int]) -> set[int]:
         return set()
@@ -77,30 +90,20 @@ class ModuleWriter:
         if cautious and self.narrowing.autocast:
             promoted = (x for x in self._flow.routes if x.is_half and not x.is_read_narrow)
             paths |= {x.reader for x in promoted} - self._flow.products
-        wide, sources = (
-            planned(self._flow, paths, autocast=self.narrowing.autocast).wide,
-            self.outline.sources,
-        )
-        return {
-            x
-            for x, path in self._paths.items()
-            if path in wide and (cautious or sources[x].typing != "wide")
-        }
+        wide = planned(self._flow, paths, set(self._lookups.values()), autocast=self.narrowing.autocast).wide
+        return {x for x, path in self._paths.items() if path in wide}
 
     def write(self, overrides: Mapping[int, Precision | None]) -> Program:
-        kept, autocast = (
-            self.narrowing.overridden(overrides).recipe(self.outline).kept,
-            self.narrowing.autocast,
-        )
-        hooks = planned(self._flow, self._wide(kept), autocast=autocast)
+        kept = {x for x, precision in overrides.items() if precision is None}
         floats = (x.dtype for x in self._module.parameters() if x.is_floating_point())
-        own, names = next(floats, torch.float32), dict(self._module.named_modules()).keys()
-        types = own, own if self._gives_halves else torch.promote_types(own, torch.float32)
-        code = Script(names, HALVES[self.narrowing.fmt], autocast=autocast).text(
-            hooks, self._flow, types
-        )
-        self._code = code
-        return program_of(repaired(self.program.original, code))
+        own, autocast = next(floats, torch.float32), self.narrowing.autocast
+        results = own if self._gives_halves else torch.promote_types(own, torch.float32)
+        names = dict(self._module.named_modules()).keys()
+        script = Script(names, own, HALVES[self.narrowing.fmt], results)
+        tables = {self._lookups[x] for x, each in overrides.items() if each and each.weights}
+        hooks = planned(self._flow, self._wide(kept), tables, autocast=autocast)
+        self._code = script.text(hooks, self._flow, autocast=autocast)
+        return program_of(repaired(self.program.original, self._code))
 
     def _wide(self, kept: Set[int]) -> set[str]:
         asked = self.narrowing.recipe(self.outline).kept
