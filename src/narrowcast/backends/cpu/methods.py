@@ -2,11 +2,13 @@
 
 from narrowcast.backends.cpu.codegen.dot.decoded import DecodedRow, DecodedTiles
 from narrowcast.backends.cpu.codegen.dot.integers import IntegerRow, IntegerTiles
-from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier, SingleRow
+from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier
 from narrowcast.backends.cpu.codegen.dot.pairs import Pairs
+from narrowcast.backends.cpu.codegen.dot.rows import CHAINS, FewRows, SingleRow
 from narrowcast.backends.cpu.codegen.dot.tiles import Tiles
 from narrowcast.formats import BFLOAT16, FLOAT32, wide, widens
 from narrowcast.ir import Mode
+from narrowcast.ir.sizes import typical
 from narrowcast.schedule.codes import codes_of
 from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, Lowering, ProductMethod, emitted_by
 from narrowcast.schedule.plans import Product, ProductPlan, decoding_plan, kernel_plan
@@ -15,6 +17,11 @@ from narrowcast.schedule.plans import Product, ProductPlan, decoding_plan, kerne
 def _is_vector(product: Product) -> bool:
     """A single column is the single row of the transposed product."""
     return 1 in (product.sizes.rows, product.sizes.columns)
+
+
+def _has_few_rows(product: Product) -> bool:
+    """In a batch, no matrix is a weight that has been packed already."""
+    return bool(product.sizes.batch) and typical(product.sizes.rows) <= CHAINS
 
 
 def _fits_pairs(product: Product) -> bool:
@@ -67,5 +74,6 @@ METHODS = (
     REDUCTION,
     ProductMethod("single row", _is_vector, emitted_by(SingleRow)),
     ProductMethod("bf16 pairs", _fits_pairs, emitted_by(Pairs), _pairs_plan),
+    ProductMethod("few rows", _has_few_rows, emitted_by(FewRows)),
     ProductMethod("tiles", lambda product: True, emitted_by(Tiles)),
 )

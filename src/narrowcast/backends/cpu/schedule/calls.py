@@ -46,6 +46,8 @@ from narrowcast.targets import Target
 
 LONG_STREAM = 2**19
 """From this many elements, interleaving vectors is worth the longer compilation."""
+_FEW_ROWS_COST = 4
+"""How much longer a term takes where each element of `b` comes from memory for a single tile."""
 _MAP_ADVANCES: Mapping[int, Advance] = {**ADVANCES, 2: "second"}
 """Pools and strided convolutions read every second element, which needs no gather."""
 
@@ -171,6 +173,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
     tasks = math.prod(batch) * -(-rows // block[0]) * -(-columns // block[1])
     numbers = (*batch, rows, columns, stage.depth, *block, panel_stride)
     each_term = 16 if order.is_sequential(stage.accumulator) else 1  # It rounds after each.
+    each_term *= _FEW_ROWS_COST if typical(rows) <= target.tile_rows else 1
     operations = math.prod(shape) * (stage.depth * each_term + len(kernel.body))
     return Call(
         kernel, tasks, numbers, [a, b, *tail], operations, sources_of(stage.term, stage.source)

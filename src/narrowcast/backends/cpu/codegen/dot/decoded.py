@@ -5,7 +5,8 @@ The values are those that decoding first would give, and they are added in the w
 
 import numpy as np
 
-from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier, Portion, SingleRow
+from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier, Portion
+from narrowcast.backends.cpu.codegen.dot.rows import SingleRow
 from narrowcast.backends.cpu.codegen.dot.sweep import Matrix, Visit
 from narrowcast.backends.cpu.codegen.dot.tiles import Tiles
 from narrowcast.backends.cpu.codegen.worker import Worker
@@ -51,11 +52,13 @@ class Decoder(Multiplier):
 
     def sweep_panel(self, block: Portion, left: Value, visit: Visit) -> None:
         builder, codes, panel = self.builder, self.codes, self.panel_of(block, left)
+        upcoming = self.next_panel(block, left)
         with builder.loop(0, block.steps, codes.run) as start:
             shared = self.shared_values(self.parameters_at(block, left, start))
             end = (start + codes.run).minimum(block.steps)
             with builder.loop(start, end, codes.per_word) as step:
                 words = self.words_at(panel, step)
+                (upcoming + step * self.b.step_stride).prefetch()
                 for index in range(codes.per_word):
                     values = self._evaluated(shared | {0: self._code(words, index)})
                     visit(step + index, values[len(codes.rule) - 1])
@@ -82,7 +85,8 @@ class Decoder(Multiplier):
 
 
 class DecodedRow(Decoder, SingleRow):
-    pass
+    def multiply(self, block: Portion) -> None:
+        self.by_panels(block)  # Decoding fills the time that each sum waits.
 
 
 class DecodedTiles(Decoder, Tiles):

@@ -1,7 +1,4 @@
-"""What every way of multiplying shares: its scratch, the rows of `a`, and the written order.
-
-The simplest way, for a single row, is here too.
-"""
+"""What every way of multiplying shares: its scratch, the rows of `a`, and the written order."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -114,43 +111,3 @@ class Multiplier(ABC):
             store()
         else:
             self.builder.either(block.is_first, store, add)
-
-
-class SingleRow(Multiplier):
-    """A vector times a matrix. Each element of `b` is used once, so it goes straight to its sum."""
-
-    def multiply(self, block: Portion) -> None:
-        if self.b.layout == "lanes":
-            self._by_strips(block)
-            return
-        with self.builder.loop(0, block.breadth, self.width) as left:
-            partial = self.builder.variable(self.begin_sum(self.totals + left, block))
-            upcoming = self.next_panel(block, left)
-
-            def add_term(step: Value, values: Value) -> None:
-                partial.set(self.fma(self.rows[step], values, partial.get()))
-                if self.b.layout == "panels":
-                    (upcoming + step * self.b.step_stride).prefetch()
-
-            self.sweep_panel(block, left, add_term)
-            self.end_sums([self.totals + left], [partial.get()], block)
-
-    def _by_strips(self, block: Portion) -> None:
-        """A few rows of `b` at a time, each from end to end, so that memory is read in order."""
-        builder, width, sums = self.builder, self.width, self.panel
-        with builder.loop(0, block.breadth, width) as left:
-            (sums + left).store(self.begin_sum(self.totals + left, block))
-        with (
-            builder.loop(0, block.steps, STREAMS) as first,
-            builder.loop(0, block.breadth, width) as left,
-        ):
-            partial, a_values = builder.variable((sums + left).load(width)), self.rows + first
-            self.b.sweep(
-                self.panel_of(block, left) + first * self.b.step_stride,
-                block.breadth - left,
-                (block.steps - first).minimum(STREAMS),
-                lambda step, values: partial.set(self.fma(a_values[step], values, partial.get())),
-            )
-            (sums + left).store(partial.get())
-        with builder.loop(0, block.breadth, width) as left:
-            self.end_sums([self.totals + left], [(sums + left).load(width)], block)
