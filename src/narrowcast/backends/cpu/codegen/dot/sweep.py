@@ -67,7 +67,7 @@ class Matrix:
         covered = steps & -(side * per_word)
         with builder.loop(0, covered, side * per_word) as first:
             for half in (0, side):
-                words = [(line + first).of(word).load(side) for line in lines[half : half + side]]
+                words = [(line + first).of(word) for line in lines[half : half + side]]
                 for line in lines[half : half + side]:
                     (line + first + order.PRODUCT_BLOCK).prefetch()
                 for index, column in enumerate(_transposed(words)):
@@ -80,12 +80,35 @@ class Matrix:
         return covered
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """A square of vectors, transposed by log2(side) rounds of interleaving."""
-    side, half = len(vectors), len(vectors) // 2
-    low = [lane + offset for lane in range(half) for offset in (0, side)]
+def _transposed(lines: list[Pointer]) -> list[Value]:
+    """The columns of a square of words, with a row at each of `lines`.
+
+    Shuffles across a register's 16-byte groups are slow, so loads put each group in its place.
+    Then log2(group) rounds of interleaving transpose the small squares, side by side.
+    """
+    side = len(lines)
+    group = min(side, 16 // lines[0].dtype.itemsize)
+    half = group // 2
+    low = [
+        start + lane + offset
+        for start in range(0, side, group)
+        for lane in range(half)
+        for offset in (0, side)
+    ]
     high = [pick + half for pick in low]
-    for _ in range(half.bit_length()):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [a.shuffle(picks, b) for a, b in pairs for picks in (low, high)]
-    return vectors
+    columns: list[Value] = []
+    for first in range(0, side, group):
+        rows = (lines[row::group] for row in range(group))
+        vectors = [_joined([(line + first).load(group) for line in each]) for each in rows]
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [a.shuffle(picks, b) for a, b in pairs for picks in (low, high)]
+        columns += vectors
+    return columns
+
+
+def _joined(vectors: list[Value]) -> Value:
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    return vectors[0]
