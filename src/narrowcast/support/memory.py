@@ -92,7 +92,8 @@ def release_pages(constant: NDArray[Any]) -> None:
     owner: Any = constant
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and not constant.flags.writeable and hasattr(owner, "madvise"):
+    # A private mapping that has been written to would lose its contents.
+    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and hasattr(owner, "madvise"):
         owner.madvise(mmap.MADV_DONTNEED)
 
 

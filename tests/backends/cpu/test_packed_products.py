@@ -1,5 +1,7 @@
 """Products of packed weights: they stay packed, and have the bits of decoding first."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from narrowcast.ir.contraction import decoding_of
 from narrowcast.reference import interpret
 from narrowcast.schedule.access import row_major
 from narrowcast.schedule.products import plan_products
+from narrowcast.support.memory import release_pages
 from narrowcast.targets import find_target, host
 
 COLUMNS = 37
@@ -260,6 +263,31 @@ def test_the_planned_graph_is_well_typed_and_means_the_same(level):
     (dot,) = filter(decoding_of, planned.nodes)
     with pytest.raises(CompilerError, match="codes and parameters"):
         make("dot", *dot.inputs[:-1], accumulator=FLOAT32, prologue=dot["prologue"])
+
+
+@thorough
+def test_a_files_four_bit_codes_are_not_kept_in_memory_unpacked():
+    proto, feeds = dequantized(1, four_bits(2048, 2048), normal(64, 2048), axis=0, block_size=32)
+    tracemalloc.start()
+    try:
+        model = nc.onnx.load(proto)
+        y = model(feeds)["y"]
+        weights = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        held = sum(x.size for x in tracemalloc.take_snapshot().filter_traces([weights]).traces)
+    finally:
+        tracemalloc.stop()
+    assert 2**21 < held < 2**22
+    values = four_bits(2048, 2048).astype(np.float64) * np.repeat(normal(64, 2048), 32, 0)
+    assert relative_error(y, feeds["x"] @ values) < 1e-6
+
+
+def test_packing_leaves_a_privately_mapped_weight_as_it_was(tmp_path):
+    np.zeros((64, 64), np.float32).tofile(tmp_path / "weights")
+    weights = np.asarray(np.memmap(tmp_path / "weights", np.float32, "c", shape=(64, 64)))
+    weights[:] = 1
+    weights.flags.writeable = weights.base.flags.writeable = False
+    release_pages(weights)
+    assert (weights == 1).all()
 
 
 def test_the_gradient_passes_straight_through_the_rounding_to_int8():

@@ -1,7 +1,7 @@
 """The CPU's methods for a product. The first row that fits is taken, and the last always does."""
 
 from narrowcast.backends.cpu.codegen.dot.decoded import DecodedRow, DecodedTiles
-from narrowcast.backends.cpu.codegen.dot.integers import IntegerRow, IntegerTiles
+from narrowcast.backends.cpu.codegen.dot.integers import SHORTEST_RUN, IntegerRow, IntegerTiles
 from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier
 from narrowcast.backends.cpu.codegen.dot.pairs import Pairs
 from narrowcast.backends.cpu.codegen.dot.rows import CHAINS, FewRows, SingleRow
@@ -44,7 +44,7 @@ def _fits_integers(product: Product) -> bool:
     codes, depth = codes_of(product.dot), product.sizes.depth
     if codes is None or not codes.affine or product.dot.mode is Mode.PEDANTIC:
         return False
-    return product.accumulator == FLOAT32 and codes.fills(depth) and depth % codes.size == 0
+    return product.accumulator == FLOAT32 and codes.size % SHORTEST_RUN == depth % codes.size == 0
 
 
 def _integer_plan(product: Product) -> ProductPlan:

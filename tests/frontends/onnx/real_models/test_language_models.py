@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 import tools
-from decoders import first_feeds, next_feeds, small_decoder
+from compilations import counted
+from decoders import CACHE, GROUPS, SIZE, first_feeds, next_feeds, small_decoder
 from exports import exported
 from onnx import helper
 from onnx_models import graph_of, node, onnxruntime_session, relative_error
@@ -34,6 +35,37 @@ def test_generates_like_onnxruntime(four_bits):
     proto, tokens = small_decoder(four_bits), [5, 9, 2]
     ours, expected = (generated(x, tokens) for x in (nc.onnx.load(proto), in_onnxruntime(proto)))
     assert relative_error(ours, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("batch", "fmt"), [(1, None), pytest.param(2, "bf16", marks=pytest.mark.thorough)]
+)
+def test_a_new_length_compiles_nothing_and_changes_no_bit(batch, fmt):
+    proto = small_decoder(four_bits=True)
+    model, fresh = (nc.narrow(x, fmt) if fmt else x for x in map(nc.onnx.load, [proto] * 2))
+    outputs = in_onnxruntime(proto)(first_feeds([list(range(34))] * batch))
+    for token in range(3):
+        outputs = model(next_feeds([token] * batch, outputs))
+    with counted() as compiled:
+        for token in range(20):
+            outputs = model(feeds := next_feeds([token] * batch, outputs))
+    assert not compiled
+    assert_same_bits(outputs, fresh({name: np.array(x) for name, x in feeds.items()}))
+
+
+@pytest.mark.thorough
+def test_a_buffer_of_fixed_size_gives_what_a_growing_cache_does():
+    model, tokens = nc.onnx.load(small_decoder(four_bits=True)), list(range(12))
+    prompt, unused = [list(range(34))], np.full((1, GROUPS, 2048, SIZE), np.nan, np.float32)
+    outputs = model(first_feeds(prompt) | {f"past_key_values.{name}": unused for name in CACHE})
+    logits = [outputs["logits"]]
+    with counted() as compiled:
+        for token in tokens:
+            mask = np.ones((1, 35 + token), np.int64)
+            outputs = model(next_feeds([token], outputs) | {"attention_mask": mask})
+            logits.append(outputs["logits"])
+    assert len(compiled) <= 2 and outputs["present.0.key"].shape == unused.shape
+    np.testing.assert_array_equal(np.concatenate(logits, 1), generated(model, tokens, prompt))
 
 
 def test_a_cache_gives_what_the_whole_text_does():

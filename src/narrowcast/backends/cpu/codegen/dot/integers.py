@@ -21,6 +21,8 @@ from narrowcast.formats.dtypes import INT8
 
 _I16, _U16 = np.dtype("int16"), np.dtype("uint16")
 _LONGEST_RUN, _TILE_ROWS = 32, 4
+SHORTEST_RUN = 16
+"""It is whole words of any codes, and leaves a packed row room for the factors of its runs."""
 
 Quads = Callable[[int], Sequence[Value]]
 """For the n-th four terms of a run, a word of four bytes for each column: for codes of 8 bits,
