@@ -6,9 +6,9 @@ import time
 
 import huggingface_hub
 import numpy as np
-from tests.helpers.exports import exported
 
 import narrowcast as nc
+from tests.helpers.exports import exported
 
 MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 
