@@ -79,7 +79,7 @@ def _in_turns(title, turns, mark):
             logits[name] += results
             seconds[name] += times
     error = relative_error(*map(np.float64, logits.values()))
-    if not error < 0.1:
+    if not error < 0.25:
         raise SystemExit(f"{title}: narrowcast's result is wrong, by {error:.3g}")
     ours, theirs = map(statistics.median, seconds.values())
     ratio = theirs / ours

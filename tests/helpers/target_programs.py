@@ -150,11 +150,21 @@ def ordering(fmt):
     return function, awkward(fmt, 5, 37)
 
 
+def decoder(fmt):
+    """Packed weights, and a few rows in a batch, as a language model has."""
+    weights = nc.quantize(finite(fmt, 72, 19), "mxfp4", axis=0)
+
+    def function(x, keys):
+        return x @ weights, x[:1] @ weights, x.reshape(2, 3, 72) @ keys.mT
+
+    return function, awkward(fmt, 6, 72, seed=1), finite(fmt, 2, 21, 72, seed=2)
+
+
 PROGRAMS = {
     make.__name__: make
     for make in (
         *(casts, chain, elementary, reductions, matmul, convolution),
-        *(loop, branch, gradient, indexing, ordering),
+        *(loop, branch, gradient, indexing, ordering, decoder),
     )
 }
 

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from bits import assert_same_bits, run_on
+from c_programs import call_from_c
 from onnx_models import model_of, node, relative_error
 from typed_nodes import TypedCall
 
@@ -218,10 +219,19 @@ def test_integer_blocks_have_the_same_bits_for_any_target_and_batch(bits, target
 
 @thorough
 @pytest.mark.parametrize("target", ["x86-64-v4", "aarch64", "ppc64le", "riscv64"])
-def test_other_targets_compile_integer_blocks(target):
-    call = packed(1, 64, level=4)
-    assembly = nc.onnx.load(call.proto).lower(call.feeds, target=target).asm
-    assert ("vpmaddubsw" in assembly) == target.startswith("x86")
+def test_integer_blocks_exported_to_other_targets(target, tmp_path):
+    calls = []
+    for call in packed(1, 64, level=4), packed(5, 64, 8, level=4, zeros=True):
+        lowered = nc.onnx.load(call.proto).lower(call.feeds, target=target)
+        assert ("vpmaddubsw" in lowered.asm) == target.startswith("x86")
+        calls.append(
+            (lowered, [nc.asarray(call.feeds["x0"])], list(map(nc.asarray, call.run("cpu"))))
+        )
+    for (*_, expected), (status, results) in zip(
+        calls, call_from_c(target, tmp_path, calls), strict=True
+    ):
+        assert status == 0
+        assert_same_bits(*results, *expected)
 
 
 def test_codes_that_a_function_multiplies_are_rounded_as_it_says():

@@ -155,9 +155,3 @@ def test_sums_and_lookups_in_types_with_few_values(dtype):
 def test_a_function_with_no_results_or_no_arguments():
     assert on_xla(nc.jit(lambda x: ()).lower(1.0).stablehlo, [np.float64(1)]) == []
     check(on_xla, lambda: (nc.arange(3, 40, dtype="int32") * 2,))
-
-
-@pytest.mark.thorough
-def test_packed_weights_are_decoded_first():
-    weights = nc.quantize(np.linspace(-3, 5, 64 * 6).reshape(64, 6), "mxfp4", axis=0)
-    check(on_xla, lambda x: (x @ weights,), np.float32(np.arange(128).reshape(2, 64) / 7))

@@ -5,8 +5,9 @@ Queries, keys and values have the shape (batch, heads, sequence, size).
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, DType, wide
@@ -18,6 +19,9 @@ from narrowcast.ops.nn.layers import softmax
 from narrowcast.ops.reducing.products import matmul
 from narrowcast.ops.reducing.reductions import max_
 from narrowcast.trace import Tracer
+
+_LONG_PROMPT, _CAUSAL_PARTS = 256, 4
+"""Four parts skip three eighths of the work. More would mostly lengthen the compilation."""
 
 
 class Attended(NamedTuple):
@@ -80,6 +84,34 @@ def attend(
     else:
         raise ShapeError(f"expected a mask that stretches to {scores.shape}; got {bias.shape}")
     return Attended(scores, capped, biased, weights, _product_by_heads(weights, value))
+
+
+def attend_causally(
+    query: Tracer, key: Tracer, value: Tracer, bias: Tracer, **options: Any
+) -> Tracer:
+    """`attend`'s output with its heads joined, for a bias that hides the keys after each query.
+
+    The last query is at the last key, or before it. A long prompt goes in parts, each of which
+    leaves out the keys that none of its queries sees. Those would only have added zeros.
+    """
+    length, outputs = query.shape[2], []
+    parts = _CAUSAL_PARTS if length >= _LONG_PROMPT else 1
+    bias, filled = (
+        stretch(bias, (*bias.shape[:2], length, key.shape[2])),
+        options.pop("filled", None),
+    )
+    for start, end in itertools.pairwise(length * part // parts for part in range(parts + 1)):
+        seen = key.shape[2] - length + end
+        stages = attend(
+            cut(query, 2, start, end),
+            cut(key, 2, 0, seen),
+            cut(value, 2, 0, seen),
+            cut(cut(bias, 2, start, end), 3, 0, seen),
+            filled=None if filled is None else cut(filled, 3, 0, seen),
+            **options,
+        )
+        outputs.append(join_heads(stages.output))
+    return concatenate(outputs, 1)
 
 
 def _weights(scores: Tracer, sinks: Tracer | None) -> Tracer:

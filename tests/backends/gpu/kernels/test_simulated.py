@@ -119,9 +119,3 @@ def test_a_loop_of_more_trips_than_one_launch_takes():
         return nc.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, s[1] + s[0]), (0, 0))[1]
 
     assert int(simulate(function, np.int64(100_000))) == sum(range(100_000))
-
-
-def test_packed_weights_are_decoded_first():
-    weights = nc.quantize(np.linspace(-3, 5, 64 * 6).reshape(64, 6), "mxfp4", axis=0)
-    function, arguments = lambda x: (x @ weights,), [np.float32(np.arange(128).reshape(2, 64) / 7)]
-    assert_equals_interpreter(simulate(function, *arguments), function, arguments)

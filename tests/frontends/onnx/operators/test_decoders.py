@@ -79,6 +79,10 @@ NODES = {
     "bidirectional": grouped([7], 3, 4, causal=0),
     "scores": grouped([7], 3, 4, rest=(*NOTHING, normal(1, 1, 3, 7)), qk_output=1, outputs=4),
     "weights": grouped([7], 3, 4, qk_output=2, outputs=4),
+    "long prompt": grouped([257], 257, 0),
+    "long chunk in a buffer": grouped(
+        [262], 258, 270, 265, rest=(*NOTHING, normal(1, 1, 258, 265))
+    ),
     "rotary": rotary((2, 3, 32), [[4, 9, 1], [2, 0, 7]], 4),
     "rotary from an offset": rotary((2, 3, 32), [5], 4, interleaved=1),
     "rotary of heads": rotary((1, 2, 3, 8), [[4, 9, 1]], 4),
@@ -112,7 +116,9 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, strict=True)
 
 
-@pytest.mark.parametrize("name", NODES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.thorough] * ("long" in x)) for x in NODES]
+)
 def test_like_onnxruntime(name):
     call = NODES[name]
     for actual, expected in zip(

@@ -5,7 +5,7 @@ Each works wide throughout. Only the keys are rounded on the way, as they enter 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from narrowcast.errors import ArgumentError, IndexRangeError, ShapeError, UnsupportedError
 from narrowcast.formats import INT64
@@ -29,7 +29,14 @@ from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.indexing import take
 from narrowcast.ops.moving.padding import padded
 from narrowcast.ops.moving.shapes import along, concatenate, cut, cut_into
-from narrowcast.ops.nn.attention import attend, hiding, join_heads, rotated, split_heads
+from narrowcast.ops.nn.attention import (
+    attend,
+    attend_causally,
+    hiding,
+    join_heads,
+    rotated,
+    split_heads,
+)
 from narrowcast.ops.nn.caches import written_at
 from narrowcast.ops.nn.layers import rms_norm
 from narrowcast.trace import Indices, Tracer
@@ -181,21 +188,15 @@ def group_query_attention(
     if head_sink is None and smooth_softmax:
         head_sink = full((num_heads,), 0, dtype)
     key, value = (cut(cache, 2, 0, total) for cache in present)
-    stages = attend(
-        query,
-        key,
-        value,
-        hiding(attention_bias, visible, dtype),
-        scale=scale or None,
-        softcap=softcap,
-        sinks=head_sink,
-        filled=None if step.appends else filled,
-    )
-    results = [convert(join_heads(stages.output), dtype), *present]
-    if qk_output:
-        shown = stages.weights if qk_output == 2 else where(visible, stages.biased, 0)
-        results.append(convert(shown, dtype))
-    return tuple(results[:output_count])
+    operands = query, key, value, hiding(attention_bias, visible, dtype)
+    options: dict[str, Any] = {"scale": scale or None, "softcap": softcap, "sinks": head_sink}
+    options["filled"] = None if step.appends else filled
+    if causal and query_seqlens is None and not qk_output:
+        return (convert(attend_causally(*operands, **options), dtype), *present)[:output_count]
+    stages = attend(*operands, **options)
+    shown = stages.weights if qk_output == 2 else where(visible, stages.biased, 0)
+    results = convert(join_heads(stages.output), dtype), *present, convert(shown, dtype)
+    return results[:output_count]
 
 
 def _heads(
