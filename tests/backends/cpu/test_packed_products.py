@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from bits import assert_same_bits, run_on
-from c_programs import call_from_c
+from c_programs import call_from_c, can_run
 from onnx_models import model_of, node, relative_error
 from typed_nodes import TypedCall
 
@@ -217,8 +217,13 @@ def test_integer_blocks_have_the_same_bits_for_any_target_and_batch(bits, target
     assert_same_bits(*single.run("cpu"), expected[3:4])
 
 
-@thorough
-@pytest.mark.parametrize("target", ["x86-64-v4", "aarch64", "ppc64le", "riscv64"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        *(pytest.param(name, marks=thorough) for name in ("x86-64-v4", "aarch64")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("ppc64le", "riscv64")),
+    ],
+)
 def test_integer_blocks_exported_to_other_targets(target, tmp_path):
     calls = []
     for call in packed(1, 64, level=4), packed(5, 64, 8, level=4, zeros=True):
@@ -227,6 +232,8 @@ def test_integer_blocks_exported_to_other_targets(target, tmp_path):
         calls.append(
             (lowered, [nc.asarray(call.feeds["x0"])], list(map(nc.asarray, call.run("cpu"))))
         )
+    if not can_run(target):
+        pytest.skip(f"compiled, but nothing here runs {target}")
     for (*_, expected), (status, results) in zip(
         calls, call_from_c(target, tmp_path, calls), strict=True
     ):
