@@ -99,6 +99,8 @@ def _coded(matrix: Node, summed: int) -> _Coded | None:
     rule = Graph(tuple(search.leaves[leaf] for leaf in leaves), (value,))
     if len(codes) != 1 or len(search.sizes) > 1 or all(x.op != "multiply" for x in rule.nodes):
         return None
+    if any(x.op != "cast" and rule.inputs[0] in x.inputs for x in rule.nodes):
+        return None  # Kernels hold a code in a wider integer, which only a cast takes.
     size = search.sizes.pop() if search.sizes else PRODUCT_BLOCK
     depth, lines = matrix.shape[summed], matrix.shape[1 - summed]
     heights = [depth, *[-(-depth // size)] * (len(leaves) - 1)]
