@@ -269,6 +269,30 @@ def test_other_layouts_are_decoded_first(case):
     assert_same_bits(ours, expected)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "method"),
+    [
+        ("Less codes zero, Where flags scales scaled", "tiles"),
+        ("Less scaled scales, Where flags scales scaled", "decoded panels"),
+        pytest.param("Neg scaled, Max flags scaled", "decoded panels", marks=thorough),
+        pytest.param("Transpose scaled, Add flags scaled", "tiles", marks=thorough),
+    ],
+)
+def test_any_arithmetic_on_codes_keeps_its_bits(nodes, method):
+    (first, reads), (second, others) = (x.split(" ", 1) for x in nodes.split(", "))
+    steps = [
+        node("DequantizeLinear", "codes scales", "scaled"),
+        node(first, reads, "flags"),
+        node(second, others, "w"),
+        node("MatMul", "x w", "y"),
+    ]
+    weights = {"codes": octets(24, 24).view(np.int8), "scales": normal(24), "zero": np.int8(0)}
+    proto, feeds = model_of(steps, {"x": ("f4", [2, 24])}, weights=weights), {"x": normal(2, 24)}
+    assert method_of(graph_of(proto, feeds)) == method
+    ours, expected = (nc.onnx.load(proto, device=x)(feeds)["y"] for x in ("cpu", "reference"))
+    assert_same_bits(ours, expected)
+
+
 @pytest.mark.parametrize("level", [0, 4])
 def test_the_planned_graph_is_well_typed_and_means_the_same(level):
     call = packed(3, 72, zeros=True, level=level)

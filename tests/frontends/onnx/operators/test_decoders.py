@@ -24,6 +24,10 @@ def angles(count=SIZE // 2):
     return np.cos(turns), np.sin(turns)
 
 
+def fused(op, *inputs, **attributes):
+    return TypedCall(f"com.microsoft.{op}", *inputs, **attributes)
+
+
 def grouped(ends, length, past, total=None, *, packed=False, rest=(), outputs=3, **attributes):
     """`ends` has each sequence's tokens after the step, and `past` is the cache's length."""
     batch, total = len(ends), total or max(ends)
@@ -32,7 +36,7 @@ def grouped(ends, length, past, total=None, *, packed=False, rest=(), outputs=3,
     cache = [None, None] if past is None else normal(2, batch, GROUPS, past, SIZE)
     inputs = *new, *cache, np.int32(ends) - 1, np.int32(total), *rest
     attributes |= {"num_heads": HEADS, "kv_num_heads": GROUPS, "outputs": outputs}
-    return TypedCall("com.microsoft.GroupQueryAttention", *inputs, **attributes)
+    return fused("GroupQueryAttention", *inputs, **attributes)
 
 
 def rotating(*arguments, count=SIZE // 2, ids=None, **attributes):
@@ -41,13 +45,12 @@ def rotating(*arguments, count=SIZE // 2, ids=None, **attributes):
 
 def rotary(shape, ids, count, **attributes):
     inputs = normal(*shape), np.int64(ids), *angles(count)
-    return TypedCall("com.microsoft.RotaryEmbedding", *inputs, **attributes)
+    return fused("RotaryEmbedding", *inputs, **attributes)
 
 
 def gathered(table, indices, scales, zero_points=None, **attributes):
     inputs = table, np.int64(indices), scales, zero_points
-    op = "com.microsoft.GatherBlockQuantized"
-    return TypedCall(op, *inputs, fixed=(0, 2, 3), block_size=16, **attributes)
+    return fused("GatherBlockQuantized", *inputs, fixed=(0, 2, 3), block_size=16, **attributes)
 
 
 def nibbles(*shape, dtype=ml_dtypes.int4):
@@ -164,8 +167,7 @@ def shared(length, earlier, beams=None, mask=None, bias=None):
     beams = np.zeros((4, 1, 9), np.int32) if beams is None else beams
     new, cache = normal(3, 4, length, 2 * SIZE), normal(2, 4, 2, 9, SIZE)
     inputs = *new, None, mask, bias, *cache, np.int32([earlier]), beams
-    op = "com.microsoft.MultiHeadAttention"
-    return TypedCall(op, *inputs, num_heads=2, unidirectional=1, outputs=3)
+    return fused("MultiHeadAttention", *inputs, num_heads=2, unidirectional=1, outputs=3)
 
 
 def in_shared_buffers(call, pasts):
@@ -275,7 +277,5 @@ def test_accuracy_levels(bits, size, zero_points, dtype, level):
     scales = (normal(6, blocks) / 2**bits).astype(dtype)
     inputs = normal(3, 150).astype(dtype), octets(6, blocks, size * bits // 8), scales, zero_points
     sizes = {"K": 150, "N": 6, "bits": bits, "block_size": size, "accuracy_level": level}
-    call = TypedCall(
-        "com.microsoft.MatMulNBits", *inputs, fixed=(1, 2, 3), **sizes
-    ).with_constants()
+    call = fused("MatMulNBits", *inputs, fixed=(1, 2, 3), **sizes).with_constants()
     assert relative_error(*call.run(), *call.expected()) < (1e-3 if dtype == "f2" else 1e-5)
