@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from bits import assert_same_bits, run_on
+from c_programs import call_from_c, can_run
 from onnx_models import model_of, node, relative_error
 from typed_nodes import TypedCall
 
@@ -216,12 +217,28 @@ def test_integer_blocks_have_the_same_bits_for_any_target_and_batch(bits, target
     assert_same_bits(*single.run("cpu"), expected[3:4])
 
 
-@thorough
-@pytest.mark.parametrize("target", ["x86-64-v4", "aarch64", "ppc64le", "riscv64"])
-def test_other_targets_compile_integer_blocks(target):
-    call = packed(1, 64, level=4)
-    assembly = nc.onnx.load(call.proto).lower(call.feeds, target=target).asm
-    assert ("vpmaddubsw" in assembly) == target.startswith("x86")
+@pytest.mark.parametrize(
+    "target",
+    [
+        *(pytest.param(name, marks=thorough) for name in ("x86-64-v4", "aarch64")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("ppc64le", "riscv64")),
+    ],
+)
+def test_integer_blocks_exported_to_other_targets(target, tmp_path):
+    calls = []
+    for call in packed(1, 64, level=4), packed(5, 64, 8, level=4, zeros=True):
+        lowered = nc.onnx.load(call.proto).lower(call.feeds, target=target)
+        assert ("vpmaddubsw" in lowered.asm) == target.startswith("x86")
+        calls.append(
+            (lowered, [nc.asarray(call.feeds["x0"])], list(map(nc.asarray, call.run("cpu"))))
+        )
+    if not can_run(target):
+        pytest.skip(f"compiled, but nothing here runs {target}")
+    for (*_, expected), (status, results) in zip(
+        calls, call_from_c(target, tmp_path, calls), strict=True
+    ):
+        assert status == 0
+        assert_same_bits(*results, *expected)
 
 
 def test_codes_that_a_function_multiplies_are_rounded_as_it_says():
@@ -248,6 +265,30 @@ def test_codes_that_a_function_multiplies_are_rounded_as_it_says():
 def test_other_layouts_are_decoded_first(case):
     proto, feeds = case
     assert method_of(graph_of(proto, feeds)) == "tiles"
+    ours, expected = (nc.onnx.load(proto, device=x)(feeds)["y"] for x in ("cpu", "reference"))
+    assert_same_bits(ours, expected)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "method"),
+    [
+        ("Less codes zero, Where flags scales scaled", "tiles"),
+        ("Less scaled scales, Where flags scales scaled", "decoded panels"),
+        pytest.param("Neg scaled, Max flags scaled", "decoded panels", marks=thorough),
+        pytest.param("Transpose scaled, Add flags scaled", "tiles", marks=thorough),
+    ],
+)
+def test_any_arithmetic_on_codes_keeps_its_bits(nodes, method):
+    (first, reads), (second, others) = (x.split(" ", 1) for x in nodes.split(", "))
+    steps = [
+        node("DequantizeLinear", "codes scales", "scaled"),
+        node(first, reads, "flags"),
+        node(second, others, "w"),
+        node("MatMul", "x w", "y"),
+    ]
+    weights = {"codes": octets(24, 24).view(np.int8), "scales": normal(24), "zero": np.int8(0)}
+    proto, feeds = model_of(steps, {"x": ("f4", [2, 24])}, weights=weights), {"x": normal(2, 24)}
+    assert method_of(graph_of(proto, feeds)) == method
     ours, expected = (nc.onnx.load(proto, device=x)(feeds)["y"] for x in ("cpu", "reference"))
     assert_same_bits(ours, expected)
 
