@@ -1,9 +1,12 @@
 """Products of packed weights: they stay packed, and have the bits of decoding first."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
 from bits import assert_same_bits, run_on
+from c_programs import call_from_c, can_run
 from onnx_models import model_of, node, relative_error
 from typed_nodes import TypedCall
 
@@ -18,6 +21,7 @@ from narrowcast.ir.contraction import decoding_of
 from narrowcast.reference import interpret
 from narrowcast.schedule.access import row_major
 from narrowcast.schedule.products import plan_products
+from narrowcast.support.memory import release_pages
 from narrowcast.targets import find_target, host
 
 COLUMNS = 37
@@ -213,12 +217,28 @@ def test_integer_blocks_have_the_same_bits_for_any_target_and_batch(bits, target
     assert_same_bits(*single.run("cpu"), expected[3:4])
 
 
-@thorough
-@pytest.mark.parametrize("target", ["x86-64-v4", "aarch64", "ppc64le", "riscv64"])
-def test_other_targets_compile_integer_blocks(target):
-    call = packed(1, 64, level=4)
-    assembly = nc.onnx.load(call.proto).lower(call.feeds, target=target).asm
-    assert ("vpmaddubsw" in assembly) == target.startswith("x86")
+@pytest.mark.parametrize(
+    "target",
+    [
+        *(pytest.param(name, marks=thorough) for name in ("x86-64-v4", "aarch64")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("ppc64le", "riscv64")),
+    ],
+)
+def test_integer_blocks_exported_to_other_targets(target, tmp_path):
+    calls = []
+    for call in packed(1, 64, level=4), packed(5, 64, 8, level=4, zeros=True):
+        lowered = nc.onnx.load(call.proto).lower(call.feeds, target=target)
+        assert ("vpmaddubsw" in lowered.asm) == target.startswith("x86")
+        calls.append(
+            (lowered, [nc.asarray(call.feeds["x0"])], list(map(nc.asarray, call.run("cpu"))))
+        )
+    if not can_run(target):
+        pytest.skip(f"compiled, but nothing here runs {target}")
+    for (*_, expected), (status, results) in zip(
+        calls, call_from_c(target, tmp_path, calls), strict=True
+    ):
+        assert status == 0
+        assert_same_bits(*results, *expected)
 
 
 def test_codes_that_a_function_multiplies_are_rounded_as_it_says():
@@ -249,6 +269,30 @@ def test_other_layouts_are_decoded_first(case):
     assert_same_bits(ours, expected)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "method"),
+    [
+        ("Less codes zero, Where flags scales scaled", "tiles"),
+        ("Less scaled scales, Where flags scales scaled", "decoded panels"),
+        pytest.param("Neg scaled, Max flags scaled", "decoded panels", marks=thorough),
+        pytest.param("Transpose scaled, Add flags scaled", "tiles", marks=thorough),
+    ],
+)
+def test_any_arithmetic_on_codes_keeps_its_bits(nodes, method):
+    (first, reads), (second, others) = (x.split(" ", 1) for x in nodes.split(", "))
+    steps = [
+        node("DequantizeLinear", "codes scales", "scaled"),
+        node(first, reads, "flags"),
+        node(second, others, "w"),
+        node("MatMul", "x w", "y"),
+    ]
+    weights = {"codes": octets(24, 24).view(np.int8), "scales": normal(24), "zero": np.int8(0)}
+    proto, feeds = model_of(steps, {"x": ("f4", [2, 24])}, weights=weights), {"x": normal(2, 24)}
+    assert method_of(graph_of(proto, feeds)) == method
+    ours, expected = (nc.onnx.load(proto, device=x)(feeds)["y"] for x in ("cpu", "reference"))
+    assert_same_bits(ours, expected)
+
+
 @pytest.mark.parametrize("level", [0, 4])
 def test_the_planned_graph_is_well_typed_and_means_the_same(level):
     call = packed(3, 72, zeros=True, level=level)
@@ -260,6 +304,31 @@ def test_the_planned_graph_is_well_typed_and_means_the_same(level):
     (dot,) = filter(decoding_of, planned.nodes)
     with pytest.raises(CompilerError, match="codes and parameters"):
         make("dot", *dot.inputs[:-1], accumulator=FLOAT32, prologue=dot["prologue"])
+
+
+@thorough
+def test_a_files_four_bit_codes_are_not_kept_in_memory_unpacked():
+    proto, feeds = dequantized(1, four_bits(2048, 2048), normal(64, 2048), axis=0, block_size=32)
+    tracemalloc.start()
+    try:
+        model = nc.onnx.load(proto)
+        y = model(feeds)["y"]
+        weights = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        held = sum(x.size for x in tracemalloc.take_snapshot().filter_traces([weights]).traces)
+    finally:
+        tracemalloc.stop()
+    assert 2**21 < held < 2**22
+    values = four_bits(2048, 2048).astype(np.float64) * np.repeat(normal(64, 2048), 32, 0)
+    assert relative_error(y, feeds["x"] @ values) < 1e-6
+
+
+def test_packing_leaves_a_privately_mapped_weight_as_it_was(tmp_path):
+    np.zeros((64, 64), np.float32).tofile(tmp_path / "weights")
+    weights = np.asarray(np.memmap(tmp_path / "weights", np.float32, "c", shape=(64, 64)))
+    weights[:] = 1
+    weights.flags.writeable = weights.base.flags.writeable = False
+    release_pages(weights)
+    assert (weights == 1).all()
 
 
 def test_the_gradient_passes_straight_through_the_rounding_to_int8():
