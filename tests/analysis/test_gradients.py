@@ -36,7 +36,9 @@ def test_the_scales_that_work_are_all_that_work():
 
 
 def test_an_overflow_on_the_way_back_is_named():
-    report = nc.verify(lambda w: np.sum(np.log(w) * 64), np.full(4, 2.0**-13, "f"), "f16", gradients=True)
+    report = nc.verify(
+        lambda w: np.sum(np.log(w) * 64), np.full(4, 2.0**-13, "f"), "f16", gradients=True
+    )
     assert (report.findings[0].kind, report.findings[0].op) == ("overflow", "gradient of log")
     assert report.loss_scale[1] == 2**-4 and "multiply the loss by 2**-" in report.next_step
 
@@ -51,7 +53,9 @@ def test_a_gradient_that_is_only_rounding_is_not_judged():
 
 
 def test_a_forward_fault_comes_first_and_no_scale_mends_it():
-    report = nc.verify(lambda x: np.sum(x / np.sqrt(x * x + 1e4)), np.full(4, 888, "f"), "f16", gradients=True)
+    report = nc.verify(
+        lambda x: np.sum(x / np.sqrt(x * x + 1e4)), np.full(4, 888, "f"), "f16", gradients=True
+    )
     assert report.findings[0].op == "multiply" and report.loss_scale is None
 
 

@@ -29,7 +29,9 @@ def distance(found, expected):
 
 def in_type(module, sample, dtype):
     """What PyTorch gives for a copy of the module in `dtype`."""
-    sample = tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, sample)
+    sample = tree_map_only(
+        torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, sample
+    )
     twin = copy.deepcopy(module).to(dtype)
     return twin(**sample) if isinstance(sample, dict) else twin(*sample)
 

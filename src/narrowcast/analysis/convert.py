@@ -1,4 +1,4 @@
-"""`convert`: an ONNX model or a module in f16 or bf16, with as little kept wide as the tolerance allows."""
+"""`convert`: a model or a module in f16 or bf16, with as little wide as the tolerance allows."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

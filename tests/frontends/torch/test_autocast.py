@@ -23,7 +23,15 @@ CALLS = {
     "powers": lambda x, y: (x**2, x * x, 2**x, x**y, x.square(), x.sqrt(), x.rsqrt()),
     "sums": lambda x, y: (x.sum(), x.sum(0), x.mean(), x.cumsum(0), x.prod(), x.var(), x.amax()),
     "vector norms": lambda x, y: (x.norm(), F.normalize(x), F.cosine_similarity(x, y)),
-    "functions": lambda x, y: (x.exp(), x.log(), x.tanh(), x.sin(), F.gelu(x), F.softplus(x), 1 / x),
+    "functions": lambda x, y: (
+        x.exp(),
+        x.log(),
+        x.tanh(),
+        x.sin(),
+        F.gelu(x),
+        F.softplus(x),
+        1 / x,
+    ),
     "promotion": lambda x, y: (x + y, x.addcmul(y, y), torch.atan2(x, y), torch.cat([x, y])),
     "losses": lambda x, y: (F.mse_loss(x, y), F.binary_cross_entropy_with_logits(x, y)),
     "only the CPU's": lambda x, y: (x.trace(), F.avg_pool3d(x.expand(2, 2, 4, 4), 2)),
@@ -56,7 +64,12 @@ def test_every_operator_that_the_dispatcher_casts_for_has_a_policy():
     listed = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     theirs = {x.removeprefix("aten::") for x in listed if x.startswith("aten::")}
     assert theirs - policies().keys() <= {"_cudnn_rnn", "miopen_rnn"}
-    assert {x.partition(".")[0] for x in policies().keys() - theirs} == {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+    assert {x.partition(".")[0] for x in policies().keys() - theirs} == {
+        "lstm",
+        "gru",
+        "rnn_tanh",
+        "rnn_relu",
+    }
 
 
 def test_a_product_overflows_where_a_power_does_not():

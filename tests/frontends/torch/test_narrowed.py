@@ -36,9 +36,11 @@ ROUNDINGS = {
     "an input is rounded before it is read wide": lambda x: x * torch.ones(1, 1),
     "a number is not rounded": lambda x: x * 1e-3 * 1e5 / 70001,
     "a branch on the type": lambda x: x + 1 if x.dtype == torch.float32 else x - 1,
-    "positions in the narrow type": lambda x: torch.arange(3000, 3064, dtype=x.dtype) + x,
+    "positions in the narrow type": lambda x: torch.arange(3000, 3064).to(x.dtype) + x,
     "a limit": lambda x: x.masked_fill(x > 0, torch.finfo(x.dtype).min) / 2,
-    "a limit as a tensor": lambda x: x.clamp(min=torch.tensor(torch.finfo(x.dtype).max, dtype=x.dtype)),
+    "a limit as a tensor": lambda x: x.clamp(
+        min=torch.tensor(torch.finfo(x.dtype).max, dtype=x.dtype)
+    ),
     "a wide sum in place": lambda x: x.clone().add_(torch.full((1, 64), 1e-3) * x.float()),
 }
 
@@ -59,7 +61,9 @@ def test_a_buffer_overflows_as_it_does_in_half():
 def test_any_format_has_its_own_roundings_and_limits():
     fmt, x = nc.Format(5, 4), torch.linspace(-9, 9, 64)
     square = nc.asarray(x.numpy(), fmt) ** 2
-    found = nc.narrow(Lambda(lambda x: (x * x, torch.full_like(x, torch.finfo(x.dtype).max))), fmt)(x)
+    found = nc.narrow(Lambda(lambda x: (x * x, torch.full_like(x, torch.finfo(x.dtype).max))), fmt)(
+        x
+    )
     assert found[0].tolist() == np.asarray(square.astype("f32")).tolist()
     assert found[1].unique().tolist() == [fmt.max]
 
@@ -126,9 +130,14 @@ def test_objects_pass_in_and_out():
 @torch.no_grad()
 def test_a_new_length_is_neither_captured_nor_compiled(monkeypatch):
     captures, export = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *a, **k: captures.append(1) or export(*a, **k))
+    monkeypatch.setattr(
+        torch.export, "export", lambda *a, **k: captures.append(1) or export(*a, **k)
+    )
     module = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    narrowed, samples = nc.narrow(module, "bf16"), [torch.randn(2, n, 8) for n in (17, 18, 19, 23, 21)]
+    narrowed, samples = (
+        nc.narrow(module, "bf16"),
+        [torch.randn(2, n, 8) for n in (17, 18, 19, 23, 21)],
+    )
     found = [narrowed(x) for x in samples[:3]]
     with counted() as compilations:
         found += [narrowed(x) for x in samples[3:]]
@@ -138,7 +147,15 @@ def test_a_new_length_is_neither_captured_nor_compiled(monkeypatch):
 
 def test_a_branch_on_a_size_is_taken_anew():
     narrowed = nc.narrow(Lambda(lambda x: x.sum() * (len(x) if x.shape[0] > 5 else -1)), "f32")
-    assert [narrowed(torch.ones(n)).item() for n in (2, 3, 7, 4, 9, 1, 0)] == [-2, -3, 49, -4, 81, -1, 0]
+    assert [narrowed(torch.ones(n)).item() for n in (2, 3, 7, 4, 9, 1, 0)] == [
+        -2,
+        -3,
+        49,
+        -4,
+        81,
+        -1,
+        0,
+    ]
 
 
 def test_it_copies_and_pickles_with_its_module():

@@ -47,12 +47,18 @@ CASES = {
     "arithmetic": (lambda x, y: (x + y, x.sub(y, alpha=2), 1 - x, x * 0.1, x / y, 2 / y, -x), TWO),
     "division": (lambda x, y: [x.div(y, rounding_mode=m) for m in ("floor", "trunc")], TWO),
     "remainders": (lambda x, y: (x % y, x.fmod(0.7), x // 0.3), TWO),
-    "integers": (lambda x: (ORDER // 2, (-ORDER).div(2, rounding_mode="trunc"), ORDER / 2 * x), ONE),
+    "integers": (
+        lambda x: (ORDER // 2, (-ORDER).div(2, rounding_mode="trunc"), ORDER / 2 * x),
+        ONE,
+    ),
     "bits": (lambda x: ((x > 0) & (ORDER > 1) | ~(x < 1), ORDER << 1, (x > 0) + (x > 1), x), ONE),
     "powers": (lambda x, y: (x**2, x**3, x.abs() ** y, 2**x, x.abs() ** 0.3, ORDER**2), TWO),
     "functions": (lambda x: (x.exp(), x.abs().log(), x.tanh(), x.sin(), x.erf(), x.atan()), ONE),
     "erfc": (lambda x: torch.erfc(3 * x), ONE),
-    "kinks": (lambda x: [f(x.round().detach() + x - x.detach()) for f in (abs, F.relu, F.relu6)], ONE),
+    "kinks": (
+        lambda x: [f(x.round().detach() + x - x.detach()) for f in (abs, F.relu, F.relu6)],
+        ONE,
+    ),
     "clamps": (lambda x, y: (x.clamp(-0.5, 0.5), x.clamp(min=y), x.clamp_max(0), x.max(y)), TWO),
     "choices": (lambda x, y: (torch.where(x > y, x, 0), x.masked_fill(y < 0, -1e4)), TWO),
     "specials": (lambda x: ((x / (ORDER - 1)).detach().nan_to_num(0, 9, -9), x.isnan(), x), ONE),
@@ -67,15 +73,27 @@ CASES = {
     "splits": (lambda x: (x.split(3, 2), x.split([1, 5], -1), x.chunk(3, 1), x.unbind(0)), IMAGE),
     "joins": (lambda x, y: (torch.cat([x, x.new_empty(0), y], 1), torch.stack([x, y], -1)), TWO),
     "repeats": (lambda x: (x.repeat(2, 1, 2), x.repeat_interleave(2, 1), x.expand(2, -1, -1)), ONE),
-    "turns": (lambda x: (x.flip(0), x.roll(2, 1), x.roll(1), x.tril(1), x.triu(), x.diagonal(1)), ONE),
-    "pads": (lambda x: [F.pad(x, (1, 2, 2, 0), m) for m in ("reflect", "replicate", "circular")], IMAGE),
+    "turns": (
+        lambda x: (x.flip(0), x.roll(2, 1), x.roll(1), x.tril(1), x.triu(), x.diagonal(1)),
+        ONE,
+    ),
+    "pads": (
+        lambda x: [F.pad(x, (1, 2, 2, 0), m) for m in ("reflect", "replicate", "circular")],
+        IMAGE,
+    ),
     "constant pads": (lambda x: (F.pad(x, (1, -1)), F.pad(x, (0, 1, 1, 0), value=0.1)), ONE),
     "decomposed moves": (lambda x: (F.pixel_shuffle(x, 2), x.movedim(0, 2), x.tile(2)), IMAGE),
     "windows": (lambda x: (x.unfold(2, 3, 2), F.unfold(x, 2, stride=2)), IMAGE),
-    "subscripts": (lambda x: (x[ROWS], x[:, ROWS - 3], x[ROWS, ROWS], x.index_select(1, ROWS)), ONE),
+    "subscripts": (
+        lambda x: (x[ROWS], x[:, ROWS - 3], x[ROWS, ROWS], x.index_select(1, ROWS)),
+        ONE,
+    ),
     "gathers": (lambda x: (x.gather(1, ORDER[:2, :4]), x.take_along_dim(ORDER, 1)), ONE),
     "embedding": (lambda x: F.embedding(ORDER % 3, x, padding_idx=1), ONE),
-    "scatters": (lambda x, y: (x.scatter(1, ORDER[:, :1], y[:, :1]), x.scatter_add(1, ORDER, y)), TWO),
+    "scatters": (
+        lambda x, y: (x.scatter(1, ORDER[:, :1], y[:, :1]), x.scatter_add(1, ORDER, y)),
+        TWO,
+    ),
     "scatter of a number": (lambda x: (x.scatter(1, ORDER[:, :2], 2.5), F.one_hot(ORDER, 5)), ONE),
     "scatter_reduce": (
         lambda x, y: [
@@ -101,17 +119,30 @@ CASES = {
     "extremes": (lambda x: (x.max(), x.max(1), x.min(0, True), x.amax(0), x.argmin(1)), ONE),
     "spreads": (lambda x: (x.var(), x.std(1), x.var(0, correction=0), torch.var_mean(x, 1)), ONE),
     "norms": (lambda x: (x.norm(), x.norm(1, 1), F.normalize(x), x.norm(torch.inf, 0)), ONE),
-    "distances": (lambda x, y: (F.cosine_similarity(x, y), F.pairwise_distance(x, y)), TWO),
+    "distances": (
+        lambda x, y: (
+            F.cosine_similarity(x, y),
+            F.pairwise_distance(x, y),
+            torch.cdist(x.float(), y.float()),
+        ),
+        TWO,
+    ),
     "running": (lambda x: (x.cumsum(1), x.cumprod(0), (x > 0).cumsum(1), x.diff()), ONE),
     "softmax": (lambda x: (x.softmax(0) * x, x.log_softmax(1), x.logsumexp(1)), ONE),
     "orders": (lambda x: (x.sort(0, True), x.topk(2), x.argsort(), (x > 1).any(1)), ONE),
     "bins": (
-        lambda x: (torch.bucketize(x.detach(), torch.tensor([-1.0, 0, 1])), x * ORDER.float().histc(5, 0, 4)),
+        lambda x: (
+            torch.bucketize(x.detach(), torch.tensor([-1.0, 0, 1])),
+            x * ORDER.float().histc(5, 0, 4),
+        ),
         ONE,
     ),
     "products": (lambda x, y: (x @ y.T, x @ y[0], x[0].dot(y[0]), torch.outer(x[0], y[0])), TWO),
     "affine": (lambda x, y: (F.linear(x, y, y[:, 0]), torch.addmm(y[:, 0], x, y.T, beta=2)), TWO),
-    "batches": (lambda x: (x[0].baddbmm(x[1], x[0, :, :6], alpha=2), torch.einsum("bcij,bcik->bjk", x, x)), IMAGE),
+    "batches": (
+        lambda x: (x[0].baddbmm(x[1], x[0, :, :6], alpha=2), torch.einsum("bcij,bcik->bjk", x, x)),
+        IMAGE,
+    ),
     "attention": (
         lambda q, k, m: (
             F.scaled_dot_product_attention(q, k, k * 2, is_causal=True, enable_gqa=True),
@@ -120,7 +151,10 @@ CASES = {
         ),
         [(2, 4, 5, 8), (2, 2, 5, 8), (5, 5)],
     ),
-    "layer norms": (lambda x, w: (F.layer_norm(x, (5,), w[0], w[1]), F.rms_norm(x, (5,), w[2])), TWO),
+    "layer norms": (
+        lambda x, w: (F.layer_norm(x, (5,), w[0], w[1]), F.rms_norm(x, (5,), w[2])),
+        TWO,
+    ),
     "channel norms": (
         lambda x, w: (
             F.group_norm(x, 2, w, w) * x,
@@ -163,6 +197,7 @@ CASES = {
             F.max_pool1d(x[0], 2, return_indices=True),
             F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
             F.adaptive_avg_pool2d(x, (3, 2)),
+            F.adaptive_max_pool2d(x.relu(), (3, 4), return_indices=True),
         ),
         IMAGE,
     ),

@@ -25,7 +25,9 @@ def products_in(module, *args):
     twin = copy.deepcopy(module)
     for name, part in twin.named_modules():
         if isinstance(part, nn.Linear):
-            part.register_forward_hook(lambda *x, name=name: found.update({name: x[-1].dtype}), prepend=True)
+            part.register_forward_hook(
+                lambda *x, name=name: found.update({name: x[-1].dtype}), prepend=True
+            )
     twin(*args)
     return found
 
@@ -93,8 +95,10 @@ def test_a_large_value_stays_wide_from_one_submodule_to_the_next(autocast):
 def test_a_few_rows_do_not_vouch_for_the_twins_of_a_layer_that_overflows():
     network, x = stacked(), torch.randn(3, 16)
     conversion = nc.convert(network, x, "f16")
-    assert conversion.kept["blocks.0.down (test_repair.py:74)"].kind == "untested"
-    wide = {name for name, dtype in products_in(conversion.model, x).items() if dtype == torch.float32}
+    assert {x.kind for x in conversion.kept.values() if x.layer == "blocks.0/down"} == {"untested"}
+    wide = {
+        name for name, dtype in products_in(conversion.model, x).items() if dtype == torch.float32
+    }
     assert wide == {f"blocks.{at}.down" for at in range(3)}
 
 
@@ -145,7 +149,8 @@ def test_a_name_stays_text_in_the_code():
 
 
 @pytest.mark.parametrize(
-    ("fmt", "options"), [("e5m4", {}), ("f16", {"operands": "e4m3fn"}), ("f16", {"engine": "tensorrt"})]
+    ("fmt", "options"),
+    [("e5m4", {}), ("f16", {"operands": "e4m3fn"}), ("f16", {"engine": "tensorrt"})],
 )
 def test_what_plain_pytorch_cannot_do_is_refused(fmt, options):
     with pytest.raises(nc.Error, match="PyTorch"):
@@ -160,7 +165,15 @@ def test_a_repaired_model_generates(family, autocast):
     from small_modules import sample_for, small_model
 
     network, sample = small_model(family), sample_for(family)
-    model = nc.convert(network, sample, "f16", autocast=autocast, keep="*layers.0*" if family != "t5" else "T5LayerFF").model
+    model = nc.convert(
+        network,
+        sample,
+        "f16",
+        autocast=autocast,
+        keep="*layers.0*" if family != "t5" else "T5LayerFF",
+    ).model
     start = {name: x[:1] for name, x in sample.items() if not name.startswith("decoder")}
-    found, expected = (x.generate(**start, max_new_tokens=4, do_sample=False) for x in (model, network))
+    found, expected = (
+        x.generate(**start, max_new_tokens=4, do_sample=False) for x in (model, network)
+    )
     assert torch.equal(found, expected)

@@ -42,7 +42,9 @@ def test_gradients_have_the_bits_of_grad_of_the_same_function():
     layer, x = nn.Linear(8, 8, bias=False), torch.randn(5, 8)
     nc.narrow(Lambda(lambda self, x: self.layer(x).tanh().sum(), layer=layer), "bf16")(x).backward()
     loss = nc.narrow(lambda w, x: np.tanh(x @ w.T).sum(), "bf16")
-    assert np.array_equal(layer.weight.grad, nc.grad(loss)(layer.weight.detach().numpy(), x.numpy()))
+    assert np.array_equal(
+        layer.weight.grad, nc.grad(loss)(layer.weight.detach().numpy(), x.numpy())
+    )
 
 
 def test_the_uses_of_a_row_add_up_wide():
@@ -130,17 +132,17 @@ def test_vanishing_gradients_are_named_and_train_at_the_suggested_scale(autocast
 def test_the_range_of_scales_is_that_of_pytorchs_own_half():
     module, sample = faint_transformer()
     module = Lambda(lambda self, ids: self.inner(ids).float(), inner=module)
-    module.inner.function = lambda self, ids: 1e-4 * F.cross_entropy(
-        self.head(self.layer(self.table(ids))).mT.float(), ids.roll(1, 1)
+    module.inner.function = lambda self, ids: (
+        1e-2 * F.cross_entropy(self.head(self.layer(self.table(ids))).mT.float(), ids.roll(1, 1))
     )
     low, high = nc.verify(module, sample, "f16", gradients=True).loss_scale
-    wide = torch.autograd.grad(module(*sample), module.inner.table.weight)[0]
+    wide = torch.autograd.grad(module(*sample), list(module.parameters()))
 
     def error(scale):
         half = copy.deepcopy(module).half()
-        found = torch.autograd.grad(half(*sample) * scale, half.inner.table.weight)[0]
-        return distance(found.float() / scale, wide)
+        found = torch.autograd.grad(half(*sample) * scale, list(half.parameters()))
+        return np.max([distance(x.float() / scale, y) for x, y in zip(found, wide, strict=True)])
 
-    assert max(error(low), error(high)) < 0.1
-    assert error(low / 8) > 0.1 and not error(high * 4) < 0.1
+    assert error(low * 2) < 0.1 and error(high) < 0.1
+    assert error(low / 4) > 0.1 and not error(high * 2) < 0.1
     assert nc.verify(module, sample, "bf16", gradients=True).passed

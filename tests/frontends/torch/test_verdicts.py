@@ -75,7 +75,9 @@ def test_samples_metrics_and_outputs():
     for sample in (x, (x, 2), {"x": x.numpy(), "scale": 0.5}):
         report = nc.verify(module, sample, "f16", outputs="logits", metric="kl")
         assert report.passed and list(report.outputs) == ["logits"]
-    own = nc.verify(module, x, "f16", metric=lambda a, b: float(np.max(abs(a["logits"] - b["logits"]))))
+    own = nc.verify(
+        module, x, "f16", metric=lambda a, b: float(np.max(abs(a["logits"] - b["logits"])))
+    )
     assert own.error == (x.half() - x).abs().max()
 
 

@@ -59,7 +59,7 @@ def _too_small(extent: Extent, fmt: Format) -> float | None:
 
 
 def _depth(extent: Extent, fmt: Format) -> int:
-    """How far a typical value has sunk: 1 among the subnormals, and 2 with under three bits left."""
+    """How far a typical value has sunk: 1 among the subnormals, and 2 with two bits or fewer."""
     limits = fmt.smallest_normal, min(4 * fmt.smallest_positive, fmt.smallest_normal)
     return sum(0 < extent.typical < limit for limit in limits)
 
@@ -118,7 +118,9 @@ class Hazards:
 
         strays = [x for x in operands if not x.is_constant and side.outside(x.extent, fmt)]
         origins = {each for x in strays for each in x.origins if each.is_large == side.is_large}
-        depths = (max(_depth(x, fmt) for x in each) for each in (results, [x.extent for x in strays]))
+        depths = (
+            max(_depth(x, fmt) for x in each) for each in (results, [x.extent for x in strays])
+        )
         if origins and not side.is_large and next(depths) > next(depths):
             origins = set()  # What was only small is lost here.
         constants = outside([x.extent for x in operands if x.is_constant])

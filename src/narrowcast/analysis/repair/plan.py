@@ -4,17 +4,17 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import replace
 
-from narrowcast.analysis.diagnose.observations import Observations
-from narrowcast.analysis.report.layers import block_of
-from narrowcast.analysis.report.records import Operation
 from narrowcast.analysis.diagnose.causes import kept_by
 from narrowcast.analysis.diagnose.experiments import Experiments
 from narrowcast.analysis.diagnose.hazards import Hazard
+from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.analysis.diagnose.ranges import HEADROOM, near_the_limit
 from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.repair import reasons
 from narrowcast.analysis.repair.units import Units, stays_whole
 from narrowcast.analysis.report.conversion import Kept
+from narrowcast.analysis.report.layers import block_of
+from narrowcast.analysis.report.records import Operation
 from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import shares
 from narrowcast.analysis.search.sensitivity import RoundingCost
@@ -195,7 +195,9 @@ class Planner:
         return named
 
 
-def _unvouched(seen: Observations, large: Mapping[int, Operation]) -> Iterator[tuple[int, Operation]]:
+def _unvouched(
+    seen: Observations, large: Mapping[int, Operation]
+) -> Iterator[tuple[int, Operation]]:
     """Where one layer overflows, the same operation in the others, with the one that does."""
 
     def role(operation: Operation) -> tuple[str, ...]:

@@ -139,10 +139,6 @@ class Jitted(Method):
         """The graph for these arguments. In it, every array from outside is a constant."""
         return self._traced(*self._split(args, kwargs), "cpu")
 
-    def structure_of(self, *args: Any, **kwargs: Any) -> Structure:
-        """How the arguments nest that `trace` makes the graph's inputs."""
-        return self._split(args, kwargs)[1].structure
-
     def _traced(
         self, leaves: list[Any], layout: _Layout, device: str
     ) -> tuple[Traced, list[Stored]]:

@@ -64,7 +64,7 @@ class FunctionProgram(Program):
         """Every argument that is an array of floats is learned."""
         self._check_arguments(sample)
         traced, arrays = self._jitted.trace(*_arguments(sample))
-        structure = self._jitted.structure_of(*_arguments(sample))
+        structure = self._jitted._split(_arguments(sample), {})[1].structure
         learned = {
             name: at
             for at, name in enumerate(argument_names(self._jitted.function, structure))

@@ -64,7 +64,7 @@ class ModuleProgram(Program):
 
     def feeds(self, sample: Any) -> Mapping[str, Any]:
         args, kwargs = arguments_of(sample)
-        named = {**dict(enumerate(args)), **kwargs}
+        named = {str(at): x for at, x in enumerate(args)} | kwargs
         with suppress(TypeError, ValueError):
             named = inspect.signature(self.original.forward).bind(*args).arguments | kwargs
         tensors, paths, _ = flattened(named)

@@ -20,6 +20,10 @@ def our_type(dtype: torch.dtype) -> DType:
     return as_dtype(str(dtype).removeprefix("torch."))
 
 
+def their_type(dtype: DType) -> torch.dtype:
+    return getattr(torch, str(dtype))
+
+
 def carrier_of(fmt: Format) -> torch.dtype:
     """The type in which a module is captured for `fmt`: the one whose range is most like it."""
     if fmt.holds(FLOAT32):
@@ -39,4 +43,4 @@ def stored_tensor(tensor: torch.Tensor) -> Stored:
 def tensor_of(array: Stored) -> torch.Tensor:
     data = array.data if array.data.flags.writeable else array.data.copy()
     codes = torch.from_numpy(data.view(np.uint8 if data.itemsize == 1 else f"i{data.itemsize}"))
-    return codes.view(getattr(torch, str(array.dtype)))
+    return codes.view(their_type(array.dtype))

@@ -19,7 +19,7 @@ from narrowcast.formats import DType
 from narrowcast.ir import Graph, Node, replay
 from narrowcast.ir.contraction import windows_of, written_out
 from narrowcast.ops import control
-from narrowcast.ops.core import convert, positions, primitive, widen
+from narrowcast.ops.core import convert, full, positions, primitive, widen
 from narrowcast.ops.gradients import straight_through
 from narrowcast.ops.moving.shapes import flipped
 from narrowcast.trace import Indices, Operation, Tracer, lift
@@ -103,12 +103,13 @@ def _backward(
 def _summed(node: Node, terms: list[Tracer], dtype: DType | None) -> Tracer | None:
     if len(terms) == 1 and dtype in (None, terms[0].dtype):
         return terms[0]
-    return record(_sum, node, terms, dtype) if terms else None
+    return record(_sum, node, terms, dtype and full((), 0, dtype)) if terms else None
 
 
 @partial(Operation, name="gradient sum")
-def _sum(terms: Sequence[Tracer], dtype: DType | None) -> Tracer:
-    return total(terms) if dtype is None else convert(total(terms), dtype)
+def _sum(terms: Sequence[Tracer], like: Tracer | None) -> Tracer:
+    """Its format comes as an operand, so that it is wide too where a program is widened."""
+    return total(terms) if like is None else convert(total(terms), like.dtype)
 
 
 def _taped(node: Node, operands: list[Tracer]) -> Taped:

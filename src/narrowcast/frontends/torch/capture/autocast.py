@@ -19,8 +19,9 @@ from narrowcast.errors import UnsupportedError
 
 _OURS, _CPUS = torch._C.DispatchKey.AutocastIPU, torch._C.DispatchKey.AutocastCPU
 _HEADER = Path(torch.__file__).parent / "include" / "ATen" / "autocast_mode.h"
-_CUDNN = ("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input")
-"""On a card these call cuDNN, whose own kernel for autocast makes them narrow."""
+_CUDNN: tuple[str, ...] = ("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input")
+_CUDNN += ("cudnn_convolution", "cudnn_convolution_transpose")
+"""On a card these are cuDNN's, which autocast makes narrow apart from its lists."""
 
 Policy = Callable[..., Any]
 

@@ -201,7 +201,9 @@ def _explained(surveyor: Surveyor) -> Iterator[None]:
 
 def _refusal(error: Exception, start: str) -> Error:
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if isinstance(error, GuardOnDataDependentSymNode) or "DataDependent" in reason:
+    if isinstance(error, GuardOnDataDependentSymNode) or reason.startswith(
+        ("DataDependent", "DynamicOutput")
+    ):
         return UnsupportedError(f"{start}: {DEPENDS_ON_VALUES}")
     if isinstance(error, Warning):
         return UnsupportedError(

@@ -73,7 +73,8 @@ def spelling(value: Any) -> Hashable:
 def is_record(value: Any) -> bool:
     """Whether it is an object that only holds its attributes."""
     is_special = callable(value) or isinstance(value, (*PLAIN, ModuleType, torch.Tensor))
-    return hasattr(value, "__dict__") and type(value).__new__ is object.__new__ and not is_special
+    has_own_memory = any("__new__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return hasattr(value, "__dict__") and not (is_special or has_own_memory)
 
 
 def arguments_of(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -31,7 +31,7 @@ class State:
         self._foreign: dict[int, Any] = {}
         """What it only refers to, such as a configuration or a trainer. A twin shares those."""
         self._kinds: dict[type, None] = {}
-        self._facts: list[Hashable] = []
+        self._facts: list[object] = []
         self._visit(module, "")
         self.key = (*self._facts, *(x for kind in self._kinds for x in _globals_of(kind)))
 

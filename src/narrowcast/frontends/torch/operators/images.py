@@ -12,16 +12,16 @@ import numpy as np
 from narrowcast.formats import wide
 from narrowcast.frontends.torch.operators.registry import Sizes, aten
 from narrowcast.ir import Trait
-from narrowcast.ops.core import convert, reshaped
-from narrowcast.ops.elementwise.logic import where
+from narrowcast.ops.core import positions, reshaped, stretch
 from narrowcast.ops.gradients import straight_through
-from narrowcast.ops.moving.indexing import take
-from narrowcast.ops.moving.shapes import along, ravel, with_rank
+from narrowcast.ops.moving.indexing import take, take_along_axis
+from narrowcast.ops.moving.shapes import ravel, squeeze, with_rank
 from narrowcast.ops.nn import pools, resizing
 from narrowcast.ops.nn.convolution import conv
 from narrowcast.ops.nn.layers import with_bias
 from narrowcast.ops.nn.sliding import Slide, transposed_convolution
-from narrowcast.ops.reducing.reductions import mean, sum_
+from narrowcast.ops.reducing.reductions import mean
+from narrowcast.ops.reducing.sorting import argmax
 from narrowcast.trace import Tracer, lift
 
 
@@ -76,8 +76,8 @@ aten("conv_transpose1d conv_transpose2d conv_transpose3d", multiplies=True)(
 def _slides(
     x: Tracer, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)
 ) -> list[Slide]:
-    settings = (_each(each, x.ndim - 2) for each in (kernel, stride or kernel, dilation, padding))
-    return [Slide(*axis, axis[-1]) for axis in zip(x.shape[2:], *settings, strict=True)]
+    settings = kernel, stride or kernel, dilation, padding, padding
+    return list(map(Slide, x.shape[2:], *(_each(each, x.ndim - 2) for each in settings)))
 
 
 def _max_pool(
@@ -113,21 +113,36 @@ def _average_pool(
     return _unbatched(means, x)
 
 
+def _adaptive_windows(length: int, count: int) -> tuple[Tracer, Tracer]:
+    """The places in each window, where a short one repeats its last; and which are not repeats."""
+    starts = np.arange(count)[:, None] * length // count
+    ends = -(np.arange(1, count + 1)[:, None] * -length // count)
+    places = starts + np.arange((ends - starts).max())
+    return lift(np.minimum(places, ends - 1)), lift(places < ends)
+
+
 def _adaptive_average(rank: int, x: Tracer, output_size: Sizes) -> Tracer:
     for axis, count in enumerate(_each(output_size, rank), start=x.ndim - rank):
         length, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
         if length % count == 0:
             x = mean(reshaped(x, (*before, count, length // count, *after)), axis + 1)
-            continue
-        starts, ends = (
-            np.arange(count) * length // count,
-            -(np.arange(1, count + 1) * -length // count),
-        )
-        places = starts[:, None] + np.arange((ends - starts).max())
-        inside = lift((places < ends[:, None]).reshape(*places.shape, *[1] * len(after)))
-        totals = sum_(where(inside, take(x, lift(places), axis, mode="clip"), 0), axis + 1)
-        x = totals / along(convert(lift(ends - starts), x.dtype), axis, x.ndim)
+        else:
+            places, inside = _adaptive_windows(length, count)
+            inside = reshaped(inside, (*inside.shape, *[1] * len(after)))
+            x = mean(take(x, places, axis), axis + 1, where=inside)
     return x
+
+
+def _adaptive_max(rank: int, x: Tracer, output_size: Sizes) -> tuple[Tracer, Tracer]:
+    """From the last axis to the first, so that the first of several peaks is chosen."""
+    space = x.shape[-rank:]
+    found = stretch(reshaped(positions(math.prod(space)), space), x.shape)
+    for axis, count in reversed([*enumerate(_each(output_size, rank), start=x.ndim - rank)]):
+        places = _adaptive_windows(x.shape[axis], count)[0]
+        windows = take(x, places, axis), take(found, places, axis)
+        best = argmax(windows[0], axis + 1, keepdims=True)
+        x, found = (squeeze(take_along_axis(each, best, axis + 1), axis + 1) for each in windows)
+    return x, found
 
 
 def _upsampled(
@@ -165,6 +180,7 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), start=1):
     aten(f"max_pool{_rank}d_with_indices", traits=Trait.CHOICE)(partial(_max_pool, _rank, True))
     aten(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     aten(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(partial(_adaptive_average, _rank))
+    aten(f"adaptive_max_pool{_rank}d", traits=Trait.CHOICE)(partial(_adaptive_max, _rank))
     for _name, _shift in (("upsample_nearest", 0), ("_upsample_nearest_exact", 0.5)):
         aten(f"{_name}{_rank}d", role="move")(partial(_upsampled, partial(_nearest, _shift), False))
     aten(f"upsample_{_linear}{_rank}d")(partial(_upsampled, resizing.LINEAR, False))

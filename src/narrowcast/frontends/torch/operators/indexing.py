@@ -8,7 +8,15 @@ from typing import Any
 from narrowcast.errors import IndexRangeError, UnsupportedError
 from narrowcast.formats import BOOL, INT64
 from narrowcast.frontends.torch.operators.registry import Number, Sizes, aten
-from narrowcast.ops.core import convert, full, normalize_axis, positions, required, stretch
+from narrowcast.ops.core import (
+    convert,
+    full,
+    normalize_axis,
+    positions,
+    required,
+    reshaped,
+    stretch,
+)
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.gradients import stop_gradient
 from narrowcast.ops.moving import indexing, subscripts
@@ -51,7 +59,8 @@ def index(x: Tracer, indices: Sequence[Indices | None]) -> Tracer:
 
 @aten("index_select", role="move")
 def index_select(x: Tracer, dim: int, index: Indices) -> Tracer:
-    return indexing.take(x, with_rank(unwrapped(index), min(x.ndim, 1)), dim)
+    picked = indexing.take(x, with_rank(unwrapped(index), 1), dim)
+    return picked if x.ndim else picked[0]
 
 
 @aten("gather", role="move")
@@ -82,7 +91,7 @@ def _scattered(x: Tracer, dim: int, index: Tracer, src: Number, combine: str) ->
     places, values = with_rank(unwrapped(index), 1), convert(lift(src), x.dtype)
     values = _front(values, places.shape) if values.ndim else stretch(values, places.shape)
     coordinates = indexing.along_axis(places, normalize_axis(dim, places.ndim), places.shape)
-    return indexing.scatter(with_rank(x, 1), coordinates, values, combine).reshape(x.shape)
+    return reshaped(indexing.scatter(with_rank(x, 1), coordinates, values, combine), x.shape)
 
 
 @aten("scatter", fills=("value",))

@@ -9,7 +9,7 @@ from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BOOL, INT64, DType
 from narrowcast.frontends.torch.operators.registry import Axes, aten
 from narrowcast.ir import Trait
-from narrowcast.ops.core import convert, full, normalize_axis
+from narrowcast.ops.core import convert, full, normalize_axis, reshaped
 from narrowcast.ops.elementwise.arithmetic import maximum, minimum, sqrt
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.indexing import scatter, take_along_axis
@@ -102,14 +102,19 @@ def vector_norm(x: Tracer, ord: float = 2, dim: Axes = None, keepdim: bool = Fal
     return total if ord in (0, 1) else _root(total) if ord == 2 else total ** (1 / ord)
 
 
+@aten("cdist _cdist_forward")
+def distances(x1: Tracer, x2: Tracer, p: float = 2, compute_mode: int | None = None) -> Tracer:
+    return vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)
+
+
 @aten("cumsum", traits=Trait.RUNNING_TOTAL)
 def cumsum(x: Tracer, dim: int) -> Tracer:
-    return cumulative.cumsum(x, dim).reshape(x.shape)
+    return reshaped(cumulative.cumsum(x, dim), x.shape)
 
 
 @aten("cumprod")
 def cumprod(x: Tracer, dim: int) -> Tracer:
-    return cumulative.cumprod(x, dim).reshape(x.shape)
+    return reshaped(cumulative.cumprod(x, dim), x.shape)
 
 
 @aten("softmax _softmax _safe_softmax special_softmax", traits=layers.softmax.traits)

@@ -2,8 +2,9 @@
 
 An operator is a function whose parameters have the names that ATen's schemas give them, with `x`
 for `self` and `input`. It serves each overload, and the in-place form too. A tensor arrives as a
-tracer: data, unless it is annotated `Indices` and holds no floats. A Python number arrives as itself, and so takes part
-in float32, as on a GPU. Data arrives wide, and each result is then rounded once to its type.
+tracer: as data, unless it is annotated `Indices` and holds no floats. A Python number arrives as
+itself, and so takes part in float32, as on a GPU. Data arrives wide, and each result is then
+rounded once to its type.
 
 These parameters are not ATen's, and an operator gets those that it declares:
 

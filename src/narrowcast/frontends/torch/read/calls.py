@@ -6,7 +6,7 @@ Its body follows the types of its operands, so `narrow` can trace it again for a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -41,13 +41,17 @@ class Call:
     role: Role
     arguments: tuple[tuple[str, Any], ...] = field(compare=False)
     """Nested tuples of slots and static values."""
-    spelling: tuple[Any, ...]
-    """The same, in a form that tells 1 from 1.0, and 0.0 from -0.0."""
     dtypes: tuple[DType | None, ...]
     """Of its results. None is the type in which its data meet."""
     is_detached: bool = False
     checked: tuple[int, ...] = ()
     """The data that are numbers which PyTorch refuses if they overflow. All is NaN then."""
+    spelling: Any = field(init=False)
+    """The arguments, in a form that tells 1 from 1.0, and 0.0 from -0.0."""
+
+    def __post_init__(self) -> None:
+        spelled = mapped(lambda x: repr(x) if type(x) in (bool, float) else x, self.arguments)
+        object.__setattr__(self, "spelling", spelled)
 
     def recorded(
         self, data: Sequence[Tracer], indices: Sequence[Tracer], source: Source | None
@@ -70,10 +74,6 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(mapped(function, each) for each in value)
     return function(value)
-
-
-def spelled(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-    return mapped(lambda x: repr(x) if isinstance(x, bool | float) else x, [*arguments.items()])  # type: ignore[no-any-return]
 
 
 @cache
@@ -102,7 +102,6 @@ def _evaluated(
     results = [found] if isinstance(found, Tracer) else list(found)
     for at in call.checked:
         results = [where(isfinite(operands[at]), x, math.nan) for x in results]
-    dtypes += dtypes[:1] * len(operator.updates)
     results = list(map(convert, results, dtypes))
     return tuple(map(stop_gradient, results) if call.is_detached else results)
 

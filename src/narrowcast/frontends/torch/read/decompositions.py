@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowcast.errors import UnsupportedError
 from narrowcast.frontends.torch.operators.registry import OPERATORS
-from narrowcast.frontends.torch.read.arguments import name_of
-from narrowcast.frontends.torch.read.calls import mapped
+from narrowcast.frontends.torch.read.schemas import name_of
+from narrowcast.frontends.torch.tensors import their_type
 from narrowcast.trace import Tracer
 
 
@@ -31,27 +32,27 @@ def decomposed(
     overload: Any, arguments: dict[str, Any]
 ) -> tuple[torch.fx.GraphModule, list[Tracer]]:
     """The graph for these arguments, and the tracers among them, which are its inputs."""
-    tracers: list[Tracer] = []
-    mapped(lambda x: isinstance(x, Tracer) and tracers.append(x), list(arguments.values()))
+    tracers = list(filter(_is_tracer, tree_leaves(arguments)))
 
     def call(*tensors: torch.Tensor) -> Any:
         # A copy, since the operator may be one that writes.
         remaining = (x.clone() for x in tensors)
-        values = mapped(
-            lambda x: next(remaining) if isinstance(x, Tracer) else x, [*arguments.values()]
-        )
-        return overload(**dict(zip(arguments, values, strict=True)))
+        return overload(**tree_map_only(_is_tracer, lambda _: next(remaining), arguments))
 
     own = {overload: _all()[overload]} if overload in _all() else {}
-    blanks = [
-        torch.empty(tuple(map(int, x.shape)), dtype=getattr(torch, str(x.dtype))) for x in tracers
-    ]
+    blanks = [torch.empty([*map(int, x.shape)], dtype=their_type(x.dtype)) for x in tracers]
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             graph = make_fx(call, _of_missing() | own, tracing_mode="fake")(*blanks)
     except Exception as error:
         raise unsupported(overload) from error
+    if any(node.target is overload for node in graph.graph.nodes):
+        raise unsupported(overload)
     return graph, tracers
+
+
+def _is_tracer(value: object) -> bool:
+    return isinstance(value, Tracer)
 
 
 @cache

@@ -10,9 +10,10 @@ import torch
 
 from narrowcast.formats import FLOAT32
 from narrowcast.frontends.torch.capture.export import Capture
-from narrowcast.frontends.torch.capture.places import Place
+from narrowcast.frontends.torch.capture.places import Place, place_of
 from narrowcast.frontends.torch.read.memory import Held
 from narrowcast.frontends.torch.read.reader import Reader
+from narrowcast.frontends.torch.read.recorder import Recorder
 from narrowcast.ir import Node
 from narrowcast.trace import Tracer, lift
 
@@ -29,24 +30,28 @@ class Reading(NamedTuple):
 
 def read_capture(capture: Capture, inputs: Sequence[Node], seed: Node) -> Reading:
     """`inputs` are the capture's, each in the type that it has before the module is narrowed."""
-    reader = Reader(capture.casting.carrier, Tracer(seed), has_gradient=capture.has_gradient)
+    recorder = Recorder(capture.casting.carrier, has_gradient=capture.has_gradient)
     placeholders = capture.graph.graph.find_nodes(op="placeholder")
     held: list[Held] = []
     for at, (placeholder, node) in enumerate(zip(placeholders, inputs, strict=True)):
         dtype = placeholder.meta["val"].dtype
         is_made = at < len(capture.constants) and dtype == capture.casting.carrier
-        if is_made and placeholder.users and (limits := _limits(capture.constants[at])):
-            held.append(reader.limit(limits, next(iter(placeholder.users))))
+        limits = _limits(capture.constants[at]) if is_made and placeholder.users else None
+        if limits is not None:
+            recorder.place = place_of(next(iter(placeholder.users))) or Place()
+            held.append(recorder.limit(limits))
         else:
-            held.append(reader.held(Tracer(node), dtype))
-    before = [x.contents for x in held]
-    outputs = [reader.rounded(x).node for x in reader.run(capture.graph, held)]
+            held.append(recorder.held(Tracer(node), dtype))
+    before, recorder.place = [x.contents for x in held], Place()
+    outputs = [
+        recorder.rounded(x).node for x in Reader(recorder, Tracer(seed)).run(capture.graph, held)
+    ]
     written = {
-        at: reader.rounded(x).node
+        at: recorder.rounded(x).node
         for at, x in enumerate(held)
         if x.contents is not before[at] and at >= len(capture.constants)
     }
-    return Reading(outputs, written, reader.sources.places, reader.halves)
+    return Reading(outputs, written, recorder.places, recorder.halves)
 
 
 def _limits(constant: torch.Tensor) -> Tracer | None:

@@ -89,7 +89,9 @@ class Script:
                 lines += self._for_each(paths, hook.format(dtype))
         lines += [_HOOKS["gives"].format(self.results).replace("part.", "module."), "return module"]
         repair = _START + "".join(f"    {line}\n" for line in lines)
-        used = (text for name, text in _FUNCTIONS.items() if name == "cast" or f"({name}," in repair)
+        used = (
+            text for name, text in _FUNCTIONS.items() if name == "cast" or f"({name}," in repair
+        )
         return "\n\n".join([_IMPORTS, *used, repair])
 
     def _converted(self, wide: Set[str]) -> Iterator[str]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from narrowcast.formats import Format
@@ -79,7 +80,7 @@ class Flow:
         arriving: Mapping[Node, list[tuple[Route, Visits | None]]],
     ) -> list[tuple[Route, Visits | None]]:
         path = visits[-1].path if visits else ""
-        for caller, called in zip(visits, visits[1:], strict=False):
+        for caller, called in pairwise(visits):
             self.children[caller.path].add(called.path)
         routes = {
             route._replace(

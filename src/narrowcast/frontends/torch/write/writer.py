@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from narrowcast.frontends.torch.read.module_graph import Reading
 from narrowcast.api.program import Program, program_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32
 from narrowcast.frontends.torch.capture.state import State
+from narrowcast.frontends.torch.read.module_graph import Reading
 from narrowcast.frontends.torch.tensors import HALVES
 from narrowcast.frontends.torch.write.code import Script, repaired
 from narrowcast.frontends.torch.write.plan import Flow, planned
@@ -90,7 +90,9 @@ class ModuleWriter:
         if cautious and self.narrowing.autocast:
             promoted = (x for x in self._flow.routes if x.is_half and not x.is_read_narrow)
             paths |= {x.reader for x in promoted} - self._flow.products
-        wide = planned(self._flow, paths, set(self._lookups.values()), autocast=self.narrowing.autocast).wide
+        wide = planned(
+            self._flow, paths, set(self._lookups.values()), autocast=self.narrowing.autocast
+        ).wide
         return {x for x, path in self._paths.items() if path in wide}
 
     def write(self, overrides: Mapping[int, Precision | None]) -> Program:

@@ -1,10 +1,10 @@
-"""From an ATen overload and its arguments to one of our operators, or else to a decomposition."""
+"""What an ATen overload's schema says of a call, and which of our operators takes it."""
 
 from __future__ import annotations
 
 import re
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,14 +20,6 @@ _NO_BEARING = {
 """The arguments that change no value, or only the type of the result, which is known anyway."""
 
 
-class Named(NamedTuple):
-    """A call's arguments, by the names in its schema."""
-
-    values: dict[str, Any]
-    written: list[str]
-    """Those that get the results."""
-
-
 def name_of(overload: Any) -> str:
     """`add` for `add_.Tensor`, and `__and__` for `__iand__`."""
     name: str = overload.overloadpacket.__name__
@@ -36,10 +28,19 @@ def name_of(overload: Any) -> str:
     return name.removesuffix("_")
 
 
-def named(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
+def named(
+    overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], list[Any]]:
+    """What a call reads, by the names in its schema, and the tensors that get its results."""
     schema = overload._schema.arguments
     values = dict(zip((x.name for x in schema), args, strict=False)) | kwargs
-    return Named(values, [x.name for x in schema if x.alias_info and x.alias_info.is_write])
+    written = [values[x.name] for x in schema if x.alias_info and x.alias_info.is_write]
+    return {x.name: values[x.name] for x in schema if x.name in values and not x.is_out}, written
+
+
+def writes(overload: Any) -> bool:
+    operator = OPERATORS.get(name_of(overload))
+    return bool(overload._schema.is_mutable or (operator and operator.updates))
 
 
 def draws(overload: Any, values: dict[str, Any]) -> bool:
