@@ -98,7 +98,8 @@ def _decoding(run, inputs):
 
 
 def _prompting(run, inputs):
-    Text(run, inputs).read(PROMPT - ROUNDS)
+    for count in (PROMPT - ROUNDS - 1, PROMPT - ROUNDS):
+        Text(run, inputs).read(count)
     return lambda number: [Text(run, inputs).read(PROMPT - number)]
 
 

@@ -100,7 +100,9 @@ def attend_causally(
         stretch(bias, (*bias.shape[:2], length, key.shape[2])),
         options.pop("filled", None),
     )
-    for start, end in itertools.pairwise(length * part // parts for part in range(parts + 1)):
+    # The last part is the longest at every length, so that all of them share a program.
+    starts = [part * (length // parts - 1) for part in range(parts)]
+    for start, end in itertools.pairwise([*starts, length]):
         seen = key.shape[2] - length + end
         stages = attend(
             cut(query, 2, start, end),

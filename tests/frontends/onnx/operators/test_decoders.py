@@ -2,10 +2,14 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from bits import assert_same_bits
-from onnx_models import onnxruntime_session, relative_error
+from compilations import counted
+from onnx_models import model_of, node, onnxruntime_session, relative_error
 from typed_nodes import TypedCall
+
+import narrowcast as nc
 
 RANDOM = np.random.default_rng(0)
 HEADS, GROUPS, SIZE = 4, 2, 16
@@ -134,6 +138,25 @@ def test_like_onnxruntime(name):
 def test_compiled(name):
     for actual, expected in zip(NODES[name].run("cpu"), NODES[name].run(), strict=True):
         assert_same_bits(actual, expected)
+
+
+@pytest.mark.thorough
+def test_long_prompts_share_a_program():
+    inputs = {"x": ("float32", [1, "length", 3 * SIZE]), "last": ("int32", [1])}
+    heads = {"domain": "com.microsoft", "num_heads": 1, "kv_num_heads": 1}
+    nodes = [
+        node("Shape", "x", "length", start=1, end=2),
+        node("Cast", "length", "total", to=onnx.TensorProto.INT32),
+        node("GroupQueryAttention", "x     last total", "y", **heads),
+    ]
+    proto = model_of(nodes, inputs)
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    model = nc.onnx.load(proto)
+    with counted() as compiled:
+        for length in range(300, 310):
+            y = model(feeds := {"x": normal(1, length, 3 * SIZE), "last": np.int32([length - 1])})
+    assert len(compiled) == 2
+    assert_same_bits(y["y"], nc.onnx.load(proto)(feeds)["y"])
 
 
 def test_part_of_each_head_is_rotated(monkeypatch):
