@@ -55,6 +55,7 @@ with default_mode():  # Modules compute constants as they load.
 
 if TYPE_CHECKING:
     from narrowcast import onnx
+    from narrowcast.analysis.compress import compress
     from narrowcast.analysis.convert import convert
     from narrowcast.analysis.sweep import sweep
     from narrowcast.analysis.verify import verify
@@ -70,6 +71,7 @@ __all__ = [
     "arange",
     "asarray",
     "cast",
+    "compress",
     "cond",
     "conv",
     "convert",
@@ -120,7 +122,7 @@ def _imported_late(name: str) -> Any:
     """What only some programs need is imported when it is first used."""
     if name == "onnx":
         return importlib.import_module("narrowcast.onnx")
-    if name in ("convert", "sweep", "verify"):
+    if name in ("compress", "convert", "sweep", "verify"):
         return getattr(importlib.import_module(f"narrowcast.analysis.{name}"), name)
     raise AttributeError(f"module 'narrowcast' has no attribute {name!r}")
 

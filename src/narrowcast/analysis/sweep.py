@@ -1,5 +1,6 @@
 """`sweep`: the verdict and the size of the weights, for each of several formats."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.ir.traits import computes
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.transforms.precision.narrowing import Narrowing
+from narrowcast.transforms.precision.packing import weight_uses
 from narrowcast.transforms.precision.recipe import Recipe
 
 Formats = FormatLike | Iterable[FormatLike]
@@ -37,13 +39,14 @@ class SweepReport(Report):
 def sweep(
     f_or_model: Any,
     inputs: Any,
-    formats: Formats,
+    formats: Formats | None = None,
     *,
     tolerance: float | None = None,
     metric: MetricLike = None,
     outputs: str | Iterable[str] | None = None,
     reference: Any = None,
     keep: str | Iterable[str] = (),
+    weights: Formats | None = None,
     operands: Formats | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
@@ -55,12 +58,13 @@ def sweep(
 
     The options are `verify`'s, but no causes are looked for. A block format among `formats` stands
     for float32 with those operands. With several `operands`, every pair is tried, under the key
-    `(format, operands)`.
+    `(format, operands)`. Likewise with several `weights`, which come last in the key. With no
+    `formats`, the key is the weights' format alone.
     """
     patterns = _listed(keep)
     narrowings = {
-        key: narrowing_of(fmt, patterns, accumulate, saturate, rounded, autocast)
-        for key, fmt, rounded in _variants(_listed(formats), _listed(operands))
+        key: narrowing_of(fmt, patterns, accumulate, saturate, rounded, autocast, stored)
+        for key, fmt, rounded, stored in _variants(*map(_listed, (formats, operands, weights)))
     }
     if not narrowings:
         raise ArgumentError("expected at least one format, such as ['bf16', 'f16']; got none")
@@ -107,13 +111,16 @@ def label(key: Any) -> str:
     return "+".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
-def _variants(formats: list[Any], operands: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
-    for fmt in formats:
-        if find_block_format(fmt):
-            yield fmt, fmt, None
-        else:
-            for rounded in operands or [None]:
-                yield (fmt, rounded) if len(operands) > 1 else fmt, fmt, rounded
+def _variants(
+    formats: list[Any], operands: list[Any], weights: list[Any]
+) -> Iterator[tuple[Any, Any, Any, Any]]:
+    """Each with its key, which has the format, and whatever else there are several of."""
+    for fmt in formats or [None] * bool(weights):
+        own = [] if find_block_format(fmt) else operands
+        for rounded, stored in itertools.product(own or [None], weights or [None]):
+            key = [fmt] * bool(formats) + [rounded] * (len(own) > 1)
+            key += [stored] * (len(weights) > 1 or not formats)
+            yield tuple(key) if len(key) > 1 else key[0], fmt, rounded, stored
 
 
 def _listed(values: Any) -> list[Any]:
@@ -153,6 +160,9 @@ def _needed_bits(graph: Graph, recipe: Recipe) -> dict[Node, float]:
         elif precision := recipe.precision_of(node):
             edges = precision.edges(node, [True] * len(node.inputs))
             read = {at: (edge.codes or edge.fmt).bits for at, edge in edges.items()}
+            if fmt := precision.packed:
+                uses = weight_uses(node["composite"], precision.packed_operands).values()
+                read |= {use.operand: fmt.bits_each(use.depth) for use in uses}
             wanted = [read.get(at, _own_bits(x)) for at, x in enumerate(node.inputs)]
         elif node.source and computes(node) and node.source.id not in recipe.constants:
             wanted = [_own_bits(x) for x in node.inputs]

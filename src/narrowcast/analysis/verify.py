@@ -31,6 +31,7 @@ def verify(
     outputs: str | Iterable[str] | None = None,
     reference: Any = None,
     keep: str | Iterable[str] = (),
+    weights: FormatLike | None = None,
     operands: FormatLike | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
@@ -41,9 +42,9 @@ def verify(
 ) -> Report:
     """Compare `narrow(f_or_model, fmt, ...)` with the program in float32, and say what breaks.
 
-    With no `fmt`, the program is judged as it is. `reference` is a program with the same inputs to
-    compare with instead, such as the original of a quantised file. `inputs` is one sample, a dict
-    for a model and a tuple for a function, or an iterable of them, which is read once.
+    With no `fmt` and no `weights`, the program is judged as it is. `reference` is a program with
+    the same inputs to compare with instead, such as the original of a quantised file. `inputs` is
+    one sample, a dict for a model and a tuple for a function, or an iterable of them, read once.
 
     The error is the relative error at the worst place in the outputs. Its tolerance is 0.01 with
     10 or more mantissa bits, 0.05 with 7 to 9, and otherwise 0.1. `metric` may instead be "l2",
@@ -57,14 +58,17 @@ def verify(
     `scheduler` is the address of a Dask cluster, or a client of one, over which the samples are
     spread. `progress` is called with a few words about each step.
     """
-    if fmt is None and (keep or operands or accumulate or saturate or autocast):
+    is_as_it_is = fmt is None and weights is None
+    if is_as_it_is and (keep or operands or accumulate or saturate or autocast):
         raise ArgumentError(
             "expected a format with keep, operands, accumulate, saturate or autocast"
         )
     if gradients and reference is not None:
         raise ArgumentError("expected no reference with gradients=True; got one")
-    options = keep, accumulate, saturate, operands, autocast
-    narrowing = None if fmt is None else narrowing_of(fmt, *options)
+    if gradients and weights is not None:
+        raise ArgumentError(f"expected no weights with gradients=True; got weights={weights!r}")
+    options = keep, accumulate, saturate, operands, autocast, weights
+    narrowing = None if is_as_it_is else narrowing_of(fmt, *options)
     program = program_of(f_or_model)
     if narrowing is None:
         program, narrowing = program.unnarrowed()
@@ -78,5 +82,5 @@ def verify(
         report = Examination(comparison, samples, tolerance, map_, progress).explained()
         if backward:
             report = joined(report, gradient_report(backward, samples, tolerance, map_, progress))
-    step = python_step(report, narrowing, program.has_writer and not gradients)
+    step = python_step(report, narrowing, program.has_writer and not gradients, program.has_packer)
     return replace(report, next_step=step)

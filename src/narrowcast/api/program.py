@@ -1,4 +1,4 @@
-"""What a front end gives `narrow`, `verify`, `sweep` and `convert`: a `Program`, and its `Writer`.
+"""What a front end gives the analyses: a `Program`, its `Writer` for `convert`, and its `Packer`.
 
 Nothing outside `frontends/` knows what kind of thing a user's program is.
 """
@@ -8,10 +8,11 @@ from __future__ import annotations
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from narrowcast.errors import ArgumentError, OperandTypeError
-from narrowcast.formats import Format
+from narrowcast.formats import Data, Format
+from narrowcast.formats.weights import PackedWeight, WeightFormat
 from narrowcast.ir import Graph, Outline
 from narrowcast.trace import Stored
 from narrowcast.trace.tree import Structure
@@ -79,6 +80,7 @@ class Program(ABC):
     output_names: Sequence[str] | None = None
     """If they are known before it has run."""
     has_writer = False
+    has_packer = False
     packs_weights = True
     """Whether calling it holds a second copy of its weights."""
 
@@ -124,6 +126,13 @@ class Program(ABC):
         given = type(self.original).__name__
         raise OperandTypeError(
             f"expected a model from narrowcast.onnx.load, or a torch.nn.Module; got {given}"
+        )
+
+    def packer(self, engine: str | None, keep: tuple[str, ...]) -> Packer:
+        given = type(self.original).__name__
+        raise OperandTypeError(
+            f"expected a model from narrowcast.onnx.load to compress; got {given}. Export it to "
+            "ONNX, or simulate a format with weights="
         )
 
 
@@ -186,3 +195,56 @@ class Writer(Protocol):
 
     def finished(self, written: Program) -> tuple[Any, str | None]:
         """What the user gets of the last one written, and any Python that makes it from theirs."""
+
+
+WeightRole = Literal["factor", "table", "filter"]
+"""A factor is a call's second operand, and multiplies the last axis of its first. A table is a
+lookup's first. A filter is a convolution's second."""
+
+
+class Weight(NamedTuple):
+    """What is stored once, however many operations read it, and whichever way round."""
+
+    name: str
+    layer: str
+    shape: tuple[int, int]
+    """As a matrix whose rows are output channels, or a table's entries."""
+    readers: Mapping[int, WeightRole]
+    """By source id."""
+    fmt: Format
+    """The one that it has."""
+    copies: int
+    """How often the program has it."""
+
+
+class Offer(NamedTuple):
+    """A way in which an engine takes one weight, and runs it fast."""
+
+    fmt: WeightFormat
+    size: int
+    """In bytes."""
+    activation_block: int | None
+    """If the engine then rounds what the weight multiplies to int8: how many share a scale."""
+
+
+class Packer(Protocol):
+    """What a written program can do with its weights, for one engine."""
+
+    weights: Sequence[Weight]
+    assumptions: str
+    """What a verdict on a written program takes the engine to do."""
+
+    def check(self, fmt: WeightFormat, *, is_family: bool) -> None:
+        """Refuse a format in which the engine has no fast product."""
+
+    def matrix(self, weight: Weight) -> Data:
+        """Its values, perhaps as a view."""
+
+    def offers(self, weight: Weight, fmt: WeightFormat, *, is_family: bool) -> list[Offer]:
+        """In `fmt`; or if it `is_family`, with any blocks and zero points that suit the weight."""
+
+    def parts(self, sample: Any, most: int) -> list[Any]:
+        """A sample's batch, cut into samples; or only itself, if it seems to have none."""
+
+    def write(self, packed: Mapping[str, PackedWeight]) -> tuple[Program, int]:
+        """The program with these weights, by name, in place of its own; and its size in bytes."""

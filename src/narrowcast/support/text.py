@@ -15,6 +15,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
 def most_common(names: Iterable[str], shown: int = 6) -> str:
     """Such as "3 Add, 2 Mul and 1 more"."""
     counts = Counter(names).most_common()

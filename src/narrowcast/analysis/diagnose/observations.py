@@ -32,6 +32,8 @@ class Observations:
         self.inexact: set[int] = set()
         """Those of them that read a constant which their format does not hold."""
         self.thin: set[int] = set()
+        self.packing: set[int] = set()
+        """The operations whose weights are stored in a format of their own."""
         self.rows = Counter[int]()
         """How many vectors each operation has given: one for each token, in a transformer."""
         self.ramps: set[int] = set()
@@ -86,6 +88,7 @@ class Observations:
         self.deciding |= later.deciding
         self.inexact |= later.inexact
         self.thin |= later.thin
+        self.packing |= later.packing
         self.rows += later.rows
         self.positions |= later.positions
         self.effort = max(self.effort, later.effort)

@@ -113,7 +113,7 @@ class _Survey:
         if node.source and node in constants and given and isinstance(given[0].dtype, Format):
             with np.errstate(all="ignore"):
                 self._seen.ramps.update([node.source.id] * is_ramp(as_numbers(given[0])))
-        if not (node.source and computes(node)) or node in constants:
+        if not (node.source and (fmt or computes(node))) or node in constants:
             return _moved(operands, wide, narrow)
 
         source = node.source
@@ -144,6 +144,7 @@ class _Survey:
             self._seen.deciding.add(source.id)
             if fmt and any(fixed and not _is_held(x, fmt) for x, fixed in rounded):
                 self._seen.inexact.add(source.id)
+        self._seen.packing.update([source.id] * self.versions.recipe.packs(node))
         self._seen.rows[source.id] += math.prod(wide[0].data.shape[:-1])
         if 0 < work <= THIN * sum(x.data.size for x in wide):
             self._seen.thin.add(source.id)

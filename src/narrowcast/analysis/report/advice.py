@@ -7,12 +7,16 @@ from narrowcast.analysis.report.report import Report
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32
 from narrowcast.transforms.precision.narrowing import Narrowing
 
-Advice = Literal["convert", "convert the reference", "keep", "compare"]
+Advice = Literal["convert", "convert the reference", "compress", "keep", "compare"]
 
 
-def advice(report: Report, narrowing: Narrowing | None, has_writer: bool) -> Advice | None:
+def advice(
+    report: Report, narrowing: Narrowing | None, has_writer: bool, can_compress: bool
+) -> Advice | None:
     if any(finding.kind == "reference" for finding in report.findings):
         return "convert the reference" if has_writer else None
+    if narrowing and narrowing.weights:
+        return "compress" if can_compress else "keep" if report.keep else None
     if report.passed and report.unjudged_weights and not report.risks:
         return "compare"
     is_plain = narrowing is None or (
@@ -32,7 +36,9 @@ def short_name(report: Report) -> str:
     return {BFLOAT16: "bf16", FLOAT16: "f16", None: "f16"}.get(report.fmt, str(report.fmt))
 
 
-def python_step(report: Report, narrowing: Narrowing | None, has_writer: bool) -> str:
+def python_step(
+    report: Report, narrowing: Narrowing | None, has_writer: bool, can_compress: bool = False
+) -> str:
     if report.loss_scale and not report.loss_scale[0] <= 1 <= report.loss_scale[1]:
         exponent = round(sum(map(math.log2, report.loss_scale)) / 2)
         return f"multiply the loss by 2**{exponent}, and divide its gradients by that"
@@ -42,7 +48,8 @@ def python_step(report: Report, narrowing: Narrowing | None, has_writer: bool) -
     return {
         "convert": f'nc.convert(model, samples, "{short_name(report)}"{autocast})',
         "convert the reference": f'nc.convert(reference, samples, "{short_name(report)}")',
+        "compress": "nc.compress(model, samples)",
         "keep": f"nc.verify(..., {fmt}keep={earlier})",
         "compare": "nc.verify(..., reference=original)",
         None: "",
-    }[advice(report, narrowing, has_writer)]
+    }[advice(report, narrowing, has_writer, can_compress)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from narrowcast.analysis.report.layers import block_of, layers_of
 from narrowcast.analysis.report.records import Agreement, Finding, Operation
-from narrowcast.formats import Format
+from narrowcast.formats import FLOAT32, Format
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.support.text import counted, described, grouped_by, printable
 
@@ -52,6 +52,8 @@ class Report:
     next_step: str = ""
     loss_scale: tuple[float, float] | None = None
     """With `gradients`: the least and the greatest power of two that work, if any does."""
+    weights: str | None = None
+    """The format in which the weights were stored for this verdict, if they had their own."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of version 1 has an error by L2 or by the user's function, and no risks."""
@@ -109,8 +111,11 @@ def verdict(report: Report) -> str:
     caveats = [counted(len(report.risks), "risk")] if report.risks else []
     if report.unjudged_weights:
         caveats += [f"its {report.unjudged_weights} weights were not judged"]
+    how = f" in {report.fmt}" if report.fmt else ""
+    if report.weights:
+        how = f"{how * (report.fmt != FLOAT32)} with {report.weights} weights"
     return (
-        f"{'PASS' if report.passed else 'FAIL'}{f' in {report.fmt}' if report.fmt else ''}: "
+        f"{'PASS' if report.passed else 'FAIL'}{how}: "
         f"{error} against the {'reference' if report.has_reference else 'wide run'} "
         f"(tolerance {report.tolerance:g}, {counted(report.samples, 'sample')})"
     ) + "".join(f"; {caveat}" for caveat in caveats)

@@ -25,6 +25,7 @@ def finding(cause: Cause, seen: Observations, narrowing: Narrowing | None) -> Fi
     assert fmt
     others = [x for id_, x in seen.operations.items() if id_ in cause.keep and id_ != operation.id]
     kind: Kind
+    limit: float | None
     if isinstance(fault, Hazard):
         kind = "overflow" if fault.is_large else "underflow"
         kind = "constant" if fault.place == "constant" else kind
@@ -34,6 +35,12 @@ def finding(cause: Cause, seen: Observations, narrowing: Narrowing | None) -> Fi
         kind, value = "constant", seen.constants[operation.id]
         limit = float(round_to(np.array(value), fmt))
         problem = f"Its constant of magnitude {value:.7g} rounds to {limit:.7g} in {fmt}."
+    elif narrowing and narrowing.weights and operation.id in seen.packing:
+        kind, value, limit = "precision", math.nan, None
+        whose = f"the weights of {counted(len(cause.keep & seen.packing), 'operation')}"
+        problem = f"{narrowing.weights} is too coarse for its weights."
+        if fault == "many":
+            problem = f"Rounding to {narrowing.weights} adds up over {whose}; these cost most."
     else:
         value = max(operation.peak, operation.operand_peak)
         kind, limit = "precision", _spacing(value, fmt)
@@ -198,6 +205,8 @@ def assumptions(narrowing: Narrowing | None, has_reference: bool) -> str:
         clauses += ["the wide run is the same program and stored weights in float32"]
     if narrowing:
         clauses += [f"products read {narrowing.operands} operands"] if narrowing.operands else []
+        stored = f"weights are rounded to the nearest {narrowing.weights}, and read as floats"
+        clauses += [stored] if narrowing.weights else []
         clauses += ["CUDA's autocast chooses what is narrow"] if narrowing.autocast else []
         clauses += ["overflow saturates"] if narrowing.saturate else []
         clauses += [f"{', '.join(narrowing.keep)} kept wide"] if narrowing.keep else []

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -93,6 +94,13 @@ class Stepper:
         self.bound.run(lazy)
         return lazy.graphs
 
+    def has_weights(self) -> bool:
+        """Whether the narrowing has any to store in their format, had none been kept wide."""
+        narrowing = self.versions.narrowing
+        assert narrowing
+        recipe = replace(narrowing, keep=()).recipe(self.bound.outline)
+        return any(recipe.packs(x) for graph, _ in self.graphs for x in _operations_in(graph))
+
     def narrow_operations(self, program: Program) -> set[int]:
         """Every source operation that rounds, whether or not this sample runs it."""
         recipe, declared = self.versions.recipe, program.declared_formats()
@@ -104,6 +112,13 @@ class Stepper:
             if id_ not in recipe.kept | recipe.constants
             and (id_ in recipe.precisions or any(fmt != fmt.wide for fmt in formats))
         }
+
+
+def _operations_in(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for inner in subgraphs(node) if node.op in CONTROL else ():
+            yield from _operations_in(inner)
 
 
 def _narrow_in(graph: Graph, versions: Versions) -> Iterator[int]:

@@ -106,7 +106,8 @@ class Versions:
 
     def format_of(self, node: Node) -> Format | None:
         """The format that an operation rounds to, if it rounds."""
-        if not (node.source and computes(node)) or node.source.id in self.recipe.kept:
+        rounds = computes(node) or self.recipe.packs(node)
+        if not (node.source and rounds) or node.source.id in self.recipe.kept:
             return None
         if precision := self.recipe.precision_of(node):
             return precision.fmt

@@ -77,6 +77,11 @@ class Comparison:
         run = self.run(sample)
         if not (self.narrowing or self.reference or run.contents.formats):
             raise ArgumentError(_nothing_to_judge(run.contents))
+        if self.narrowing and self.narrowing.weights and not run.stepper.has_weights():
+            raise ArgumentError(  # Any format would pass.
+                f"expected weights to store in {self.narrowing.weights}; got a program with no "
+                "product or lookup of a constant matrix. An argument of a function is no weight"
+            )
         measurement = self._outputs(number, run)
         if number == 1:
             wide, narrow = run.timed

@@ -61,9 +61,10 @@ class Tally:
         scores, narrowing, contents = self._settled, self._narrowing, self.contents
         own = sorted(contents.formats, key=lambda fmt: (fmt.bits < 16, fmt.mantissa_bits, fmt.max))
         formats = narrowing.formats if narrowing else own
+        weights = narrowing.weights if narrowing else None
         if tolerance is None:
             judged = [*formats, *own] if self._has_reference else formats
-            is_coarse = contents.is_quantized and self._has_reference
+            is_coarse = bool(weights) or (contents.is_quantized and self._has_reference)
             tolerance = default_tolerance(self._metric, judged, is_coarse)
         task, figures = self._task()
         names = dict.fromkeys(name for score in scores for name in score.errors)
@@ -85,6 +86,7 @@ class Tally:
             failure=next((score.failure for score in scores if score.failure), None),
             has_reference=self._has_reference,
             unjudged_weights=None if self._has_reference else contents.rounded_weights,
+            weights=str(weights) if weights else None,
         )
 
     def _task(self) -> tuple[str | None, list[Score]]:

@@ -4,17 +4,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from narrowcast.api.program import program_of
-from narrowcast.errors import ArgumentError, OperandTypeError
+from narrowcast.errors import ArgumentError, FormatError, OperandTypeError
 from narrowcast.formats import FLOAT32, Format, FormatLike, as_format
 from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat, find_block_format
+from narrowcast.formats.weights import as_weight_format, is_integer_format
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 
 def narrow(
     f_or_model: Any,
-    fmt: FormatLike,
+    fmt: FormatLike | None = None,
     *,
     keep: str | Iterable[str] = (),
+    weights: FormatLike | None = None,
     operands: FormatLike | None = None,
     accumulate: FormatLike | None = None,
     saturate: bool = False,
@@ -32,21 +34,34 @@ def narrow(
     format in which sums and products add up. With `saturate`, a result that overflows becomes the
     largest finite value. A block format as `fmt` stands for float32 with those operands.
 
+    `weights` is the format in which the weights of products and the tables of lookups are stored,
+    such as "int4", "uint4:64", "int8:channel", "e4m3fn" or "nvfp4". It needs no `fmt`.
+
     A `torch.nn.Module` rounds where `module.to(dtype)` would, or with `autocast` where CUDA's
     autocast would. The result is a module that shares its parameters, and can be trained.
     """
-    narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands, autocast)
+    narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands, autocast, weights)
     return program_of(f_or_model).typed_for(narrowing).narrowed(narrowing).original
 
 
 def narrowing_of(
-    fmt: FormatLike,
+    fmt: FormatLike | None,
     keep: str | Iterable[str],
     accumulate: FormatLike | None,
     saturate: bool,
     operands: FormatLike | None = None,
     autocast: bool = False,
+    weights: FormatLike | None = None,
 ) -> Narrowing:
+    if fmt is None:
+        if weights is None:
+            raise ArgumentError("expected a format, or one for the weights; got neither")
+        fmt = FLOAT32
+    if isinstance(fmt, str) and is_integer_format(fmt):
+        raise FormatError(
+            f"expected a float format to compute in; got {fmt}, which only stores weights. "
+            f"Pass it as weights={fmt!r} or --weights {fmt}"
+        )
     if find_block_format(fmt):
         if operands is not None:
             raise ArgumentError(f"expected a float format beside operands={operands!r}; got {fmt}")
@@ -62,6 +77,7 @@ def narrowing_of(
         bool(saturate),
         _operand_format(operands),
         autocast=bool(autocast),
+        weights=None if weights is None else as_weight_format(weights),
     )
 
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from narrowcast.api.arrays.array import as_arrays
-from narrowcast.api.program import Bound, Evaluator, Program, Value, Writer
+from narrowcast.api.program import Bound, Evaluator, Packer, Program, Value, Writer
 from narrowcast.errors import OperandTypeError
 from narrowcast.formats import Format
 from narrowcast.frontends.onnx.feeds import conform_feeds
 from narrowcast.frontends.onnx.model import Model
+from narrowcast.frontends.onnx.pack.packer import ModelPacker
 from narrowcast.frontends.onnx.read.nodes import KnownTensor
 from narrowcast.frontends.onnx.read.segments import Split
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph
@@ -21,7 +22,7 @@ from narrowcast.transforms.precision.narrowing import Narrowing
 
 class ModelProgram(Program):
     original: Model
-    has_writer = True
+    has_writer = has_packer = True
 
     def __init__(self, model: Model) -> None:
         self.original, self.output_names = model, model.outputs
@@ -63,9 +64,15 @@ class ModelProgram(Program):
         return {id_: formats for id_, formats in found.items() if formats}
 
     def writer(self, narrowing: Narrowing, engine: str | None) -> Writer:
+        return ModelWriter.widening(self._as_loaded(), narrowing, engine)
+
+    def packer(self, engine: str | None, keep: tuple[str, ...]) -> Packer:
+        return ModelPacker(self._as_loaded(), engine, keep)
+
+    def _as_loaded(self) -> Model:
         if self.original.narrowings:
             raise OperandTypeError("expected a model from narrowcast.onnx.load; got a narrowed one")
-        return ModelWriter.widening(self.original, narrowing, engine)
+        return self.original
 
 
 def _run_segments(model: Model, given: dict[str, Any], evaluator: Evaluator[Value]) -> list[Value]:

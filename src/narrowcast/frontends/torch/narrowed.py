@@ -113,7 +113,8 @@ class _Step:
             reading = read_capture(self._calling.capture, inputs, seed)
             graph = Graph((*inputs, seed), (*reading.outputs, *reading.written.values()))
             draws, halves = seed in graph.nodes, [x in reading.halves for x in reading.outputs]
-            graph = narrow(graph, self._narrowing.recipe(outline_of(graph)))
+            own = inputs[: self._calling.first_argument]
+            graph = narrow(graph, self._narrowing.recipe(outline_of(graph), own))
         passes = TwoPasses(graph, [*self.active, False], len(halves)) if any(self.active) else None
         layout = _Layout(halves, list(reading.written), draws, passes)
         return Traced(passes.forward if passes else graph, layout)

@@ -28,6 +28,7 @@ from narrowcast.trace import Tracer
 from narrowcast.trace.operation import inside_body
 from narrowcast.trace.values import overflows
 from narrowcast.transforms.precision.options import quantized, with_options
+from narrowcast.transforms.precision.packing import with_packed
 from narrowcast.transforms.precision.recipe import Edge, Precision, Recipe
 from narrowcast.transforms.precision.widen import is_narrow, is_quantizer, widen, widened_call
 
@@ -59,6 +60,9 @@ def narrowed_call(
     """The results of one source operation, given operands that may be narrow or wide."""
     original: Composite = call["composite"]
     source, edges = call.source, precision.edges(call, is_constant)
+    if precision.packed and only_moves(original):
+        lookup = _packed(retraced(call, inputs)["composite"], precision)
+        return results(make("call", *inputs, composite=lookup, source=source))
     if precision.weights:  # Rounding the rows gives the same bits, and copies no table.
         rows = results(retraced(call, inputs))
         return tuple(_clamped(x, precision.weights, source) for x in rows)
@@ -72,7 +76,7 @@ def narrowed_call(
         operands[at] = _clamped_number(x, edge.fmt) if original.weak[at] else _read(x, edge, source)
     if precision.headroom > 1:
         operands[0] = _times(operands[0], 1 / precision.headroom, source)
-    composite = with_options(retraced(call, operands)["composite"], precision)
+    composite = with_options(_packed(retraced(call, operands)["composite"], precision), precision)
     values = results(make("call", *operands, composite=composite, source=source))
     if original.role == "cast":
         return values
@@ -84,6 +88,11 @@ def narrowed_call(
         wide = _in_types_of(original.body.outputs, list(values))
         return tuple(_times(x, precision.headroom, source) for x in wide)
     return values
+
+
+def _packed(composite: Composite, precision: Precision) -> Composite:
+    fmt = precision.packed
+    return with_packed(composite, fmt, precision.packed_operands) if fmt else composite
 
 
 def _read(x: Node, edge: Edge, source: Source | None) -> Node:

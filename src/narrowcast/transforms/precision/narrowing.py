@@ -4,7 +4,7 @@ That reads only an outline of the program: who reads whom, and as what. It knows
 is done once for a model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -13,6 +13,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, Format
 from narrowcast.formats.blocks import BlockFormat
+from narrowcast.formats.weights import WeightFormat
 from narrowcast.ir import Outline, Source
 from narrowcast.transforms.precision.recipe import Precision, Recipe
 
@@ -32,10 +33,11 @@ class Narrowing:
     """Whether it instead makes a program that is already narrow wide."""
     autocast: bool = False
     """Whether a module runs as under CUDA's autocast, rather than converted as a whole."""
+    weights: WeightFormat | None = None
 
     @property
     def formats(self) -> list[Format]:
-        """Every format that it rounds to. The integers of a block count as 6 mantissa bits."""
+        """Every format that it computes in. The integers of a block count as 6 mantissa bits."""
         operands = (
             self.operands.element if isinstance(self.operands, BlockFormat) else self.operands
         )
@@ -45,12 +47,15 @@ class Narrowing:
 
     @property
     def precision(self) -> Precision:
-        return Precision(self.fmt, self.operands, self.accumulate, self.saturate)
+        return Precision(
+            self.fmt, self.operands, self.accumulate, self.saturate, packed=self.weights
+        )
 
     def overridden(self, overrides: Mapping[int, Precision | None]) -> "Narrowing":
         return replace(self, overrides=(*self.overrides, *overrides.items()))
 
-    def recipe(self, outline: Outline) -> Recipe:
+    def recipe(self, outline: Outline, parameters: Iterable[Hashable] = ()) -> Recipe:
+        """`parameters` are the inputs that hold weights, as a module's do while it is trained."""
         sources = [step.source for step in outline.steps if step.source]
         varying = outline.writers(outline.after(outline.inputs, lambda x: (*x.data, *x.positions)))
         narrowed = (_data_steps(outline) | _choosing_steps(outline)) & varying
@@ -58,6 +63,8 @@ class Narrowing:
         chosen: dict[int, Precision | None] = dict.fromkeys(narrowed - typed.keys(), self.precision)
         as_typed = {"narrow": replace(self.precision, clamps=False), "clamped": self.precision}
         chosen |= {id_: as_typed[typing] for id_, typing in typed.items() if typing != "wide"}
+        wide = frozenset(x for x, typing in typed.items() if typing == "wide" and self.weights)
+        chosen |= dict.fromkeys(wide, Precision(FLOAT32, clamps=False, packed=self.weights))
         narrowed = set(chosen)
         for key, precision in (*self.overrides, *((pattern, None) for pattern in self.keep)):
             for id_ in [key] if isinstance(key, int) else _matching(key, sources):
@@ -68,6 +75,8 @@ class Narrowing:
             frozenset(source.id for source in sources if source.id not in varying) - typed.keys(),
             frozenset(id_ for id_, precision in chosen.items() if precision is None),
             self.widens,
+            _fixed(outline, set(parameters)) if self.weights else frozenset(),
+            wide,
         )
 
 
@@ -90,6 +99,12 @@ def _matching(pattern: str, sources: list[Source]) -> set[int]:
             f"keep={pattern!r} matches nothing; expected an operator type ({types}){example}"
         )
     return found
+
+
+def _fixed(outline: Outline, parameters: set[Hashable]) -> frozenset[Hashable]:
+    given = (x for x in outline.inputs if x not in parameters)
+    varying = outline.writers(outline.after(given, lambda x: (*x.data, *x.positions)))
+    return frozenset(parameters | (outline.sources.keys() - varying))
 
 
 def _data_steps(outline: Outline) -> set[int]:

@@ -4,14 +4,16 @@ The compiler, the experiments, the size report and every writer read a recipe, a
 about rounding themselves. So what a trial measures is what a written file computes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from narrowcast.formats import Format
 from narrowcast.formats.blocks import BlockFormat
+from narrowcast.formats.weights import WeightFormat
 from narrowcast.ir import Graph, Node
 from narrowcast.ir.traits import only_moves, product_work, rounded_operands
+from narrowcast.transforms.precision.packing import weight_uses
 
 
 class Edge(NamedTuple):
@@ -51,6 +53,10 @@ class Precision:
     """The format in which a lookup's table is stored. Otherwise moving data never rounds."""
     clamps: bool = True
     """Whether a constant that would overflow is clamped."""
+    packed: WeightFormat | None = None
+    """The format in which its weights are stored: a product's fixed factor, or a lookup's table."""
+    packed_operands: frozenset[int] = frozenset()
+    """Which operands those are. `Recipe.precision_of` finds them, for one call."""
 
     def edge(self, at: int, *, is_constant: bool, is_factor: bool = False) -> Edge:
         scale = self.scales[at] if self.scales and at < 2 else None
@@ -78,6 +84,10 @@ class Recipe:
     """Those that were asked to be wide, even if the program has them narrow."""
     widens: bool = False
     """Whether all that the program has narrow becomes wide instead."""
+    fixed: frozenset[Hashable] = frozenset()
+    """What is the same for every sample: source ids, and the inputs that are a module's own."""
+    wide: frozenset[int] = frozenset()
+    """The operations that the program itself has wide, and whose precision is only for weights."""
 
     def precision_of(self, node: Node) -> Precision | None:
         """None if a call only moves data, or only works on Python's numbers."""
@@ -86,10 +96,28 @@ class Recipe:
         precision, composite = self.precisions.get(node.source.id), node["composite"]
         if precision is None or (node.inputs and all(composite.weak)):
             return None
+        if precision.packed:
+            fixed = frozenset(at for at, x in enumerate(node.inputs) if self._is_fixed(x))
+            found = frozenset(use.operand for use in weight_uses(composite, fixed).values())
+            if not found and node.source.id in self.wide:
+                return None
+            packed = precision.packed if found else None
+            precision = replace(precision, packed=packed, packed_operands=found)
         if only_moves(composite):
-            return precision if precision.weights else None
+            return precision if precision.weights or precision.packed else None
         has_no_factors = precision.operands and not product_work(composite)
         return replace(precision, operands=None, scales=None) if has_no_factors else precision
+
+    def packs(self, node: Node) -> bool:
+        """Whether a call reads a weight that is stored in a format of its own."""
+        precision = self.precisions.get(node.source.id) if node.source else None
+        precision = self.precision_of(node) if precision and precision.packed else None
+        return bool(precision and precision.packed)
+
+    def _is_fixed(self, x: Node) -> bool:
+        while x.op in ("result", "cast") and not x.source:
+            x = x.inputs[0]
+        return x.op == "const" or (x.source.id if x.source else x) in self.fixed
 
     def constant_values(self, graph: Graph) -> set[Node]:
         """The nodes whose elements come from constants, though inputs may choose among them."""
@@ -99,7 +127,7 @@ class Recipe:
                 composite = node["composite"]
                 data = [x for at, x in enumerate(node.inputs) if at not in composite.indices]
                 moves_constants = composite.role == "move" and data and constants.issuperset(data)
-                if moves_constants or node.source.id in self.constants:
+                if (moves_constants and not self.packs(node)) or node.source.id in self.constants:
                     constants.add(node)
             elif node.op == "const":
                 if isinstance(node.dtype, Format):  # An integer may have come from a shape.

@@ -1,0 +1,58 @@
+"""Find the trial that suits a budget. The menu says which mix to try at a size; runs do the rest."""
+
+import math
+
+from narrowcast.analysis.compression.menu import Menu, Mix, size_of
+from narrowcast.analysis.compression.trials import Trial, Trials
+
+CLOSE = 1.01
+"""Sizes that are within this ratio are not told apart."""
+
+BISECTIONS = 7
+CURVE = 4
+"""Under a size, this many mixes from the smallest to the finest are run too, for the report."""
+
+
+def mix_within(menu: Menu, smallest: Trial, size: int) -> Mix:
+    """The mix for a file of `size` bytes, if all but its weights take what they did in `smallest`."""
+    return menu.within(size - (smallest.size - size_of(smallest.mix)))
+
+
+def best_within(trials: Trials, menu: Menu, smallest: Trial, size: int) -> Trial | None:
+    """The least error in a file of at most `size` bytes."""
+    room = size
+    trial = trials.of(menu, mix_within(menu, smallest, room))
+    while trial.size > size and trial.mix != menu.smallest:  # A pattern's nodes take room too.
+        room -= max(2 * (trial.size - size), size - room)
+        trial = trials.of(menu, mix_within(menu, smallest, room))
+    least, most = size_of(menu.smallest), size_of(menu.finest)
+    for step in range(CURVE - 1):
+        trials.of(menu, menu.within(least + (most - least) * step // (CURVE - 1)))
+    trials.of(menu, menu.finest)
+    fitting = (each for each in trials.made_from(menu) if each.size <= size)
+    return min(fitting, key=lambda each: each.error, default=None)
+
+
+def smallest_within(trials: Trials, menu: Menu, error: float, above: int) -> Trial:
+    """The smallest that has at most this error and more than `above` bytes, or else the largest."""
+
+    def passes(trial: Trial) -> bool:
+        return trial.error <= error and trial.size > above
+
+    if passes(first := trials.of(menu, menu.smallest)):
+        trials.of(menu, menu.finest)  # The other end of the curve.
+        return first
+    trials.of(menu, menu.finest)
+    made = trials.made_from(menu)
+    best = next(filter(passes, made), None)
+    high = size_of(best.mix if best else menu.largest)
+    low = max((size_of(x.mix) for x in made if size_of(x.mix) < high), default=high)
+    for _ in range(BISECTIONS):
+        if high <= CLOSE * low:
+            break
+        middle = math.isqrt(low * high)
+        if passes(trial := trials.of(menu, menu.within(middle))):
+            best, high = trial, size_of(trial.mix)
+        else:
+            low = middle
+    return best or trials.of(menu, menu.largest)
