@@ -100,7 +100,7 @@ def compress(
     earlier = converted.report if converted else None
     report = replace(
         outcome.report,
-        fmt=earlier and earlier.fmt,
+        fmt=earlier.fmt if earlier else None,
         weights="packed",
         notes=[*outcome.notes, *compressor.notes(), *outcome.report.notes],
         risks=[*(earlier.risks if earlier else ()), *risks],
@@ -110,7 +110,7 @@ def compress(
         model=outcome.program.original,
         kept=converted.kept if converted else {},
         report=report,
-        diagnosis=diagnosis if converted else replace(diagnosis, fmt=None, weights="nearest"),
+        diagnosis=diagnosis if converted else replace(diagnosis, fmt=None, weights="uncalibrated"),
         wide_product_work=converted.wide_product_work if converted else None,
         computing_nodes=converted.computing_nodes if converted else 0,
         size_nodes=converted.size_nodes if converted else 0,

@@ -9,6 +9,7 @@ import typer
 from narrowcast import __version__
 from narrowcast.cli import FAILED
 from narrowcast.cli.compile import compile
+from narrowcast.cli.compress import compress
 from narrowcast.cli.convert import convert
 from narrowcast.cli.formats import formats
 from narrowcast.cli.perf import perf
@@ -21,7 +22,7 @@ from narrowcast.errors import Error
 from narrowcast.support.float_mode import default_mode
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (verify, convert, sweep, run, perf, compile):
+for command in (verify, convert, compress, sweep, run, perf, compile):
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(formats)  # Values such as -1.5.
 

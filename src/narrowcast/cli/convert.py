@@ -12,7 +12,6 @@ from narrowcast.analysis.report.conversion import diagnosis_text
 from narrowcast.analysis.report.report import Report
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.cli import options
-from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import read_samples
 from narrowcast.cli.settings import Judging, Settings, command
 from narrowcast.cli.terminal import progress_shown, say
@@ -21,7 +20,7 @@ from narrowcast.frontends.onnx.model import Model
 from narrowcast.support.text import printable
 
 
-@command()
+@command(without=("weights",))
 def convert(
     settings: Settings,
     judging: Judging,
@@ -40,9 +39,7 @@ def convert(
     keywords = judging.keywords(settings)
     model, reference = settings.load(), keywords["reference"]
     for path in (output, Path(f"{output.resolve()}.data")):
-        check_destination(path, settings.source, model, inputs)
-        if reference:
-            check_destination(path, str(judging.reference), reference, None)
+        judging.check_destination(path, settings, model, reference, inputs)
     diagnoses: list[Report] = []
 
     def diagnosed(diagnosis: Report) -> None:

@@ -21,6 +21,10 @@ Operands = Annotated[
     str | None,
     typer.Option(metavar="F", help="An 8-bit or block format for the operands of products."),
 ]
+Weights = Annotated[
+    str | None,
+    typer.Option(metavar="F", help="The weights' own format, such as int4, uint4:64 or nvfp4."),
+]
 Accumulate = Annotated[
     str | None, typer.Option(metavar="F", help="The format in which sums and products add up.")
 ]
@@ -46,6 +50,9 @@ Inputs = Annotated[
         metavar="PATH",
         help=".npz, .npy, .safetensors, .json, .pb, or a folder. Repeatable.",
     ),
+]
+Page = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write the report as a web page.")
 ]
 Tolerance = Annotated[
     float | None, typer.Option(metavar="T", help="The largest error that passes.")

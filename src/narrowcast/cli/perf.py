@@ -31,7 +31,7 @@ def perf(
     stages = model.stages(sample, tuple(model.outputs))
     programs = [(stage.compiled().runnable, stage.arguments) for stage in stages]
     seconds = time.perf_counter() - start
-    variants = {fmt or "as it is": model, "as it is": wide}
+    variants = {fmt or settings.weights or "as it is": model, "as it is": wide}
     times = {label: _time(variant, sample) for label, variant in variants.items()}
     print(printable(", ".join(f"{name}{list(value.shape)}" for name, value in sample.items())))
     split = f", as {len(programs)} programs" if len(programs) > 1 else ""

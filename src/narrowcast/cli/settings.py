@@ -3,13 +3,15 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import narrowcast as nc
 from narrowcast.analysis.measure import metric_of
 from narrowcast.cli import options
+from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.terminal import progress
 from narrowcast.errors import ArgumentError
 from narrowcast.frontends.onnx.model import Model
@@ -19,6 +21,7 @@ from narrowcast.frontends.onnx.model import Model
 class Settings:
     source: options.ModelSource
     keep: options.Keep = None
+    weights: options.Weights = None
     operands: options.Operands = None
     accumulate: options.Accumulate = None
     saturate: options.Saturate = False
@@ -34,14 +37,14 @@ class Settings:
             "operands": self.operands,
             "accumulate": self.accumulate,
             "saturate": self.saturate,
-        }
+        } | ({} if self.weights is None else {"weights": self.weights})
 
     def load(self) -> Model:
         progress(f"loading {self.source}")
         return nc.onnx.load(self.source, device=self.device)
 
     def in_format(self, model: Model, fmt: str | None) -> Model:
-        if fmt is not None:
+        if fmt is not None or self.weights is not None:
             model = nc.narrow(model, fmt, **self.narrowing)
         elif any(self.narrowing.values()):
             raise ArgumentError("--keep, --operands, --accumulate and --saturate need --format")
@@ -64,6 +67,22 @@ class Judging:
         globs = [glob for each in self.outputs or () for glob in each.split(",")]
         reference = self.reference and replace(settings, source=self.reference).load()
         return asdict(self) | {"outputs": globs or None, "reference": reference or None}
+
+    def check_destination(
+        self,
+        path: Path,
+        settings: Settings,
+        model: Model,
+        reference: Model | None,
+        inputs: Iterable[Path] | None,
+    ) -> None:
+        check_destination(path, settings.source, model, inputs)
+        if reference:
+            check_destination(path, str(self.reference), reference, None)
+
+
+def listed(text: str | None) -> list[str]:
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
 Command = Callable[..., None]

@@ -13,7 +13,7 @@ import narrowcast as nc
 from narrowcast.analysis.sweep import SweepReport, label
 from narrowcast.cli import options
 from narrowcast.cli.samples import WEAK_VERDICT, read_samples
-from narrowcast.cli.settings import Judging, Settings, command
+from narrowcast.cli.settings import Judging, Settings, command, listed
 from narrowcast.cli.terminal import progress_shown
 from narrowcast.support.text import counted, described, printable
 
@@ -23,23 +23,24 @@ def sweep(
     settings: Settings,
     judging: Judging,
     formats: Annotated[
-        str,
+        str | None,
         typer.Option(metavar="F,F,...", help="A block format means float32 with such operands."),
-    ],
+    ] = None,
     inputs: options.Inputs = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model in each of several formats: the error, the verdict and the weights' size.
 
-    Here --operands may be a list too, and every pair is tried.
+    Here --operands and --weights may be lists too, and every combination is tried.
     """
     keywords = judging.keywords(settings)
     model = settings.load()
-    narrowing: dict[str, Any] = settings.narrowing | {"operands": _names(settings.operands or "")}
+    lists = {"operands": listed(settings.operands), "weights": listed(settings.weights)}
+    narrowing: dict[str, Any] = settings.narrowing | lists
     with progress_shown() as progress:
         samples = read_samples(inputs, keywords["reference"] or model)
         reports = nc.sweep(
-            model, samples, _names(formats), progress=progress, **keywords, **narrowing
+            model, samples, listed(formats), progress=progress, **keywords, **narrowing
         )
     labelled = {label(key): report for key, report in reports.items()}
     notes = [] if inputs else [WEAK_VERDICT]
@@ -54,10 +55,6 @@ def sweep(
     Console().print(_table(labelled))
     for note in notes:
         print(f"note: {note}")
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _table(reports: dict[str, SweepReport]) -> Table:

@@ -4,7 +4,7 @@ import json
 import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
@@ -14,11 +14,12 @@ from narrowcast.analysis.report.page import write_page
 from narrowcast.analysis.report.report import Report
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.cli import options
-from narrowcast.cli.destinations import check_destination
 from narrowcast.cli.samples import WEAK_VERDICT, read_samples
 from narrowcast.cli.settings import Judging, Settings, command
 from narrowcast.cli.terminal import progress_shown
-from narrowcast.formats import BFLOAT16
+from narrowcast.formats import BFLOAT16, FLOAT16
+
+_ONLY_SIMULATED = ("weights", "operands", "accumulate", "saturate")
 
 
 @command()
@@ -28,27 +29,26 @@ def verify(
     inputs: options.Inputs = None,
     fmt: options.FormatName = None,
     as_json: options.AsJson = False,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the report as a web page.")
-    ] = None,
+    html: options.Page = None,
 ) -> None:
     """Run a model in a narrow format and in float32, judge the difference, and find its causes.
 
-    Without --format, the model is judged as it is: against --reference, or its widened self.
+    Without --format or --weights, the model is judged as it is: against --reference, or its
+    widened self.
     """
-    narrowing = None if fmt is None else narrowing_of(fmt, **settings.narrowing)
+    is_as_it_is = fmt is None and settings.weights is None
+    narrowing = None if is_as_it_is else narrowing_of(fmt, **settings.narrowing)
     keywords = judging.keywords(settings)
     model, reference = settings.load(), keywords["reference"]
     if html is not None:
-        check_destination(html, settings.source, model, inputs)
-        if reference:
-            check_destination(html, str(judging.reference), reference, None)
+        judging.check_destination(html, settings, model, reference, inputs)
     with progress_shown(in_one_line=True) as progress:
         samples = read_samples(inputs, reference or model)
         report = nc.verify(model, samples, fmt, progress=progress, **keywords, **settings.narrowing)
-    given: dict[str, Any] = {"inputs": inputs or ["SAMPLES"], "format": fmt or short_name(report)}
+    given: dict[str, Any] = {"inputs": inputs or ["SAMPLES"]}
+    given["format"] = short_name(report) if is_as_it_is else fmt
     given |= asdict(replace(judging, scheduler=None)) | settings.narrowing
-    words = _next_command(advice(report, narrowing, True), report, settings.source, given)
+    words = _next_command(advice(report, narrowing, True, True), report, settings.source, given)
     notes = report.notes if inputs else [WEAK_VERDICT, *report.notes]
     report = replace(report, notes=notes, next_step=shlex.join(words))
     if html is not None:
@@ -66,6 +66,10 @@ def _next_command(
     verb = "verify"
     if step == "compare":
         given["reference"] = "ORIGINAL.onnx"
+    elif step == "compress":
+        given = {name: x for name, x in given.items() if name not in _ONLY_SIMULATED}
+        given["format"] = short_name(report) if report.fmt in (FLOAT16, BFLOAT16) else None
+        verb, given["output"] = "compress", f"{Path(source).stem}.small.onnx"
     elif step == "keep":
         given["keep"] = [*given["keep"], *report.keep]
     else:

@@ -76,7 +76,7 @@ def as_weight_format(like: object) -> WeightFormat:
     if isinstance(like, str) and (match := _INTEGERS.fullmatch(like.strip().lower())):
         return WeightFormat(int(match[2]), _block_size(match[3], like), bool(match[1]))
     try:
-        fmt = as_format(like)  # type: ignore[arg-type]
+        fmt = as_format(like)
     except (FormatError, TypeError):
         fmt = None
     if fmt is None or fmt.bits > 8 or not fmt.signed:

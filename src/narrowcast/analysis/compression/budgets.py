@@ -1,4 +1,4 @@
-"""Find the trial that suits a budget. The menu says which mix to try at a size; runs do the rest."""
+"""Find the trial that suits a budget. The menu says which mix to try at a size; runs decide."""
 
 import math
 
@@ -14,7 +14,7 @@ CURVE = 4
 
 
 def mix_within(menu: Menu, smallest: Trial, size: int) -> Mix:
-    """The mix for a file of `size` bytes, if all but its weights take what they did in `smallest`."""
+    """For a file of `size` bytes, if all but its weights take what they did in `smallest`."""
     return menu.within(size - (smallest.size - size_of(smallest.mix)))
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from narrowcast.analysis.cluster.workers import Map, Progress
@@ -63,13 +63,13 @@ class Compressor:
         """`comparison` has the packer's program, and the one to compare with."""
         self._packer, self._comparison, self._roles = packer, comparison, roles
         self._map, self._progress = map_, progress
+        self._misses = 0
+        """How many files the held-out samples have ruled out."""
         self._unrun = self._never_run()
         self._items = self._priced(wanted)
-        is_joint = comparison.judge.metric.is_joint
-        witnesses = itertools.islice(roles.trying or roles.calibrating, WITNESSES)
-        self._trials = Trials(
-            packer, comparison, roles.searched if is_joint else witnesses, progress
-        )
+        witnesses = roles.trying or roles.calibrating
+        most = None if comparison.judge.metric.is_joint else WITNESSES
+        self._trials = Trials(packer, comparison, itertools.islice(witnesses, most), progress)
         plain = Menu(self._items, "nearest")
         self.plain = self._trials.of(plain, plain.smallest)
         """The smallest mix, with each weight rounded to its nearest code."""
@@ -92,31 +92,38 @@ class Compressor:
         return Outcome(program, trial, report, notes)
 
     def under_tolerance(self, tolerance: float, size: int | None, *, must_pack: bool) -> Outcome:
-        (menu, notes), roles = self._better_rounding(None), self._roles
-        aim, target, above, misses = AIM * tolerance, AIM * tolerance, 0, 0
-        for remaining in reversed(range(ROUNDS)):
-            trial = smallest_within(self._trials, menu, target if remaining else -1, above)
+        """If the margin and the budget cannot both be had, the margin gives way."""
+        menu, notes = self._better_rounding(None)
+
+        def is_acceptable(trial: Trial) -> bool:
             is_packed = any(choice.fmt for choice in trial.mix)
-            if aim < tolerance and not (is_packed and trial.size <= (size or math.inf)):
-                aim, target, above = tolerance, tolerance, 0  # The margin is what gives way.
-                continue
-            if trial.size > (size or math.inf) or (must_pack and not is_packed):
+            return trial.size <= (size or math.inf) and (is_packed or not must_pack)
+
+        for aim in (AIM * tolerance, tolerance):
+            if outcome := self._confirmed(menu, aim, tolerance, is_acceptable):
+                return outcome._replace(notes=[*notes, *outcome.notes])
+        raise ToleranceError(self._refusal(menu, tolerance, size))
+
+    def _confirmed(
+        self, menu: Menu, aim: float, tolerance: float, is_acceptable: Callable[[Trial], bool]
+    ) -> Outcome | None:
+        """A trial that has the search's samples within `aim`, and the rest within `tolerance`."""
+        roles, target, above = self._roles, aim, 0
+        for _ in range(ROUNDS):
+            trial = smallest_within(self._trials, menu, target, above)
+            if trial.size <= above or not is_acceptable(trial):
                 break
             program, _ = self._trials.written(menu, trial.mix)
-            searched = self._error(program, roles.calibrating, roles.trying)
-            if searched <= aim:
+            error = self._error(program, roles.calibrating, roles.trying)
+            if error <= aim:
                 report = self.measured(program, roles.held_out, tolerance)
-                unseen = max(severity(report.error), self._error(program, roles.batches))
-                if unseen <= tolerance:
-                    notes += self._doubts(max(searched, unseen) / (tolerance or 1), misses)
-                    return Outcome(program, trial, report, notes)
-                misses += 1
-            excess = searched / (aim or 1) if searched > aim else unseen / (AIM * tolerance or 1)
-            target = (
-                min(target, STRICTER * trial.error / excess) if excess < math.inf else target / 2
-            )
-            above = trial.size
-        raise ToleranceError(self._refusal(menu, tolerance, size))
+                error = max(error, severity(report.error), self._error(program, roles.batches))
+                if error <= tolerance:
+                    return Outcome(program, trial, report, list(self._doubts(error, tolerance)))
+                self._misses += 1
+            shortfall = max(aim / error, 1 / 4)
+            target, above = STRICTER * shortfall * min(trial.error, target), trial.size
+        return None
 
     def measured(self, program: Program, samples: SampleStore, tolerance: float | None) -> Report:
         before = self._comparison
@@ -129,10 +136,7 @@ class Compressor:
         return self.measured(program, self._roles.held_out, tolerance)
 
     def curve(self, chosen: Trial) -> list[Point]:
-        return [
-            Point(x.size, x.error if x.error < math.inf else None, x is chosen)
-            for x in self._trials.made_from(chosen.menu)
-        ]
+        return [x.point(is_chosen=x is chosen) for x in self._trials.made_from(chosen.menu)]
 
     def stored(self, trial: Trial) -> dict[str, StoredWeight]:
         total = sum(choice.cost for choice in trial.mix) or 1
@@ -163,10 +167,11 @@ class Compressor:
 
     def notes(self) -> Iterator[str]:
         if left := [x for x in self._packer.weights if self._unrun >= x.readers.keys()]:
-            yield f"no sample reaches {counted(len(left), 'weight')}, such as {left[0].name}: unpacked"
+            count = counted(len(left), "weight")
+            yield f"left unpacked, since no sample reaches them: {count}, such as {left[0].name}"
         if guessed := [item.weight for item in self._items if not item.is_estimated]:
             count = counted(len(guessed), "weight")
-            yield f"no derivative reaches {count}, such as {guessed[0].name}: their cost was guessed"
+            yield f"priced without a derivative: {count}, such as {guessed[0].name}"
 
     def _never_run(self) -> set[int]:
         """The operations in branches and loops that no sample of the search enters."""
@@ -197,7 +202,7 @@ class Compressor:
 
     def _better_rounding(self, size: int | None) -> tuple[Menu, list[str]]:
         """Calibration must win at equal size, on samples that it has not seen."""
-        plain, unseen = self.plain.menu, len(self._roles.trying)
+        plain, unseen = self.plain.menu, self._trials.count if self._roles.trying else 0
         mix = plain.smallest if size is None else mix_within(plain, self.plain, size)
         if not any(x.is_calibrated(choice.fmt) for x, choice in zip(self._items, mix, strict=True)):
             return plain, []
@@ -216,25 +221,21 @@ class Compressor:
         errors = (self.measured(program, samples, None).error for samples in stores if samples)
         return max(map(severity, errors), default=0.0)
 
-    def _doubts(self, share_of_tolerance: float, misses: int) -> Iterator[str]:
-        if misses:
-            yield (
-                f"the held-out samples ruled out {counted(misses, 'smaller file')}, so they flatter "
-                "this one: check it on others"
-            )
-        if share_of_tolerance > (1 + AIM) / 2:
+    def _doubts(self, error: float, tolerance: float) -> Iterator[str]:
+        if self._misses:
+            files = counted(self._misses, "other file")
+            yield f"the held-out samples ruled out {files}, so they flatter this one"
+        if error > tolerance * (1 + AIM) / 2:
             yield "the error is close to the tolerance, so other inputs may exceed it"
 
     def _refusal(self, menu: Menu, tolerance: float, size: int | None) -> str:
+        failure = f"found no file that meets the tolerance {tolerance:g} on every sample"
         if size is None:
             finest = self._trials.of(menu, menu.finest)
-            return (
-                f"cannot meet the tolerance {tolerance:g} on every sample with any weight packed. "
-                f"With each in its finest format, the model is {finest}"
-            )
+            return f"{failure}: with each weight in its finest format, it is {finest}"
         best = best_within(self._trials, menu, self.plain, size)
         found = f"the best that fits is {best}" if best else f"the smallest is {self.plain}"
-        return f"cannot meet the tolerance {tolerance:g} on every sample in {size:,} bytes: {found}"
+        return f"{failure} in {size:,} bytes: {found}"
 
 
 def _offers(packer: Packer, weight: Weight, wanted: Wanted) -> Sequence[Offer]:

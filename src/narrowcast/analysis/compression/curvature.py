@@ -27,7 +27,7 @@ from narrowcast.trace.tree import unflatten
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 DEEPEST = 8192
-"""Of longer rows only the diagonal is kept: the whole form would take a GB, and minutes to factor."""
+"""Of longer rows only the diagonal is kept: the whole form would take gigabytes to factor."""
 
 _WATCHING = Narrowing(FLOAT32, weights=as_weight_format("int8"))
 """It is never run narrow. It makes each lookup an operation, where it would count as a constant."""
@@ -43,19 +43,14 @@ class Curvature:
         self.diagonal, self.rows = np.zeros(depth), np.zeros(rows)
         self.activations = dict.fromkeys(activation_blocks, 0.0)
         """For each size of block, the cost of rounding what the weight multiplies to int8."""
-        self._masses = np.zeros(2)
-
-    @property
-    def vectors(self) -> float:
-        """How many of equal weight would make `gram` as certain as it is."""
-        return float(self._masses[0] ** 2 / self._masses[1]) if self._masses[1] else 0.0
 
     def add_factor(self, x: Data, gradient: Data, pulled: Data | None) -> None:
         """`gradient` is that of the product, and `pulled` that of `x`."""
         x, squares = x.reshape(-1, x.shape[-1]), np.square(gradient).reshape(-1, len(self.rows))
         self._add(x * np.sqrt(squares.sum(axis=1, keepdims=True)), squares.sum(axis=0))
-        for size in self.activations if pulled is not None else ():
-            assert pulled is not None
+        if pulled is None:
+            return
+        for size in self.activations:
             steps = abs(x).reshape(-1, size).max(axis=1) / 127
             felt = np.square(pulled).reshape(-1, size).sum(axis=1)
             self.activations[size] += float(np.nan_to_num(np.square(steps) @ felt)) / 12
@@ -69,15 +64,13 @@ class Curvature:
         self._add(matrix, np.square(matrix).sum(axis=1))
 
     def _add(self, vectors: Data, rows: Data) -> None:
-        squares = np.square(vectors, dtype=np.float64)
-        masses = squares.sum(axis=1)
-        if not 0 < masses.sum() < FLOAT32.max or not 0 < rows.sum() < np.inf:
+        diagonal = np.square(vectors, dtype=np.float64).sum(axis=0)
+        if not (0 < diagonal.sum() < FLOAT32.max and 0 < rows.sum() < np.inf):
             return
         if self.gram is not None:
             self.gram += vectors.T @ vectors
-        self.diagonal += squares.sum(axis=0)
-        self.rows += rows * (masses.sum() / rows.sum())
-        self._masses += masses.sum(), np.square(masses).sum()
+        self.diagonal += diagonal
+        self.rows += rows * (diagonal.sum() / rows.sum())
 
 
 class Curvatures:
@@ -86,7 +79,7 @@ class Curvatures:
     def __init__(
         self, program: Program, judge: Judge, weights: Sequence[tuple[Weight, Iterable[int]]]
     ) -> None:
-        """Each weight comes with the sizes of block in which an engine may round its activations."""
+        """Each weight comes with the blocks in which an engine may round its activations."""
         self._program, self._judge, self._programs = program, judge, OperationPrograms()
         self.found = {weight.name: Curvature(weight, blocks) for weight, blocks in weights}
         self._readers: dict[int, tuple[WeightRole, Curvature]] = {

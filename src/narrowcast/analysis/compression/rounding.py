@@ -25,9 +25,9 @@ Rounding = Literal["nearest", "calibrated"]
 REACHES = (1, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8)
 """The parts of its range that a block's grid may span."""
 
-DOUBT = 0.1
-"""The least share of the form that is replaced by its diagonal. Inputs of another kind correlate
-otherwise than the samples do, however many those are."""
+DOUBT = 0.4
+"""The share of the form that is replaced by its diagonal, since inputs of another kind correlate
+otherwise than the samples do. From 0.3 to 0.5 did best on unseen text, for MiniLM and SmolLM2."""
 
 _COLUMNS_AT_A_TIME = 64
 
@@ -46,20 +46,18 @@ def can_calibrate(fmt: WeightFormat) -> bool:
 
 
 def calibration_of(curvature: Curvature) -> Calibration:
-    """What few vectors say of how columns go together is partly chance, and is shrunk away."""
+    """A column that the samples hardly use may still be used by other inputs."""
     diagonal = curvature.diagonal + np.median(curvature.diagonal) / 10
     if curvature.gram is None or not diagonal.all():
         return Calibration(diagonal)
     backward = np.argsort(diagonal, kind="stable")
-    depth = len(diagonal)
-    doubt = DOUBT + (1 - DOUBT) * depth / (depth + 8 * curvature.vectors)
-    form = curvature.gram[np.ix_(backward, backward)].astype(np.float64) * (1 - doubt)
+    form = curvature.gram[np.ix_(backward, backward)].astype(np.float64) * (1 - DOUBT)
     np.fill_diagonal(form, diagonal[backward])
     try:
         factor = np.linalg.cholesky(form)[::-1, ::-1]
     except np.linalg.LinAlgError:
         return Calibration(diagonal)
-    order, importance = backward[::-1], np.empty(depth)
+    order, importance = backward[::-1], np.empty_like(diagonal)
     importance[order] = np.square(np.diag(factor))
     return Calibration(importance, order, (factor / np.diag(factor)).astype(np.float32))
 
@@ -78,7 +76,7 @@ def nearest(matrix: Data, fmt: WeightFormat) -> PackedWeight:
 
 def calibrated(matrix: Data, fmt: WeightFormat, calibration: Calibration) -> PackedWeight:
     importance = (calibration.importance / calibration.importance.max()).astype(np.float32)
-    reaches = np.float32(REACHES)
+    reaches = np.array(REACHES, np.float32)
     errors = [np.asarray(_errors(matrix, importance, np.array(x), fmt)) for x in reaches]
     packed = _with_reach(matrix, reaches[np.argmin(errors, axis=0)][..., None], fmt)
     if calibration.order is None or calibration.feedback is None:

@@ -9,12 +9,12 @@ import numpy as np
 from narrowcast.analysis.cluster.workers import Progress
 from narrowcast.analysis.compression.menu import Menu, Mix
 from narrowcast.analysis.measure.metric import Score, severity
+from narrowcast.analysis.report.compression import Point
 from narrowcast.analysis.run.judge import Standard
 from narrowcast.analysis.run.runner import Run, Subject
 from narrowcast.analysis.run.steps import DERAILED, derailment
 from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.api.program import Packer, Program
-from narrowcast.support.text import described, megabytes
 
 
 class Trial(NamedTuple):
@@ -26,9 +26,11 @@ class Trial(NamedTuple):
     """The largest among the witnesses. Inf stands for NaN too."""
     mean_error: float
 
+    def point(self, *, is_chosen: bool = False) -> Point:
+        return Point(self.size, self.error if self.error < np.inf else None, is_chosen)
+
     def __str__(self) -> str:
-        error = described(self.error if np.isfinite(self.error) else None)
-        return f"{megabytes(self.size)} with {error}"
+        return str(self.point())
 
 
 class Trials:
@@ -38,6 +40,7 @@ class Trials:
         """`comparison` has the program whose weights are packed, and the one to compare with."""
         self._packer, self._metric, self._progress = packer, comparison.judge.metric, progress
         self._witnesses = [(x, comparison.standard(comparison.run(x))) for x in witnesses]
+        self.count = len(self._witnesses)
         self._made: dict[object, Trial] = {}
 
     def of(self, menu: Menu, mix: Mix) -> Trial:

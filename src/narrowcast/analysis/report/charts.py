@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
+from narrowcast.analysis.report.compression import Point
 from narrowcast.analysis.report.layers import Layer
 from narrowcast.analysis.report.records import Operation
 from narrowcast.analysis.report.report import Report
-from narrowcast.support.text import described, printable
+from narrowcast.support.text import described, megabytes, printable
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 960, 260, 780, 40, 17
 _LONGEST_NAME = 40
@@ -53,6 +54,43 @@ def error_chart(report: Report, layers: Sequence[Layer]) -> Element:
     is_relative = report.metric in ("default", "l2") and report.tolerance > 0
     limits = {"tolerance": report.tolerance} if is_relative else {}
     return _chart("The error of each operation's result", layers, dots, (lowest, 1), limits)
+
+
+def curve_chart(curve: Sequence[Point], tolerance: float) -> Element:
+    """Size runs to the right, and the logarithm of the error upward. None and 0 are at the edges."""
+    left, right, top, bottom = 70, _WIDTH - 70, 16, 280
+    errors = [x for x in (tolerance, *(point.error for point in curve)) if x] or [1]
+    lowest, highest = math.floor(math.log10(min(errors))), math.floor(math.log10(max(errors))) + 1
+    least, span = curve[0].size, curve[-1].size - curve[0].size or 1
+
+    def x(size: float) -> float:
+        return round(left + (size - least) / span * (right - left), 1)
+
+    def y(error: float | None) -> float:
+        power = highest if error is None else math.log10(error) if error else lowest
+        return round(bottom - (power - lowest) / (highest - lowest) * (bottom - top), 1)
+
+    label = "The error of each file against its size"
+    svg = element("svg", viewBox=f"0 0 {_WIDTH} {bottom + 24}", role="img", aria_label=label)
+    for error in (10.0**power for power in range(lowest, highest + 1)):
+        svg.append(element("line", x1=left, x2=right, y1=y(error), y2=y(error), class_="grid"))
+        svg.append(element("text", f"{error:g}", x=left - 12, y=y(error) + 4, text_anchor="end"))
+    for size in (least + span * step // 4 for step in range(5)):
+        svg.append(element("text", megabytes(size), x=x(size), y=bottom + 18, text_anchor="middle"))
+    at = y(tolerance)
+    svg.append(element("line", x1=left, x2=right, y1=at, y2=at, class_="limit"))
+    svg.append(element("text", "tolerance", x=right + 6, y=at + 4))
+    places = " ".join(f"{x(point.size)},{y(point.error)}" for point in curve)
+    svg.append(element("polyline", points=places, fill="none", stroke="gray"))
+    for point in curve:
+        text, across, up = str(point), x(point.size), y(point.error)
+        colour, radius = ("bad", 6) if point.is_chosen else ("good", 4)
+        tip = element("title", text)
+        svg.append(element("circle", tip, cx=across, cy=up, r=radius, class_=colour))
+        if point.is_chosen:
+            anchor = "start" if across < _WIDTH / 2 else "end"
+            svg.append(element("text", f"chosen: {text}", x=across, y=up - 12, text_anchor=anchor))
+    return svg
 
 
 def _chart(

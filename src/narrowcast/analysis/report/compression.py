@@ -6,7 +6,7 @@ from typing import Any
 
 from narrowcast.analysis.report.conversion import Conversion
 from narrowcast.analysis.report.layers import block_of
-from narrowcast.analysis.report.report import task_line, verdict
+from narrowcast.analysis.report.report import task_line, verdict, wrapped
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.support.text import (
     counted,
@@ -35,6 +35,11 @@ class StoredWeight:
     readers: int
     """How many nodes share it."""
 
+    @property
+    def block(self) -> str:
+        """The part of the model that it is in, such as a transformer's layer."""
+        return block_of(self.layer) or self.name
+
 
 @dataclass(frozen=True)
 class Point:
@@ -45,6 +50,9 @@ class Point:
     """On the samples that the trials ran, which are not those that were held out."""
     is_chosen: bool
 
+    def __str__(self) -> str:
+        return f"{megabytes(self.size)} with {described(self.error)}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Compression(Conversion):
@@ -54,7 +62,7 @@ class Compression(Conversion):
     curve: list[Point] = field(repr=False)
     """From the smallest up."""
     rounding: str
-    """ "calibrated" or "nearest"."""
+    """How the codes were chosen: `calibrated`, or `nearest`."""
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {
@@ -76,9 +84,8 @@ class Compression(Conversion):
         lines += [f"  task: {task_line(report)}"] if report.figures else []
         lines += [f"  risk of {risk.title}" for risk in report.risks[:3]]
         lines += [f"note: {note}" for note in report.notes]
-        return "\n".join(
-            map(printable, [*lines, f"assumes: {report.assumptions.split('; each')[0]}"])
-        )
+        lines += wrapped(f"assumes: {report.assumptions}", "", "  ")
+        return "\n".join(map(printable, lines))
 
     def by_format(self) -> list[list[StoredWeight]]:
         """The format that takes the most room comes first."""
@@ -102,7 +109,7 @@ class Compression(Conversion):
         lines = [f"weights: {len(self.weights)}, in a file of {megabytes(self.size)}"]
         for group in self.by_format():
             size = megabytes(sum(weight.size for weight in group))
-            places = (f"in {block_of(x.layer)}" if x.layer else f"at {x.name}" for x in group)
+            places = (f"in {x.block}" for x in group)
             count = counted(len(group), "weight")
             lines.append(f"  {group[0].format}: {count}, {size}; {most_common(places, shown=3)}")
         return lines

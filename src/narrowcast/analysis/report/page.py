@@ -8,12 +8,13 @@ import os
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
-from narrowcast.analysis.report.charts import element, error_chart, range_chart
+from narrowcast.analysis.report.charts import curve_chart, element, error_chart, range_chart
+from narrowcast.analysis.report.compression import Compression
 from narrowcast.analysis.report.layers import layers_of
 from narrowcast.analysis.report.records import Finding, Operation
 from narrowcast.analysis.report.report import Report, grouped, likewise, task_line, verdict
 from narrowcast.support.files import replacing
-from narrowcast.support.text import counted
+from narrowcast.support.text import counted, megabytes
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --good: #2a7fbf; --bad: #d6402b; --warn: #d98e04 }
@@ -35,7 +36,9 @@ pre { background: var(--faint); padding: .6rem; white-space: pre-wrap; overflow-
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def write_page(report: Report, path: str | os.PathLike[str], title: str) -> None:
+def write_page(subject: Report | Compression, path: str | os.PathLike[str], title: str) -> None:
+    report = subject if isinstance(subject, Report) else subject.report
+    more = () if isinstance(subject, Report) else _compression(subject)
     head = element(
         "head",
         element("meta", charset="utf-8"),
@@ -44,14 +47,14 @@ def write_page(report: Report, path: str | os.PathLike[str], title: str) -> None
         element("title", f"{title}: {verdict(report)}"),
         element("style", " ".join(_STYLE.split())),
     )
-    page = element("html", head, element("body", *_sections(report, title)), lang="en")
+    page = element("html", head, element("body", *_sections(report, title, more)), lang="en")
     with replacing(path) as file:
         file.write(
             b"<!doctype html>\n" + tostring(page, method="html", encoding="unicode").encode()
         )
 
 
-def _sections(report: Report, title: str) -> Iterable[Element]:
+def _sections(report: Report, title: str, more: Iterable[Element]) -> Iterable[Element]:
     word, rest = verdict(report)[:4], verdict(report)[4:]
     yield element("p", title, class_="caption")
     yield element("h1", element("span", word, class_=word.lower()), rest)
@@ -67,6 +70,7 @@ def _sections(report: Report, title: str) -> Iterable[Element]:
         if groups:
             yield element("h2", heading)
             yield element("ul", *(element("li", *_finding(group)) for group in groups))
+    yield from more
     yield element("h2", "Outputs")
     yield _outputs(report)
     if report.figures:
@@ -79,6 +83,29 @@ def _sections(report: Report, title: str) -> Iterable[Element]:
     if report.assumptions:
         yield element("h2", "Assumptions")
         yield element("p", report.assumptions)
+
+
+def _compression(compression: Compression) -> Iterable[Element]:
+    yield element("h2", "Size against error")
+    caption = (
+        f"A dot for each file that was written and run, with {compression.rounding} rounding, on "
+        "the samples of the search. The verdict above is for others, which were held out."
+    )
+    yield element("p", caption, class_="caption")
+    yield curve_chart(compression.curve, compression.report.tolerance)
+    yield element("h2", "Weights")
+    totals = (
+        [group[0].format, str(len(group)), megabytes(sum(x.size for x in group))]
+        for group in compression.by_format()
+    )
+    yield _table(["format", "weights", "size"], totals)
+    rows = (
+        [x.name, x.layer, "{} x {}".format(*x.shape), x.format, megabytes(x.size), f"{x.share:.1%}"]
+        for x in compression.weights.values()
+    )
+    table = _table(["weight", "layer", "shape", "format", "size", "estimated share of error"], rows)
+    summary = element("summary", f"All {counted(len(compression.weights), 'weight')}")
+    yield element("details", summary, table)
 
 
 def _outputs(report: Report) -> Element:

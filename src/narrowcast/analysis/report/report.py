@@ -151,7 +151,7 @@ def _listed(findings: list[Finding], label: str, noun: str) -> list[list[str]]:
     paragraphs = [
         [
             label.format(number) + first.title,
-            *_wrapped(first.message, "   ", "   "),
+            *wrapped(first.message, "   ", "   "),
             *([f"   {likewise(repeats)}"] if repeats else []),
         ]
         for number, (first, *repeats) in enumerate(groups[:GROUPS_SHOWN], start=1)
@@ -178,7 +178,7 @@ def _details(report: Report) -> list[str]:
     if report.narrow_seconds is not None:
         lines += [f"time: {_time(report.narrow_seconds)} narrow, {_time(report.wide_seconds)} wide"]
     lines += [f"note: {note}" for note in report.notes]
-    return [*lines, *_wrapped(f"assumes: {report.assumptions}", "", "  ")]
+    return [*lines, *wrapped(f"assumes: {report.assumptions}", "", "  ")]
 
 
 def _time(seconds: float) -> str:
@@ -212,7 +212,7 @@ def _agreement(agreement: Agreement | None) -> str:
     return f", largest difference {agreement.largest_error:.3g}{cosine}{top1}"
 
 
-def _wrapped(text: str, first: str, later: str) -> list[str]:
+def wrapped(text: str, first: str, later: str) -> list[str]:
     """Names are never broken, so that they can be copied."""
     return textwrap.wrap(
         printable(text),

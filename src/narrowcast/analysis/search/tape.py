@@ -71,13 +71,9 @@ class Tape:
                 new.slot.is_constant = old in constants
             if node not in constants:
                 sorts = node.op == "call" and "sort" in primitives_in(node["composite"])
+                is_needed = is_computed or sorts or self.versions.recipe.packs(node)
                 for x in operands:
-                    if (
-                        is_computed
-                        or sorts
-                        or self.versions.recipe.packs(node)
-                        or not isinstance(x.array.dtype, Format)
-                    ):
+                    if is_needed or not isinstance(x.array.dtype, Format):
                         self._keep(x)
                 self.entries.append(Entry(node, *([x.slot for x in y] for y in (operands, values))))
             return values

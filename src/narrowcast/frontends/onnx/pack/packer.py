@@ -1,7 +1,7 @@
 """What an ONNX file can do with one model's weights, for one engine; and that file."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from narrowcast.frontends.onnx.write.storage import temporary_storage
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 _ASSUMPTIONS = {
-    "onnxruntime-cpu": "MatMulNBits rounds its activations to int8, as onnxruntime's CPU provider does",
+    "onnxruntime-cpu": "MatMulNBits rounds its activations to int8, as it does on a CPU",
     "onnxruntime-cuda": "MatMulNBits reads its activations as they are, as on a GPU",
     "tensorrt": "DequantizeLinear is exact; TensorRT itself has never run these patterns",
 }
@@ -42,7 +42,7 @@ class ModelPacker:
         self._graph = ProtoGraph(model.source)
         allowed = Narrowing(FLOAT32, keep).recipe(model.source.outline).precisions.keys()
         self._found = find_weights(self._graph, allowed)
-        self.weights = [found.weight for found in self._found.values()]
+        self.weights: Sequence[Weight] = [found.weight for found in self._found.values()]
         self.assumptions = _ASSUMPTIONS[self._engine]
 
     def check(self, fmt: WeightFormat, *, is_family: bool) -> None:

@@ -1,7 +1,7 @@
 """The nodes by which an engine reads a packed weight. Each pattern is one that it runs fast.
 
 Where an engine has no kernel for the codes, plain arithmetic on constants unpacks them, which it
-folds as it loads the model. The file is then as small, and the weight takes its full room in memory.
+folds as it loads the model. The file is then as small, and the weight takes its full memory.
 """
 
 from collections.abc import Callable
@@ -273,4 +273,4 @@ def _as_bytes(codes: Elements, bits: int) -> Elements:
     if bits == 8:
         return codes
     codes = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
-    return codes[:, ::2] | codes[:, 1::2] << 4
+    return np.asarray(codes[:, ::2] | codes[:, 1::2] << 4)
