@@ -1,6 +1,16 @@
 import sys
 
-from benchmarks import elementwise, gradients, language, latency, lengths, models, order, products
+from benchmarks import (
+    elementwise,
+    gradients,
+    language,
+    latency,
+    lengths,
+    models,
+    modules,
+    order,
+    products,
+)
 from narrowcast.support.threads import thread_count
 from narrowcast.targets import host
 
@@ -16,6 +26,8 @@ SECTIONS = {
     "loop": gradients.compensated_sum,
     "minilm": models.minilm,
     "models": models.larger_models,
+    "bert": modules.bert,
+    "diagnosis": modules.diagnosis,
     "language": language.smollm2,
     "calls": latency.calls,
     "start": latency.start,

@@ -124,6 +124,18 @@ def run_python(block, namespace, capsys, where):
         assert_shown(rest, block.shown, where)
 
 
+def loads_a_module(block):
+    return "from_pretrained" in block.text
+
+
+@pytest.mark.thorough
+def test_blocks_on_a_real_module(capsys):
+    tools.module("transformers")
+    for page in PAGES:
+        for block in filter(loads_a_module, blocks(page)):
+            run_python(block, {"__name__": "example"}, capsys, f"the block at {page}:{block.line}")
+
+
 def has_examples(page):
     return any(x.language == "python" or commands_in(x) for x in blocks(page))
 
@@ -132,7 +144,7 @@ def has_examples(page):
 def test_page(page, capsys):
     namespace = {"__name__": "example"}
     for block in blocks(page):
-        if block.language == "python":
+        if block.language == "python" and not loads_a_module(block):
             run_python(block, namespace, capsys, f"the block at {page}:{block.line}")
         for command in commands_in(block):
             if not command.is_excused and not command.downloads:

@@ -47,7 +47,8 @@ def test_it_declares_all_that_it_imports(files):
     assert {"numpy", "ml_dtypes", "google"} <= imported
 
     required = Metadata.from_email(about(files, "METADATA")).requires_dist
-    for_users = [x for x in required if not x.marker or x.marker.evaluate({"extra": "dask"})]
+    extras = [{"extra": "dask"}, {"extra": "torch"}]
+    for_users = [x for x in required if not x.marker or any(map(x.marker.evaluate, extras))]
     declared = {canonicalize_name(name) for x in for_users for name in (x.name, *x.extras)}
     providers = packages_distributions()
     for module in imported:

@@ -100,7 +100,8 @@ class Planner:
             | dict.fromkeys(asked, reasons.ASKED)
         )
         self._asked = asked
-        self._indifferent = large.keys() | (self._units.whole({*large, *lacking}) - blamed.keys())
+        ranged = {*large, *twins}
+        self._indifferent = ranged | (self._units.whole({*ranged, *lacking}) - blamed.keys())
         """They are not wide for their digits, and so may read a table that has been rounded."""
 
     def keep_set(self, experiments: Experiments, target: float) -> set[int] | None:
