@@ -7,6 +7,7 @@ So no tensor is lost, and a capture never writes its stand-ins into an object of
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import astuple
 from enum import Enum
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -72,7 +73,8 @@ def spelling(value: Any) -> Hashable:
 def is_record(value: Any) -> bool:
     """Whether it is an object that only holds its attributes."""
     is_special = callable(value) or isinstance(value, (*PLAIN, ModuleType, torch.Tensor))
-    return hasattr(value, "__dict__") and type(value).__new__ is object.__new__ and not is_special
+    has_own_memory = any("__new__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return hasattr(value, "__dict__") and not (is_special or has_own_memory)
 
 
 def arguments_of(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -92,7 +94,7 @@ def _nesting(
     leaves, spec = pytree.tree_flatten_with_path(value)
     parts: list[Nesting | Setting | None] = []
     for keys, leaf in leaves:
-        own = (*path, *(str(*vars(key).values()) for key in keys))
+        own = (*path, *(str(*astuple(key)) for key in keys))
         if isinstance(leaf, torch.Tensor | np.ndarray):
             tensors.append(torch.as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf)
             paths.append(own)
