@@ -178,8 +178,11 @@ class Writer(Protocol):
     def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
         """Where it rounds otherwise than `narrowing` says. `peaks` are those of the `probe`."""
 
-    def completed(self, kept: Set[int], *, cautious: bool) -> set[int]:
-        """`kept`, and what cannot be narrow beside it. It is `cautious` after a failed check."""
+    def completed(self, kept: Set[int]) -> set[int]:
+        """`kept`, and what cannot be narrow beside it."""
+
+    def learns_from(self, written: Program, sample: Any) -> bool:
+        """Whether it finds more that is `unwritable`, where a trial passed and `written` fails."""
 
     def write(self, overrides: Mapping[int, Precision | None]) -> Program:
         """A program of the front end's own, with the bits of `narrowing` so overridden."""

@@ -179,6 +179,7 @@ def branching(x):
         (lambda x: torch.linalg.eigvalsh(x), "got aten.linalg_eigvalsh"),
         (lambda x: torch.fft.rfft(x.float()).abs(), "expected real numbers"),
         (lambda x: x @ torch.ones(3, 3, dtype=x.dtype), "must be able to run the module"),
+        (lambda x: F.linear(x, torch.ones(2, 2)), "factors of one type"),
     ],
 )
 def test_what_cannot_be_captured_is_named_with_its_line(function, words, capfd):

@@ -1,8 +1,10 @@
 """`convert` of a module, checked by running what it gives in PyTorch."""
 
+import argparse
 import copy
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -131,6 +133,25 @@ def test_what_only_the_cpus_autocast_breaks_is_repaired_too():
     network.norm = Lambda(lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt())
     conversion = nc.convert(network, x, "f16", autocast=True)
     assert conversion.diagnosis.passed and distance(conversion.model(x), network(x)) < 1e-3
+
+
+@torch.no_grad()
+def test_a_kernel_that_keeps_its_scores_narrow_is_found_by_running_it():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    network, x = nn.Sequential(nn.Linear(16, 16), layer).eval(), 1000 * torch.randn(1, 4, 16)
+    assert copy.deepcopy(network).half()(x.half()).isnan().any()
+    conversion = nc.convert(network, x, "f16")
+    assert {x.layer for x in conversion.kept.values() if x.kind == "unsupported"} == {"1/self_attn"}
+    assert distance(conversion.model(x), network(x)) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_module_that_deepcopy_refuses_is_converted():
+    layer, x = nn.utils.weight_norm(nn.Linear(4, 4)), torch.randn(3, 4)
+    layer.lock, layer.settings = threading.Lock(), argparse.Namespace(size=4)
+    model = nc.convert(layer, x, "f16").model
+    assert distance(model(x), layer(x)) < 2e-3 and model.settings is not layer.settings
 
 
 def test_a_module_in_bf16_keeps_its_types():

@@ -88,6 +88,21 @@ def test_a_sweep_captures_each_format_in_its_own_type():
     assert reports["bf16"].weight_bytes == 2 * sum(x.numel() for x in network.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: nn.LazyLinear(2), "call a lazy one first"),
+        (lambda: torch.jit.script(nn.Linear(4, 2)), "Pass it unscripted"),
+        (lambda: nn.Linear(4, 2, device="meta"), "got a meta tensor"),
+        (lambda: nn.Linear(4, 2).forward, "got its method forward"),
+    ],
+)
+def test_what_is_no_plain_module_is_named(make, words):
+    with pytest.raises(nc.Error, match=words):
+        nc.verify(make(), torch.ones(4), "f16")
+
+
 def test_a_sample_that_does_not_fit_is_named():
     with pytest.raises(nc.Error, match="A sample is a tensor, a tuple"):
         nc.verify(nn.Linear(4, 4), {"x": torch.ones(4)}, "f16")

@@ -16,7 +16,7 @@ from narrowcast.analysis.report.report import Report
 from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.examination import HARDEST, Examination, tally_of
 from narrowcast.api.program import Program, Writer
-from narrowcast.errors import ToleranceError
+from narrowcast.errors import ArgumentError, ToleranceError
 from narrowcast.support.text import counted, described, most_common
 from narrowcast.trace import stored
 
@@ -44,17 +44,22 @@ class Converter:
     def conversion(self) -> Conversion:
         """Where a trial has the bits of what is written, only an untried sample can miss."""
         aim, hardest = MARGIN * self._tolerance, self._examination.hardest[:1]
-        allowance = 1.0
+        allowance, samples = 1.0, self._examination.samples
         for remaining in reversed(range(ROUNDS)):
             experiments = self._examination.experiments(hardest)
             if (found := self._planner.keep_set(experiments, allowance * aim)) is None:
                 aim = self._tolerance  # What a reference differs by may leave no margin.
                 found = self._planner.keep_set(experiments, aim)
-            kept = self._writer.completed(self._worthwhile(found), cautious=allowance < 1)
+            kept = self._writer.completed(self._worthwhile(found))
             overrides = self._planner.overrides(kept, experiments, aim)
             self._progress(f"converting, with {counted(len(kept), 'node')} wide")
             written = self._writer.write(overrides)
-            report, errors = self._measured(written)
+            try:
+                report, errors = self._measured(written)
+            except ArgumentError:  # Its engine has refused to run it.
+                if remaining and any(self._writer.learns_from(written, x) for x in samples):
+                    continue
+                raise
             worst = int(np.argmax(errors))
             if max(errors) <= aim or not remaining:
                 break
@@ -62,7 +67,7 @@ class Converter:
                 hardest = [worst, *hardest][:HARDEST]
             elif self._writer.is_exact:
                 break
-            else:
+            elif not self._writer.learns_from(written, samples[worst]):
                 allowance *= STRICTER
         if report.passed:
             return self._described(written, kept, report, experiments)

@@ -1,6 +1,7 @@
 """From an examination to the operations that stay wide, and the reason for each."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import replace
 
@@ -184,13 +185,17 @@ class Planner:
         searched = kept - self._units.whole(self._reasons)
         blame = shares(experiments.roundings, self._required) if searched else {}
         found = {x: reasons.of_rounding(blame.get(x)) for x in searched} | self._reasons
-        named: dict[str, Kept] = {}
+        learned = self._writer.unwritable.keys() - self._reasons.keys()
+        found |= {x: ("unsupported", self._writer.unwritable[x], None) for x in learned}
+        named, repeats = dict[str, Kept](), Counter[str]()
         shown = (kept | self._asked) & self.computing
         for x in (each for each in self._sources if each in shown):
             source, operation = self._sources[x], self._operations.get(x)
             # Exporters leave many casts from float32 to itself, which compute nothing when kept.
             if not (x in self._casts and operation and operation.operand_peak):
-                name = f"{source.name}#{x}" if source.name in named else source.name
+                repeats[source.name] += 1  # A line of a module may have several.
+                number = repeats[source.name] if source.typing else x
+                name = f"{source.name}#{number}" if source.name in named else source.name
                 reason = found.get(x, ("fused", self._writer.unit_reason, None))
                 named[name] = Kept(source.name, source.op, *reason, source.layer)
         return named

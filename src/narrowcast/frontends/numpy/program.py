@@ -32,6 +32,11 @@ class FunctionProgram(Program):
                 "expected a function, a torch.nn.Module or a model from narrowcast.onnx.load; "
                 f"got {type(function).__name__}"
             )
+        if hasattr(getattr(function, "__self__", None), "named_parameters"):
+            raise OperandTypeError(
+                f"expected a torch.nn.Module; got its method {function.__name__}. Pass the module, "
+                "or one whose forward calls that method"
+            )
         self.original = function
         self._jitted = function if isinstance(function, Jitted) else Jitted(function, (), None)
 

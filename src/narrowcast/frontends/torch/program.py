@@ -16,7 +16,7 @@ import torch
 from narrowcast.api.arrays.array import as_arrays
 from narrowcast.api.compiling.draws import next_seed
 from narrowcast.api.program import Bound, Program, Trainable, Writer
-from narrowcast.errors import ArgumentError, Error
+from narrowcast.errors import ArgumentError
 from narrowcast.formats import UINT64
 from narrowcast.frontends.torch.calling import Calling, casting_for
 from narrowcast.frontends.torch.capture.captures import Captures
@@ -49,8 +49,7 @@ class ModuleProgram(Program):
         self.original, self._casting, self._captures = module, casting, captures or Captures()
 
     def __call__(self, sample: Any) -> Any:
-        given = flattened(arguments_of(sample))
-        arguments = given.nesting.filled(x.detach().clone() for x in given.tensors)
+        arguments = flattened(arguments_of(sample)).copied()
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if isinstance(self.original, NarrowedModule):
                 result = self.original.run(arguments, has_effects=False)
@@ -158,18 +157,12 @@ def _structure(paths: Sequence[tuple[str, ...]]) -> Structure:
 
 
 def _by_pytorch(module: torch.nn.Module, arguments: Any) -> Any:
-    """On a twin that shares the parameters, so that the module's buffers stay as they are."""
-    state = State(module)
-    tensors = (
-        x if isinstance(x, torch.nn.Parameter) else x.detach().clone() for x in state.tensors
-    )
-    args, kwargs = arguments
+    twin, (args, kwargs) = State(module).spare(), arguments
     try:
-        return state.twin(tensors)(*args, **kwargs)
-    except Error:
-        raise
+        return twin(*args, **kwargs)
     except Exception as error:
+        line = line_of(error)
         raise ArgumentError(
-            f"expected a sample that PyTorch can run the module on; at {line_of(error)} it raised "
-            f"{type(error).__name__}: {error}"
+            f"expected a sample that PyTorch can run the module on; got {type(error).__name__}"
+            f"{f' at {line}' * bool(line)}: {error}"
         ) from error

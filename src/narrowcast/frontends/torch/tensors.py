@@ -41,6 +41,7 @@ def stored_tensor(tensor: torch.Tensor) -> Stored:
 
 
 def tensor_of(array: Stored) -> torch.Tensor:
-    data = array.data if array.data.flags.writeable else array.data.copy()
+    data = array.data
+    data = data if data.flags.writeable and min(data.strides, default=0) >= 0 else data.copy()
     codes = torch.from_numpy(data.view(np.uint8 if data.itemsize == 1 else f"i{data.itemsize}"))
     return codes.view(their_type(array.dtype))

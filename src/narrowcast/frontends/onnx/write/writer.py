@@ -136,8 +136,11 @@ class ModelWriter:
                 found[node.id] = replace(plain, scales=(first, second))
         return {id_: precision for id_, precision in found.items() if precision != plain}
 
-    def completed(self, kept: Set[int], *, cautious: bool) -> set[int]:
+    def completed(self, kept: Set[int]) -> set[int]:
         return set(kept)
+
+    def learns_from(self, written: Program, sample: Any) -> bool:
+        return False
 
     def finished(self, written: Program) -> tuple[Any, None]:
         return written.original, None

@@ -210,7 +210,7 @@ def _refusal(error: Exception, start: str) -> Error:
             f"{start}: it turns on autocast for a device that this machine lacks. Take that out, "
             "and pass autocast=True"
         )
-    if any(words in reason for words in ("numpy", "data pointer", "FakeTensor", "ScriptModule")):
+    if any(words in reason for words in ("numpy", "data pointer", "FakeTensor")):
         return UnsupportedError(
             f"{start}: expected only PyTorch's operators on tensors; got {reason}. Write that step "
             "with them, or pass a submodule that does not contain it"

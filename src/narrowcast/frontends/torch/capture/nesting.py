@@ -16,7 +16,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from narrowcast.api.arrays.array import Array
 from narrowcast.errors import OperandTypeError
+from narrowcast.frontends.torch.tensors import tensor_of
+from narrowcast.trace import stored
 
 PLAIN = (bool, int, float, str, bytes, type(None), Enum, torch.dtype, torch.device, slice)
 """The values that their text identifies."""
@@ -58,6 +61,10 @@ class Flat(NamedTuple):
     """The keys, positions and attributes that lead to each."""
     nesting: Nesting
 
+    def copied(self) -> Any:
+        """The value again, for a module that may write to it."""
+        return self.nesting.filled(x.detach().clone() for x in self.tensors)
+
 
 def flattened(value: Any) -> Flat:
     tensors: list[torch.Tensor] = []
@@ -95,12 +102,12 @@ def _nesting(
     parts: list[Nesting | Setting | None] = []
     for keys, leaf in leaves:
         own = (*path, *(str(*astuple(key)) for key in keys))
-        if isinstance(leaf, torch.Tensor | np.ndarray):
-            tensors.append(torch.as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf)
+        if isinstance(leaf, torch.Tensor | np.ndarray | Array):
+            tensors.append(leaf if torch.is_tensor(leaf) else tensor_of(stored(leaf)))
             paths.append(own)
             parts.append(None)
         elif isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
-            raise OperandTypeError(f"expected tensors; got a size at {'.'.join(own)}")
+            raise OperandTypeError("expected tensors as results; got a size, or a tensor's item()")
         elif is_record(leaf) and depth < _DEEPEST:
             parts.append(_nesting(vars(leaf), type(leaf), own, depth + 1, tensors, paths))
         else:

@@ -41,6 +41,7 @@ class Place(NamedTuple):
     """How many times a submodule has been entered or left before."""
     has_gradient: bool = True
     """Whether autograd was on."""
+    has_autocast: bool = False
 
     @property
     def path(self) -> str:
@@ -96,12 +97,12 @@ class Surveyor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if torch.compiler.is_dynamo_compiling():  # It traces the branches of `torch.cond`.
             return function(*args, **(kwargs or {}))
         line = _first_line(traceback.walk_stack(sys._getframe(1)))
-        place = self.place._replace(line=line, has_gradient=torch.is_grad_enabled())
-        with annotate({"place": place}):
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        with annotate({"place": Place(self.place.visits, line, self.place.stretch, *modes)}):
             return function(*args, **(kwargs or {}))
 
     def _enter(self, path: str, part: torch.nn.Module, args: Any) -> None:
-        visits, _, stretch, _ = self.place
+        visits, stretch = self.place.visits, self.place.stretch
         visit = Visit(path, type(part).__name__, stretch)
         self.place = Place((*visits, visit), stretch=stretch + 1)
 

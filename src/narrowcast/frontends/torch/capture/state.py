@@ -13,8 +13,10 @@ from types import MethodType
 from typing import Any
 
 import torch
+from torch.nn.parameter import Parameter, UninitializedTensorMixin
 
-from narrowcast.frontends.torch.capture.nesting import PLAIN, spelling
+from narrowcast.errors import OperandTypeError
+from narrowcast.frontends.torch.capture.nesting import PLAIN, is_record, spelling
 
 _NUMBERS = (bool, int, float)
 _TRANSPARENT = ("_parameters", "_buffers", "_modules")
@@ -40,6 +42,16 @@ class State:
         stand_ins = dict(zip(map(id, self.tensors), tensors, strict=True))
         return copy.deepcopy(self.module, self._foreign | stand_ins)
 
+    def spare(self) -> torch.nn.Module:
+        """A twin that can be run: it shares the parameters, and has buffers of its own."""
+        return self.twin(x if isinstance(x, Parameter) else _copied(x) for x in self.tensors)
+
+    def copy(self) -> torch.nn.Module:
+        """A module of its own. `deepcopy` alone refuses a lock, or a weight that was computed."""
+        tensors = {id(x): _copied(x) for x in self.tensors if not isinstance(x, Parameter)}
+        foreign = {at: copy.copy(x) if is_record(x) else x for at, x in self._foreign.items()}
+        return copy.deepcopy(self.module, foreign | tensors)
+
     def _visit(self, value: Any, path: str) -> None:
         if isinstance(value, PLAIN):
             self._facts.append(repr(value))
@@ -55,6 +67,11 @@ class State:
             self._visit_object(value, path)
 
     def _visit_object(self, value: Any, path: str) -> None:
+        if isinstance(value, torch.jit.ScriptModule | UninitializedTensorMixin):
+            raise OperandTypeError(
+                f"expected a module in Python that has its weights; got a {type(value).__name__}"
+                f"{f' at {path[1:]}' * bool(path)}. Pass it unscripted, and call a lazy one first"
+            )
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             self.names.append(path.removeprefix("."))
@@ -77,6 +94,10 @@ class State:
         count = len(self._seen)
         self._facts.append(self._seen.setdefault(id(value), count))
         return len(self._seen) > count
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
 
 
 def numbers_in(module: torch.nn.Module) -> dict[tuple[str, str], Any]:

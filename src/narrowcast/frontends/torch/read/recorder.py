@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from narrowcast.errors import OperandTypeError
 from narrowcast.formats import FLOAT32, DType, promote
 from narrowcast.frontends.torch.capture.places import Place
 from narrowcast.frontends.torch.operators.registry import OPERATORS, AtenOperator
@@ -90,6 +91,8 @@ class Recorder:
     ) -> list[Held]:
         """Results of these types, which are views if there is a `base`."""
         work = _working_type(tree_leaves(arguments), dtypes[0], operator)
+        if operator.multiplies and self.carrier and not self.place.has_autocast:
+            _require_one_type(arguments)
         operands = _Operands(self, operator, work)
         slots = tuple((key, operands.placed(key, x)) for key, x in arguments.items())
         updated = [arguments[key] for key in operator.updates if arguments.get(key) is not None]
@@ -202,6 +205,17 @@ class _Operands:
             self.checked.append(len(self.data))
             return self._data(lift(np.float32(number)))
         return number
+
+
+def _require_one_type(arguments: dict[str, Any]) -> None:
+    """PyTorch's kernels do, though its stand-ins for tensors let it pass."""
+    factors = tree_leaves([x for name, x in arguments.items() if name != "attn_mask"])
+    types = {str(x.dtype) for x in factors if isinstance(x, Held) and x.dtype.is_floating_point}
+    if len(types) > 1:
+        raise OperandTypeError(
+            f"expected factors of one type; got {' and '.join(sorted(types))}, which PyTorch "
+            "refuses. Make a tensor in its partner's dtype, or register it as a buffer"
+        )
 
 
 def _working_type(

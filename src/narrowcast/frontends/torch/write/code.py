@@ -5,7 +5,6 @@ The module is made by running the very code that the user gets, and needs only P
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from narrowcast.errors import OperandTypeError
+from narrowcast.frontends.torch.capture.state import State
 from narrowcast.frontends.torch.write.plan import Border, Flow, Hooks
 
 _IMPORTS = """\
@@ -47,7 +46,8 @@ def autocast(dtype, forward, /, *args, **kwargs):
 _START = '''\
 def repair(module):
     """Change `module` in place, as `module.half()` does, and return it."""
-
+'''
+_PARTS = '''
     def parts(*patterns):
         """A star stands for the first number in a name."""
         starred = lambda name: re.sub("[0-9]+", "*", name, count=1)
@@ -88,7 +88,8 @@ class Script:
                 paths = {x.path for x in borders if x.side == side}
                 lines += self._for_each(paths, hook.format(dtype))
         lines += [_HOOKS["gives"].format(self.results).replace("part.", "module."), "return module"]
-        repair = _START + "".join(f"    {line}\n" for line in lines)
+        body = "".join(f"    {line}\n" for line in lines)
+        repair = _START + _PARTS * ("parts(" in body) + body
         used = (
             text for name, text in _FUNCTIONS.items() if name == "cast" or f"({name}," in repair
         )
@@ -96,6 +97,9 @@ class Script:
 
     def _converted(self, wide: Set[str]) -> Iterator[str]:
         """A wide weight must never pass through the narrow type."""
+        if not wide:
+            yield f"module.to({self.half})"
+            return
         yield from self._listed("wide = parts(", wide, ")")
         yield "for part in module.modules():"
         yield f"    dtype = torch.float32 if part in wide else {self.half}"
@@ -129,15 +133,11 @@ def _starred(name: str) -> str:
 
 
 def repaired(module: torch.nn.Module, code: str) -> torch.nn.Module:
-    try:
-        twin = copy.deepcopy(module)
-    except (TypeError, RuntimeError) as error:
-        raise OperandTypeError(f"expected a module that can be copied; got {error}") from error
     namespace: dict[str, Any] = {"__name__": "repair"}
     exec(compile(code, "<repair>", "exec"), namespace)
     for name in namespace.keys() & {*_HOOKS, "autocast"}:
         namespace[name] = _Portable(namespace[name], code)
-    return namespace["repair"](twin)
+    return namespace["repair"](State(module).copy())
 
 
 class _Portable:

@@ -15,6 +15,7 @@ from narrowcast.frontends.torch.capture.state import State
 from narrowcast.frontends.torch.read.module_graph import Reading
 from narrowcast.frontends.torch.tensors import HALVES
 from narrowcast.frontends.torch.write.code import Script, repaired
+from narrowcast.frontends.torch.write.departures import first_departure
 from narrowcast.frontends.torch.write.plan import Flow, planned
 from narrowcast.ir import Node, Outline, ancestors
 from narrowcast.ir.traits import computes
@@ -84,16 +85,21 @@ class ModuleWriter:
     def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
         return {}
 
-    def completed(self, kept: Set[int], *, cautious: bool) -> set[int]:
-        """The check runs on the CPU, whose autocast rounds some of what CUDA's leaves wide."""
-        paths = self._wide(kept)
-        if cautious and self.narrowing.autocast:
-            promoted = (x for x in self._flow.routes if x.is_half and not x.is_read_narrow)
-            paths |= {x.reader for x in promoted} - self._flow.products
-        wide = planned(
-            self._flow, paths, set(self._lookups.values()), autocast=self.narrowing.autocast
-        ).wide
+    def completed(self, kept: Set[int]) -> set[int]:
+        tables = set(self._lookups.values())
+        wide = planned(self._flow, self._wide(kept), tables, autocast=self.narrowing.autocast).wide
         return {x for x, path in self._paths.items() if path in wide}
+
+    def learns_from(self, written: Program, sample: Any) -> bool:
+        """What goes wrong becomes wide: first its own operations, then all below it."""
+        path = first_departure(self.program.original, written.original, sample)
+        if path is None:
+            return False
+        narrow = {x: other for x, other in self._paths.items() if x not in self.unwritable}
+        below = [x for x, other in narrow.items() if other.startswith(path and f"{path}.")]
+        found = [x for x, other in narrow.items() if other == path] or below
+        self.unwritable |= dict.fromkeys(found, "PyTorch's own run goes wrong with it narrow")
+        return bool(found)
 
     def write(self, overrides: Mapping[int, Precision | None]) -> Program:
         kept = {x for x, precision in overrides.items() if precision is None}
@@ -109,7 +115,7 @@ class ModuleWriter:
 
     def _wide(self, kept: Set[int]) -> set[str]:
         asked = self.narrowing.recipe(self.outline).kept
-        return {self._paths[x] for x in kept | asked if x in self._paths}
+        return {self._paths[x] for x in {*kept, *asked, *self.unwritable} if x in self._paths}
 
     def finished(self, written: Program) -> tuple[Any, str]:
         for new, old in zip(written.original.modules(), self._module.modules(), strict=True):
