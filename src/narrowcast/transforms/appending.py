@@ -84,7 +84,7 @@ def appending(graph: Graph, inputs: Collection[int]) -> tuple[Graph, list[Growth
         news |= {x: len(olds) + at for at, x in enumerate(held) if x in read_whole}
         olds += [placeholder(x.dtype, past.shape) for x in held]
         outputs += held
-        rooms = tuple(_derivation((*entry, *steps.get(x, ())), x.dtype) for x in held)
+        rooms = tuple(derivation_of((*entry, *steps.get(x, ())), x.dtype) for x in held)
         growths.append(Growth(graph.inputs.index(past), position, join["axis"], rooms))
 
     fresh: dict[Node, Node] = {}  # The new rows of each node that grows.
@@ -123,13 +123,12 @@ def _joins(graph: Graph) -> Iterator[tuple[Node, Node, int]]:
     reads = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
     seen = set[Node]()
     for position, output in enumerate(graph.outputs):
-        join = output.inputs[0] if _widens(output) and not output.loose else output
+        join = output.inputs[0] if is_widening_cast(output) and not output.loose else output
         if join.op != "concat" or join in seen:
             continue
         past = first = join.inputs[0]
         if join is not output:
-            is_plain = first.op == "cast" and first.attributes.keys() == {"dtype"}
-            past = first.inputs[0] if is_plain and not first.loose else first
+            past = first.inputs[0] if is_plain_cast(first) else first
         fits = (
             past.op == "input" and past.dtype == output.dtype and reads[past] == reads[first] == 1
         )
@@ -138,12 +137,16 @@ def _joins(graph: Graph) -> Iterator[tuple[Node, Node, int]]:
             yield past, join, position
 
 
-def _widens(node: Node) -> bool:
+def is_plain_cast(node: Node) -> bool:
+    return node.op == "cast" and node.attributes.keys() == {"dtype"} and not node.loose
+
+
+def is_widening_cast(node: Node) -> bool:
     return node.op == "cast" and is_widening(node.inputs[0].dtype, **node.attributes)
 
 
 def _unwidened(node: Node, growing: Collection[Node]) -> Node:
-    while _widens(node) and node.inputs[0] in growing:
+    while is_widening_cast(node) and node.inputs[0] in growing:
         node = node.inputs[0]
     return node
 
@@ -153,7 +156,7 @@ def _copied(output: Node) -> Node:
     return make("reshape", output, shape=output.shape)
 
 
-def _derivation(steps: Sequence[Node], dtype: DType) -> Derivation:
+def derivation_of(steps: Sequence[Node], dtype: DType) -> Derivation:
     """Its steps are made again on one element, so that they hold no program and no size."""
     small = [applied_to(x, placeholder((only_array(x) or x).dtype, (1,))) for x in steps]
     keys = (

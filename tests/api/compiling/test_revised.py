@@ -27,9 +27,10 @@ def through_jit():
     return lambda cache, at, new: step(cache, np.array([at]), new)[0]
 
 
-def through_onnx():
+def through_onnx(fmt=None):
     inputs = {"past": ("float32", None), "new": ("float32", None), "at": ("int64", None)}
     model = nc.onnx.load(model_of([node("TensorScatter", "past new at", "y")], inputs, opset=24))
+    model = model if fmt is None else nc.narrow(model, fmt)
     return lambda cache, at, new: model({"past": cache, "new": new, "at": np.array([at] * 2)})["y"]
 
 
@@ -83,3 +84,34 @@ def test_other_results_see_the_new_rows_and_have_their_own_memory():
     with pytest.raises(IndexError):
         step(cache, np.array([400]), new)
     assert_same_bits(again, cache)
+
+
+@pytest.mark.parametrize("fmt", ["bf16", "f16"])
+def test_a_narrowed_decoder_rounds_its_buffers_only_when_they_are_new(fmt):
+    names = "query key value past_key past_value last total"
+    heads = {"num_heads": 3, "kv_num_heads": 3, "domain": "com.microsoft"}
+    attention = node("GroupQueryAttention", names, "y keys values", **heads)
+    inputs = dict.fromkeys(names.split()[:5], ("float32", None)) | {"last": ("int32", None)}
+    proto = model_of([attention], inputs, outputs=("y", "keys", "values"), weights={"total": np.int32(12)})
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    model, oracle = (nc.narrow(nc.onnx.load(proto, device=x), fmt) for x in ("cpu", "reference"))
+
+    def step(model, at, keys, values):
+        new = dict(zip(names.split(), normal(at, 3, 2, 1, 96), strict=False))
+        return model(new | {"past_key": keys, "past_value": values, "last": np.int32([at, at])})
+
+    found = expected = {"keys": normal(0, *SHAPE), "values": normal(1, *SHAPE)}
+    for at in range(1, 12):
+        if at == 5:  # What the caller writes has not been rounded.
+            for results in (found, expected):
+                results["values"][0, 0, 1] = 1.0001
+        tracemalloc.start()
+        with nc.math_mode("pedantic"):
+            found = step(model, at, found["keys"], found["values"])
+            _, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+            expected = step(oracle, at, expected["keys"], expected["values"])
+        assert_same_bits(found["y"], expected["y"])
+        assert at < 8 or peak < found["keys"].nbytes / 8
+    for name in ("keys", "values"):
+        assert_same_bits(found[name], expected[name])

@@ -425,3 +425,15 @@ def test_a_long_chain_of_objects():
     for _ in itertools.repeat(None, 3 * sys.getrecursionlimit()):
         chain = [chain]
     assert nc.jit(lambda x: x * len(chain))(X).tolist() == X.tolist()
+
+
+def test_a_proxy_whose_attributes_are_no_dict():
+    class Proxy:
+        __slots__ = ()
+        scale = 2.0
+
+        def __getattr__(self, name):
+            return len
+
+    proxy = Proxy()
+    assert nc.jit(lambda x: x * proxy.scale)(np.float32(3)) == 6

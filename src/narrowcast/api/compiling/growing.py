@@ -19,12 +19,13 @@ from narrowcast.ir import Shape
 from narrowcast.schedule.access import row_major
 from narrowcast.support import forking
 from narrowcast.support.memory import allocate
+from narrowcast.trace import Stored
 from narrowcast.transforms.appending import Derivation, Growth, roomy
 
 _lock = forking.lock()
 
-Derive = Callable[[Derivation, Data, Growth], Data]
-"""Computes a room's old rows from those of its input."""
+Derive = Callable[[Derivation, Stored], Data]
+"""Takes an array through a derivation's steps."""
 
 
 class _Room:
@@ -129,7 +130,11 @@ def _rooms(growth: Growth, past: Any, shape: Shape, derive: Derive) -> list[_Roo
         if room is None:
             rows = past.rows() if type(past) is Prefix else as_dense(past)
             room = _Room(
-                derive(derivation, rows, growth) if derivation.steps else rows, shape, axis
+                derive(derivation, Stored(rows, growth.rooms[0].dtype))
+                if derivation.steps
+                else rows,
+                shape,
+                axis,
             )
         elif not room.claim(past.shape[axis], shape, axis):
             room = _Room(room.first(past.shape[room.axis]), shape, axis)

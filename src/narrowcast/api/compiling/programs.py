@@ -31,7 +31,7 @@ from narrowcast.trace.layouts import order_of
 from narrowcast.trace.tracer import tracer_like
 from narrowcast.trace.tree import Structure, flatten
 from narrowcast.trace.values import check_fits
-from narrowcast.transforms.appending import Derivation, Growth
+from narrowcast.transforms.appending import Derivation
 
 PROGRAMS_KEPT = 128
 """For each function or model. The least recently used goes first."""
@@ -159,7 +159,7 @@ def _withholding(rewritten: Runnable, reuse: Reuse, shapes: Sequence[Shape]) -> 
     run: Runnable = on_memory
     if reuse.growths:
         run = growing(run, reuse.growths, shapes, _derived_rows)
-    return revised(run, reuse.revisions) if reuse.revisions else run
+    return revised(run, reuse.revisions, _derived_rows) if reuse.revisions else run
 
 
 def _transposed(graph: Graph, orders: Sequence[tuple[int, ...]]) -> Graph:
@@ -340,10 +340,8 @@ class Programs:
 _derivations = Programs()
 
 
-def _derived_rows(derivation: Derivation, rows: Data, growth: Growth) -> Data:
-    arguments = [Stored(rows, growth.rooms[0].dtype)]
-
+def _derived_rows(derivation: Derivation, rows: Stored) -> Data:
     def trace(shapes: Sequence[Shape]) -> Traced:
-        return Traced(derivation.graph(arguments[0].dtype, shapes[0]), None)
+        return Traced(derivation.graph(rows.dtype, shapes[0]), None)
 
-    return _derivations.for_sizes(derivation.key, arguments, "cpu", trace)(arguments)[0].data
+    return _derivations.for_sizes(derivation.key, [rows], "cpu", trace)([rows])[0].data

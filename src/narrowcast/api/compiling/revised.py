@@ -9,14 +9,15 @@ program has seen is never reused, nor is anything assumed about its values.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from narrowcast.api.compiling.growing import Withheld, as_dense
+from narrowcast.api.compiling.growing import Derive, Withheld, as_dense
 from narrowcast.backends.protocol import Runnable
 from narrowcast.formats import Data
 from narrowcast.schedule.revising import Revision
 from narrowcast.support.memory import allocate
+from narrowcast.trace import Stored
 
 
 class _Earlier(NamedTuple):
@@ -28,9 +29,12 @@ class _Earlier(NamedTuple):
 
 
 class Revised(Withheld):
-    __slots__ = ("__weakref__", "_data", "_earlier", "_private")
+    __slots__ = ("__weakref__", "_data", "_earlier", "_private", "rounding")
 
-    def __init__(self, data: Data, source: Any, changed: Data) -> None:
+    def __init__(self, data: Data, source: Any, changed: Data, rounding: Hashable) -> None:
+        """`source` is what it was made from, if that differs from it only where `changed`."""
+        self.rounding = rounding
+        """The key of what all its values are known to have been through, if anything."""
         self._data, self._private = data, [data]
         self.shape, self.dtype, self.strides = data.shape, data.dtype, data.strides
         self._earlier: list[_Earlier] = []
@@ -38,6 +42,7 @@ class Revised(Withheld):
             self._earlier.append(_Earlier(weakref.ref(source), source._private, changed))
 
     def dense(self) -> Data:
+        self.rounding = None
         self._private.clear()
         self._earlier.clear()
         return self._data
@@ -55,17 +60,26 @@ class Revised(Withheld):
         return spare
 
 
-def revised(runnable: Runnable, revisions: Sequence[Revision]) -> Runnable:
+def revised(runnable: Runnable, revisions: Sequence[Revision], derive: Derive) -> Runnable:
     """The program that `revising` rewrote, from its rewritten form."""
 
     def run(arguments: Sequence[Any]) -> list[Data]:
-        given = list(arguments)
-        for at, _ in revisions:
+        given, sources = list(arguments), {}
+        for at, _, rounding in revisions:
             old = arguments[at]
-            given[at] = old.spare() if type(old) is Revised else _copy(as_dense(old))
+            if type(old) is Revised and (rounding is None or old.rounding == rounding.key):
+                given[at], sources[at] = old.spare(), old
+            elif rounding:
+                given[at] = derive(rounding, Stored(as_dense(old), rounding.dtype))
+            else:
+                given[at] = _copy(as_dense(old))
         results: list[Any] = runnable(given)
-        for (at, position), changed in zip(revisions, results[-len(revisions) :], strict=True):
-            results[position] = Revised(given[at], arguments[at], changed)
+        for (at, output, rounding), changed in zip(
+            revisions, results[-len(revisions) :], strict=True
+        ):
+            results[output] = Revised(
+                given[at], sources.get(at), changed, rounding and rounding.key
+            )
         return results[: -len(revisions)]
 
     return run

@@ -98,7 +98,8 @@ def is_built_in(kind: type) -> bool:
 
 def own_attributes(value: Any) -> dict[str, Any]:
     with suppress(TypeError):
-        return {} if isinstance(value, type) else vars(value)
+        if isinstance(own := vars(value), dict):  # A proxy may answer with anything.
+            return own
     return {}
 
 
