@@ -57,7 +57,7 @@ def error_chart(report: Report, layers: Sequence[Layer]) -> Element:
 
 
 def curve_chart(curve: Sequence[Point], tolerance: float) -> Element:
-    """Size runs to the right, and the logarithm of the error upward. None and 0 are at the edges."""
+    """Size runs to the right, and the error upward. None and 0 are at the edges."""
     left, right, top, bottom = 70, _WIDTH - 70, 16, 280
     errors = [x for x in (tolerance, *(point.error for point in curve)) if x] or [1]
     lowest, highest = math.floor(math.log10(min(errors))), math.floor(math.log10(max(errors))) + 1
