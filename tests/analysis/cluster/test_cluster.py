@@ -19,8 +19,13 @@ from faulty_models import F32, normal
 from onnx_models import model_of, node
 
 import narrowcast as nc
+from narrowcast.analysis.cluster.workers import silent
+from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
 from narrowcast.api.compiling.draws import same_draws
+from narrowcast.api.program import program_of
 from narrowcast.cli import main
+from narrowcast.formats import FLOAT16
+from narrowcast.transforms.precision.narrowing import Narrowing
 
 SAMPLES = [{"x": normal(3, 8, seed=seed) * F32(888 if seed == 5 else 1)} for seed in range(9)]
 
@@ -99,6 +104,49 @@ def test_convert_writes_the_local_model(address, model):
     assert "square" in local.kept
     assert untimed(spread) == untimed(local)
     assert spread.model.source.whole_proto() == local.model.source.whole_proto()
+
+
+@pytest.mark.thorough
+def test_the_trials_of_one_sample_spread_and_change_nothing(address, tmp_path):
+    log = tmp_path / "processes"
+
+    def metric(narrow, wide):
+        with log.open("a") as file:
+            print(os.getpid(), file=file)
+        one, other = (np.asarray(x["x4"], np.float64) for x in (narrow, wide))
+        return float(np.linalg.norm(one - other) / np.linalg.norm(other))
+
+    def converted(scheduler):
+        log.write_text("")
+        steps, model = [], nc.onnx.load(faulty_models.layers(4))
+        options = {"metric": metric, "tolerance": 0.005, "progress": steps.append}
+        conversion = nc.convert(
+            model, {"x0": normal(8, 32)}, "bf16", scheduler=scheduler, **options
+        )
+        return untimed(conversion), steps, Counter(log.read_text().split())
+
+    (*local, here), (*spread, there) = converted(None), converted(address)
+    assert spread == local
+    assert there.pop(str(os.getpid()), 0) < here.total() / 2 < there.total()
+    assert len(there) == 2
+
+
+@pytest.mark.thorough
+def test_a_trial_that_nobody_asks_for_neither_counts_nor_raises(address, model):
+    def metric(narrow, wide):
+        if np.array_equal(narrow["y"], wide["y"]):
+            raise ZeroDivisionError
+        return 1.0
+
+    comparison = comparison_of(program_of(model), Narrowing(FLOAT16), metric, None, None)
+    with workbench(comparison, SAMPLES[0], address, silent) as (samples, map_):
+        experiments = Examination(comparison, samples, 2, map_, silent).experiments([0])
+        narrow = experiments.trial(set())
+        experiments.foresee([narrow, {}])
+        assert experiments.count == 0
+        assert (experiments.outcomes([narrow, narrow]), experiments.count) == ([(1, None)] * 2, 1)
+        with pytest.raises(ZeroDivisionError):
+            experiments.outcome({})
 
 
 def test_workers_need_neither_the_files_nor_the_mode(address, tmp_path):

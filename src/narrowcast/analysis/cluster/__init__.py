@@ -1,1 +1,1 @@
-"""Where samples are run: in this process, or on a Dask cluster."""
+"""Where samples and trials are run: in this process, or on a Dask cluster."""

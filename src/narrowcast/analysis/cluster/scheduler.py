@@ -63,6 +63,9 @@ class _Cluster:
         self._parcels: dict[ParcelNames, object] = {}
         self._numbers = itertools.count()
         self._futures: set[Any] = set()
+        self._idle: ParcelNames | None = None
+        """The function that was mapped last. It stays, with all that it has compiled, for a search
+        that maps it again."""
 
     def start(self, program: object) -> None:
         with _blaming_the_cluster():
@@ -74,7 +77,11 @@ class _Cluster:
     def map(
         self, function: Callable[[Item], Result], items: Iterable[Item]
     ) -> Iterator[tuple[Item, Result]]:
-        names = self._send(function)
+        if self._idle and self._parcels[self._idle] is function:
+            names, self._idle = self._idle, None
+        else:
+            self._keep(None)
+            names = self._send(function)
         pending: deque[tuple[Item, Future[Result]]] = deque()
         for item in items:
             pending.append((item, self._submit(function, item)))
@@ -82,7 +89,12 @@ class _Cluster:
                 yield self._result(*pending.popleft())
         while pending:
             yield self._result(*pending.popleft())
-        self._take_back(names)
+        self._keep(names)
+
+    def _keep(self, names: ParcelNames | None) -> None:
+        if self._idle:
+            self._take_back(self._idle)
+        self._idle = names
 
     def close(self) -> None:
         for future in self._futures:

@@ -1,4 +1,4 @@
-"""Where samples are run: in this process, or on a Dask cluster. The two differ only in `Map`."""
+"""Where samples and trials run: here, or on a Dask cluster. The two differ only in `Map`."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
@@ -21,7 +21,7 @@ class Map(Protocol):
         """Each item with its result, in order. Only a few are read ahead.
 
         Each process has one copy of `function`, which may keep what it has compiled between
-        items, and nothing that changes a result.
+        items, and nothing that changes a result. It is the same copy until another is mapped.
         """
 
 

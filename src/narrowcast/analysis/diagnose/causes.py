@@ -66,6 +66,7 @@ class Inquiry:
             self._tolerance,
             self._experiments.budget(self._care),
             lambda: self._experiments.roundings,
+            lambda sets: self._experiments.foresee(map(self._experiments.trial, sets)),
         )
         products = seen.products
         others = dict.fromkeys(seen.narrow - products.keys(), 1)

@@ -15,6 +15,7 @@ from narrowcast.analysis.repair.units import Units, stays_whole
 from narrowcast.analysis.report.conversion import Kept
 from narrowcast.analysis.report.layers import block_of
 from narrowcast.analysis.report.records import Operation
+from narrowcast.analysis.run.versions import Trial
 from narrowcast.analysis.search.fewest import Search
 from narrowcast.analysis.search.ranking import shares
 from narrowcast.analysis.search.sensitivity import RoundingCost
@@ -106,11 +107,16 @@ class Planner:
     def keep_set(self, experiments: Experiments, target: float) -> set[int] | None:
         """What to keep wide, for the experiments' error to be at most `target`."""
         units, weights = self._units, _weight_shares(self._writer, self._operations.keys())
+
+        def trial(kept: Set[int]) -> Trial:
+            return experiments.trial(units.members(kept), self._precisions)
+
         search = Search(
-            lambda kept: severity(experiments.sparing(units.members(kept), self._precisions).error),
+            lambda kept: severity(experiments.outcome(trial(kept)).error),
             target,
             experiments.budget(),
             lambda: [RoundingCost(units.leaders(ids), cost) for ids, cost in experiments.roundings],
+            lambda sets: experiments.foresee(map(trial, sets)),
         )
         products = units.summed(self._products)
         others = self._narrow - units.members(products)
@@ -118,6 +124,7 @@ class Planner:
         cheap = {x: price for x, price in prices.items() if price < 2 * len(units.members([x]))}
         required = units.leaders(self._required | self._guilty)
         suspects = units.leaders(self._suspects) & cheap.keys()
+        search.foresee([required, required | suspects, required | cheap.keys()])
         if not search.passes(required) and not search.passes(required | suspects):
             floor = search.error(required | cheap.keys())
             if FITTED * target < floor <= target:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from narrowcast.analysis.search.sensitivity import RoundingCost
 
 FAILED_PRUNINGS = 12
 """After this many failed attempts to narrow a part of the set again, the rest stays."""
+
+FORESEEN = 4
+"""How many of the parts that wait to be narrowed again are tried side by side."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Search:
     can_refine: Callable[[], bool]
     """Whether there is time for a trial that could only make a good set smaller."""
     roundings: Callable[[], list[RoundingCost]]
+    foresee: Callable[[Iterable[Set[int]]], None] = lambda _: None
+    """Is told the set that is tried next, and then some that may follow. It changes no answer."""
 
     def passes(self, kept: Set[int]) -> bool:
         return self.error(kept) <= self.target
@@ -38,10 +44,11 @@ class Search:
         `suspects` are tried first, since they need no estimates. `others` and `products` have the
         price of keeping each, and a product is kept only if all the others are not enough.
         """
-        if self.passes(required):
-            return set(required)
         first = sorted(suspects - required)
         start = {*required, *first}
+        self.foresee([required, start])
+        if self.passes(required):
+            return set(required)
         if self.passes(start):
             return self.pruned(required, first)
         cheap = {x: price for x, price in others.items() if x not in start}
@@ -80,6 +87,8 @@ class Search:
             else:
                 length = guess
             bisects = not bisects
+            longer = (length + long) // 2 if long <= len(order) else min(2 * length, len(order))
+            self.foresee(start | set(order[:x]) for x in (length, (short + length) // 2, longer))
             if self.passes(start | set(order[:length])):
                 long = length
             else:
@@ -92,6 +101,9 @@ class Search:
         needed = deque([chosen])
         while needed and failures < FAILED_PRUNINGS and self.can_refine():
             halves = _halves(needed.popleft())
+            if halves:
+                later = (half for part in islice(needed, FORESEEN - 1) for half in _halves(part))
+                self.foresee([kept - set(half) for half in (*halves, *later)])
             if spare := next((half for half in halves if self.passes(kept - set(half))), None):
                 kept -= set(spare)
                 halves.remove(spare)

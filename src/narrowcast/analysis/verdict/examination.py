@@ -8,7 +8,7 @@ from typing import Any
 
 from narrowcast.analysis.cluster.workers import Map, Progress, local_map
 from narrowcast.analysis.diagnose.causes import Cause, Inquiry, kept_by
-from narrowcast.analysis.diagnose.experiments import Experiments, Outcome, Witness
+from narrowcast.analysis.diagnose.experiments import Experiments, Outcome, Witnesses
 from narrowcast.analysis.diagnose.hazards import Hazard
 from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.analysis.diagnose.ranges import masks
@@ -99,8 +99,6 @@ def risks_of(
 
 
 class Examination:
-    """Each experiment follows from the one before, so those run in this process."""
-
     def __init__(
         self,
         comparison: Comparison,
@@ -147,10 +145,9 @@ class Examination:
         key = (tuple(numbers), own and comparison.reference is not None)
         if self._latest is None or self._latest[0] != key:
             self._latest = None  # It holds whole outputs.
-            runs = (comparison.run(self.samples[at]) for at in numbers)
-            witnesses = [Witness(run.stepper, comparison.standard(run, own=own)) for run in runs]
+            witnesses = Witnesses(comparison, [self.samples[at] for at in numbers], own)
             others = [x for at, x in enumerate(scores) if at not in numbers]
-            self._latest = key, Experiments(witnesses, others, self.seen, self.progress)
+            self._latest = key, Experiments(witnesses, others, self.seen, self.map, self.progress)
         return self._latest[1]
 
     def explained(self, care: float = 1) -> Report:
