@@ -5,7 +5,7 @@ from typing import Any
 
 from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
-from narrowcast.analysis.repair.converter import CARE, Converter
+from narrowcast.analysis.repair.converter import CARE, best_conversion
 from narrowcast.analysis.report.conversion import Conversion
 from narrowcast.analysis.report.report import Report
 from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
@@ -44,8 +44,9 @@ def convert(
     `diagnosed` is given the report on the unrepaired model, before the search begins. For a
     `torch.nn.Module`, the result has a copy with hooks, and the `code` that adds them.
 
-    Whatever comes near overflow stays wide, and so does whatever the samples cannot vouch for. So
-    does as little else as leaves a margin under the tolerance, and products are the last resort.
+    What comes near overflow is scaled down, where powers of two in a model's weights can do that.
+    The rest of it stays wide, and so does whatever the samples cannot vouch for. So does as little
+    else as leaves a margin under the tolerance, and products are the last resort.
     Raises `ToleranceError` if no narrow model meets the tolerance.
     """
     program = program_of(model)
@@ -61,4 +62,4 @@ def convert(
         diagnosis = examination.explained(CARE)
         if diagnosed:
             diagnosed(diagnosis)
-        return Converter(writer, examination, diagnosis).conversion()
+        return best_conversion(writer, examination, diagnosis)

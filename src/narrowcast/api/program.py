@@ -15,6 +15,7 @@ from narrowcast.formats import Format
 from narrowcast.ir import Graph, Outline
 from narrowcast.trace import Stored
 from narrowcast.trace.tree import Structure
+from narrowcast.transforms.homogeneity import Freedom
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.precision.recipe import Precision
 
@@ -127,6 +128,28 @@ class Program(ABC):
         )
 
 
+class Magnitudes(NamedTuple):
+    """Of a constant."""
+
+    largest: float
+    usual: float
+    """A matrix's root mean square, or the least among a table's rows. Inf for any other."""
+
+
+class Scales(Protocol):
+    """The ways to multiply a program's constants by powers of two, and keep its outputs."""
+
+    @property
+    def freedoms(self) -> Sequence[Freedom]:
+        """Any sum of their multiples is one too. The more local ones come first."""
+
+    def magnitudes(self, constant: str, floor: float) -> Magnitudes:
+        """The rows of a table that are below `floor` already do not count."""
+
+    def writer(self, exponents: Mapping[str, int]) -> Writer:
+        """That of the program with these constants rescaled. Source ids stay the same."""
+
+
 class Writer(Protocol):
     """What a written program can hold, for one narrowing and engine. Operations go by source id."""
 
@@ -172,8 +195,8 @@ class Writer(Protocol):
     def probe(self) -> Callable[[Any], Mapping[str, Any]] | None:
         """Gives the values for a sample whose sizes set the scales of quantized operands."""
 
-    def scalable(self, wide: Set[int]) -> set[int]:
-        """The products among the `wide` operations that could have `headroom` instead."""
+    def scales(self, graphs: Iterable[Graph]) -> Scales | None:
+        """How it can be rescaled, if it can. `graphs` are those of one sample."""
 
     def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
         """Where it rounds otherwise than `narrowing` says. `peaks` are those of the `probe`."""

@@ -1,15 +1,18 @@
 """Choose what stays wide, write the model, and check it on every sample, until it is good."""
 
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from narrowcast.analysis.diagnose.experiments import Experiments
 from narrowcast.analysis.measure.statistics import extent
+from narrowcast.analysis.repair import reasons
 from narrowcast.analysis.repair.plan import Planner
+from narrowcast.analysis.repair.rescaling import Rescaling
 from narrowcast.analysis.report import wording
 from narrowcast.analysis.report.conversion import Conversion
 from narrowcast.analysis.report.report import Report
@@ -34,12 +37,75 @@ CARE = 0.3
 _MUCH = 0.1
 
 
+class Rescaled(NamedTuple):
+    """What a converter of a rescaled program has to know of the original."""
+
+    original: Program
+    exponents: Mapping[str, int]
+    doubts: Mapping[int, reasons.Reason]
+    notes: Sequence[str]
+
+
+def best_conversion(writer: Writer, examination: Examination, diagnosis: Report) -> Conversion:
+    """That of the program as it is, or rescaled if that leaves no more wide."""
+    plain = Converter(writer, examination, diagnosis)
+    if not (rescaled := plain.rescaled()):
+        return plain.conversion()
+    found = []
+    with suppress(ToleranceError):
+        found.append(rescaled.conversion())
+        if rescaled.cost <= plain.cost:
+            return found[0]
+    examination.progress("trying without rescaling")
+    with suppress(*[ToleranceError] * len(found)):
+        conversion = plain.conversion()
+        if not found or plain.cost < rescaled.cost:
+            conversion.report.notes.append("rescaling was tried, and did worse than wide nodes")
+            return conversion
+    return found[0]
+
+
 class Converter:
-    def __init__(self, writer: Writer, examination: Examination, diagnosis: Report) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        examination: Examination,
+        diagnosis: Report,
+        rescaled: Rescaled | None = None,
+    ) -> None:
         self._writer, self._narrowing = writer, writer.narrowing
         self._examination, self._diagnosis = examination, diagnosis
         self._tolerance, self._progress = diagnosis.tolerance, examination.progress
-        self._planner = Planner(writer, examination, writer.precisions(self._peaks()))
+        self._rescaled = rescaled or Rescaled(examination.comparison.program, {}, {}, ())
+        precisions = writer.precisions(self._peaks())
+        self._planner = Planner(writer, examination, precisions, self._rescaled.doubts)
+        self.cost = self._planner.cost()
+        """What its conversion leaves wide. Until that is made, the least that it could."""
+
+    def rescaled(self) -> "Converter | None":
+        """That of the same function with its large values scaled down, if any can be."""
+        planner, before, comparison = self._planner, self._examination, self._examination.comparison
+        if not planner.large:
+            return None
+        graphs = comparison.run(before.samples[before.hardest[0]]).stepper.graphs
+        if not (scales := self._writer.scales(graph for graph, _ in graphs)):
+            return None
+        rescaling = Rescaling(scales, before.seen, planner.large, self._narrowing.fmt)
+        moved, exponents = rescaling.exponents
+        if not exponents:
+            return None
+        self._progress(f"rescaling {counted(len(exponents), 'constant')}")
+        writer = scales.writer(exponents)
+        after = replace(comparison, program=writer.program, narrowing=writer.narrowing)
+        examination = Examination(
+            after, before.samples, self._tolerance, before.map, self._progress
+        )
+        writer.study(before.samples)
+        examination.explained(CARE)
+        doubts = {x: reason for x, reason in planner.twins.items() if moved.get(x, 0) >= 0}
+        doubts |= dict.fromkeys(rescaling.fragile, reasons.FRAGILE)
+        rescaled = Rescaled(comparison.program, exponents, doubts, list(rescaling.notes()))
+        return Converter(writer, examination, self._diagnosis, rescaled)
 
     def conversion(self) -> Conversion:
         """Where a trial has the bits of what is written, only an untried sample can miss."""
@@ -65,6 +131,7 @@ class Converter:
             else:
                 allowance *= STRICTER
         if report.passed:
+            self.cost = self._planner.cost(kept)
             return self._described(written, kept, report, experiments)
         raise ToleranceError(
             f"the last of {counted(ROUNDS - remaining, 'attempt')} in {self._narrowing.fmt} still "
@@ -101,7 +168,7 @@ class Converter:
     def _measured(self, written: Program) -> tuple[Report, list[float]]:
         """The written model against the original, and the error of each sample."""
         examination, before = self._examination, self._examination.comparison
-        reference = before.reference or before.program
+        reference = before.reference or self._rescaled.original
         comparison = Comparison(written, None, before.judge, reference, surveys=None)
         what = "checking the new model on"
         tally = tally_of(comparison, examination.samples, examination.map, self._progress, what)
@@ -130,9 +197,11 @@ class Converter:
             computing_nodes=len(planner.computing),
             size_nodes=len(planner.sizes),
             code=code,
+            rescaled=dict(self._rescaled.exponents),
         )
 
     def _notes(self, kept: Set[int], report: Report) -> Iterator[str]:
+        yield from self._rescaled.notes
         if (report.error or 0) > MARGIN * self._tolerance:
             yield "the error is close to the tolerance, so other inputs may exceed it"
         task = self._diagnosis.suggested_metric

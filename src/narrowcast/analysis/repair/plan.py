@@ -11,6 +11,7 @@ from narrowcast.analysis.diagnose.observations import Observations
 from narrowcast.analysis.diagnose.ranges import HEADROOM, near_the_limit
 from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.repair import reasons
+from narrowcast.analysis.repair.rescaling import VOUCHING_ROWS
 from narrowcast.analysis.repair.units import Units, stays_whole
 from narrowcast.analysis.report.conversion import Kept
 from narrowcast.analysis.report.layers import block_of
@@ -26,13 +27,6 @@ from narrowcast.transforms.precision.recipe import Precision
 WEIGHT_PRICE = 100
 """Leaving a hundredth of the weights wide is as bad as keeping one more node."""
 
-SCALE = 4
-"""A product that comes near overflow works at this fraction of its size, if it fits then."""
-
-VOUCHING_ROWS = 64
-"""Fewer tokens than this say little of a layer whose twin overflows. On "hi", the third layer of
-flan-t5-small's encoder stays 73 times below f16's limit, and 2 of 69 other texts pass that."""
-
 FITTED = 0.625
 """A search fits its samples, whose error then flatters. So it aims this much lower, as far as nodes
 without products or weights can take it. For MiniLM, the worst of 55 other sentences has up to twice
@@ -41,9 +35,14 @@ the error of the eight that were searched on."""
 
 class Planner:
     def __init__(
-        self, writer: Writer, examination: Examination, precisions: Mapping[int, Precision]
+        self,
+        writer: Writer,
+        examination: Examination,
+        precisions: Mapping[int, Precision],
+        doubts: Mapping[int, reasons.Reason],
     ) -> None:
-        """`precisions` are where the writer departs from its narrowing."""
+        """`precisions` are where the writer departs from its narrowing. `doubts` are the
+        operations that must be wide for what was seen before the program was rescaled."""
         self._writer, narrowing = writer, writer.narrowing
         outline, seen, fmt = writer.outline, examination.seen, narrowing.fmt
         self._fmt, self._plain = fmt, narrowing.precision
@@ -60,21 +59,16 @@ class Planner:
 
         near = near_the_limit(outline, seen.operations, fmt.max)
         large = {each.id: each for each in near if each.fmt}
-        scaled = {
-            x
-            for x in writer.scalable(large.keys())
-            if large[x].peak <= fmt.max and large[x].operand_peak <= fmt.max / HEADROOM
-        }
-        self._precisions = dict(precisions) | dict.fromkeys(
-            scaled, replace(self._plain, headroom=SCALE)
-        )
+        self.large = [each for each in large.values() if each.peak > fmt.max / HEADROOM]
+        """The operations whose own results lack headroom."""
+        self._precisions = dict(precisions)
         """Of the operations that round in a way of their own, unless they are kept."""
         lacking = {x: reason for x, reason in writer.unwritable.items() if x in self._assigned}
         self._units = Units(
             unit & self._narrow
             for unit in writer.units
             if not writer.is_exact
-            or stays_whole(unit, self._sources, self._products.keys(), large.keys())
+            or stays_whole(unit, self._sources, self._products.keys(), {*large, *doubts})
         )
 
         causes = [(x, y) for x, y in examination.causes if x.fault != "many"]
@@ -82,9 +76,8 @@ class Planner:
         repairs = {x for risk, _ in examination.risks for x in risk.repair}
         rounded = (seen.readers[x] for x in self._narrow - self._casts)
         thresholds = seen.inexact.difference(*rounded)
-        twins = dict(_unvouched(seen, large))
-        self._required = (large.keys() - scaled) | lacking.keys() | faults | repairs | thresholds
-        self._required |= twins.keys()
+        self.twins = {x: reasons.of_twin(y, seen.rows[x]) for x, y in _unvouched(seen, large)}
+        self._required = {*large, *lacking, *faults, *repairs, *thresholds, *self.twins, *doubts}
         self._suspects = kept_by([cause for cause, _ in causes])
         # No other node can make up for a product that misses the tolerance all by itself.
         guilty = (x for x, _ in causes if severity(x.damage.error) > examination.tolerance)
@@ -94,14 +87,15 @@ class Planner:
         blamed = {x: y for ids, y in reversed(named) for x in ids}
         self._reasons: dict[int, reasons.Reason] = (
             dict.fromkeys(thresholds, reasons.THRESHOLD)
-            | {x: reasons.of_twin(each, seen.rows[x]) for x, each in twins.items()}
+            | dict(doubts)
+            | self.twins
             | {x: ("unsupported", reason, None) for x, reason in lacking.items()}
             | {x: reasons.of_finding(self._sources[x], y) for x, y in blamed.items()}
             | {x: reasons.of_range(each, fmt) for x, each in large.items()}
             | dict.fromkeys(asked, reasons.ASKED)
         )
         self._asked = asked
-        ranged = {*large, *twins}
+        ranged = {*large, *self.twins, *doubts}
         self._indifferent = ranged | (self._units.whole({*ranged, *lacking}) - blamed.keys())
         """They are not wide for their digits, and so may read a table that has been rounded."""
 
@@ -141,6 +135,11 @@ class Planner:
         wide = sum(count for x, count in work.items() if x in kept or x not in self._assigned)
         return wide / sum(work.values()) if work else None
 
+    def cost(self, kept: Set[int] | None = None) -> tuple[float, int]:
+        """The work in products that is wide, and the nodes. By default, the least there can be."""
+        kept = self._units.whole(self._required) if kept is None else kept
+        return self.wide_work(kept) or 0, len(kept)
+
     def is_futile(self, kept: Set[int]) -> bool:
         """Whether the error has forced out of the format all that a conversion is made for."""
         is_forced = kept != self._units.whole(self._required)
@@ -149,12 +148,6 @@ class Planner:
     def notes(self, kept: Set[int]) -> Iterator[str]:
         if self._narrow <= kept:
             yield f"every computing node stays wide, so nothing is computed in {self._fmt}"
-        scaled = {x for x, precision in self._precisions.items() if precision.headroom > 1}
-        for product in (self._operations[x] for x in sorted(scaled - kept)):
-            yield (
-                f"{product.op} at {product.node} reaches {product.peak:.5g}, and {self._fmt} ends "
-                f"at {self._fmt.max:.5g}; it stays narrow and works at 1/{SCALE} scale"
-            )
 
     def overrides(
         self, kept: Set[int], experiments: Experiments, target: float

@@ -11,6 +11,7 @@ Reason = tuple[KeptKind, str, float | None]
 """The kind, the sentence, and the figure in it."""
 
 ASKED: Reason = ("asked", "matches a pattern to keep", None)
+FRAGILE: Reason = ("headroom", "works on squares of rescaled values, which span too much", None)
 THRESHOLD: Reason = ("constant", "compares an exact value with one that the format lacks", None)
 """An engine may drop the value's cast, and a marker such as -9999 then no longer equals itself."""
 

@@ -45,11 +45,13 @@ class Conversion:
     """How many of those are wide by rule, since they only work out sizes."""
     code: str | None = field(default=None, repr=False)
     """For a module: Python that defines `repair(module)`, which makes `model` from the original."""
+    rescaled: dict[str, int] = field(default_factory=dict, repr=False)
+    """The constants that were multiplied by a power of two, each with its exponent."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of version 1 has no counts of nodes."""
         counts = {"computing_nodes": len(state["diagnosis"].operations), "size_nodes": 0}
-        vars(self).update(counts | state)
+        vars(self).update(counts | {"rescaled": {}} | state)
 
     def to_json(self) -> dict[str, Any]:
         before = {
@@ -61,6 +63,7 @@ class Conversion:
         return self.report.to_json() | {
             "kept": list(map(asdict, self.kept.values())),
             "wide_product_work": self.wide_product_work,
+            "rescaled": self.rescaled,
             "before": before,
         }
 
@@ -79,13 +82,15 @@ class Conversion:
         work, total = self.wide_product_work, counted(self.computing_nodes, "computing node")
         products = "" if work is None else f", with {work:.1%} of the work in products"
         sizes = f"{self.size_nodes} that only work out sizes"
+        rescale = f"rescale {counted(len(self.rescaled), 'constant')}" if self.rescaled else ""
         if not self.kept:
             return [
-                "repair: none needed"
+                f"repair: {rescale or 'none needed'}"
                 + (f"; {sizes} stay wide{products}" if self.size_nodes else "")
             ]
         also = f", and {sizes}" if self.size_nodes else ""
-        lines = [f"repair: keep {len(self.kept)} of {total} wide{also}{products}"]
+        first = rescale and f"{rescale}, and "
+        lines = [f"repair: {first}keep {len(self.kept)} of {total} wide{also}{products}"]
         kinds = grouped_by(self.kept.values(), lambda each: each.kind)
         for nodes in sorted(kinds, key=lambda nodes: nodes[0].kind in ("headroom", "fused")):
             kind = nodes[0].kind

@@ -70,20 +70,14 @@ def narrowed_call(
     for at, edge in edges.items():  # An operation rounds a Python number itself, or uses it whole.
         x = inputs[at]
         operands[at] = _clamped_number(x, edge.fmt) if original.weak[at] else _read(x, edge, source)
-    if precision.headroom > 1:
-        operands[0] = _times(operands[0], 1 / precision.headroom, source)
     composite = with_options(retraced(call, operands)["composite"], precision)
     values = results(make("call", *operands, composite=composite, source=source))
     if original.role == "cast":
         return values
-    values = tuple(
+    return tuple(
         _cast(x, precision.fmt, source, precision.saturate) if isinstance(x.dtype, Format) else x
         for x in values
     )
-    if precision.headroom > 1:
-        wide = _in_types_of(original.body.outputs, list(values))
-        return tuple(_times(x, precision.headroom, source) for x in wide)
-    return values
 
 
 def _read(x: Node, edge: Edge, source: Source | None) -> Node:

@@ -42,9 +42,6 @@ class Precision:
     saturate: bool = False
     scales: tuple[float, float] | None = None
     """Fixed scales for its first two operands, which are then the only ones that are quantized."""
-    headroom: int = 1
-    """A power of two by which a product's first factor is divided, and its result multiplied once
-    it is wide. That changes only the values beside the subnormals."""
     epsilons: frozenset[int] = frozenset()
     """The operands that keep a value away from zero, and so must not round to it."""
     weights: Format | None = None

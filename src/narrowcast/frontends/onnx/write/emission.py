@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
 from narrowcast.formats import Format
@@ -82,10 +81,6 @@ class GraphWriter:
                 node.input[at] = self._shielded(node.input[at])
         for at in self._left_out(operation):
             node.input[at] = ""
-        if forms.gives[operation] == ValueForm.SCALED:
-            fraction = np.array(1 / forms.narrowed[operation].headroom, forms.fmt.dtype)
-            part = self._nodes.constant(fraction, f"{node.name}/scale")
-            node.input[0] = self._nodes.add("Mul", [node.input[0], part])
         first = values.dtype(*taken[0]) if taken else forms.fmt
         rank = self._ranks.get(operation.node.inputs[0]) if taken else None
         Upgrade(self._nodes, node, first, rank).between(operation.node.opset, forms.opset)

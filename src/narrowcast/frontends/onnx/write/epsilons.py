@@ -33,6 +33,11 @@ def _is_epsilon(
     return is_tiny and must_not_be_zero(original, constants, operation)
 
 
+def is_added_epsilon(original: ProtoGraph, constants: Constants, operation: ProtoNode) -> bool:
+    """Whether a constant that a node reads is an epsilon, of any size, that it adds to a value."""
+    return operation.proto.op_type in _SUMS and must_not_be_zero(original, constants, operation)
+
+
 def must_not_be_zero(original: ProtoGraph, constants: Constants, operation: ProtoNode) -> bool:
     """Whether a node's result reaches one that has a pole or a cusp at zero."""
     pending, seen = [operation], {operation}

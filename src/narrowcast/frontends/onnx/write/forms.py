@@ -35,16 +35,8 @@ class ValueForm(Enum):
     """Rounded as an epsilon is: never to zero."""
     QUANTIZED = auto()
     """Rounded to the operands' format, and back."""
-    SCALED = auto()
-    """Rounded, at a part of its size, as a scaled product gives it."""
     ANY = auto()
     """However it is stored, since only its shape is read."""
-
-
-def can_be_scaled(original: ProtoGraph, operation: ProtoNode, fmt: Format) -> bool:
-    """Its own type must be a wider one, in which the scale is taken back."""
-    is_product = operation.proto.op_type == "MatMul" and bool(original.floats(operation.results))
-    return is_product and original.types.element(operation.results[0]) != fmt
 
 
 class ValueForms:
@@ -69,10 +61,6 @@ class ValueForms:
         lacks_format = self._legality.engines.lacking("QuantizeLinear", self.fmt, self.opset)
         self.dequantized = FLOAT32 if lacks_format else self.fmt
         """The type from which operands are quantized, and to which they come back."""
-        self.headroom = {
-            x.results[0]: each.headroom for x, each in self.narrowed.items() if each.headroom > 1
-        }
-        """For the result of each product that works at a part of its size."""
         self.codings: dict[Name, Edge] = {}
         """How each value that is wanted `QUANTIZED` is."""
         self.wanted: dict[Name, set[ValueForm]] = defaultdict(set)
@@ -102,7 +90,7 @@ class ValueForms:
 
     def form_of(self, name: Name, form: ValueForm) -> ValueForm:
         """`form`, or the plainer one that comes to the same for this value."""
-        if form in (ValueForm.DECLARED, ValueForm.SCALED):
+        if form == ValueForm.DECLARED:
             return form
         rounding = self.rounding_of(name)
         if form == ValueForm.LIFTED and rounding != ValueForm.DECLARED:
@@ -136,10 +124,6 @@ class ValueForms:
             )
         if precision.operands and not precision.scales and operation.role == "compute":
             raise ArgumentError(f"expected a scale for each operand of {source}; got none")
-        if precision.headroom > 1 and not can_be_scaled(self.original, operation, self.fmt):
-            raise ArgumentError(
-                f"expected to scale a MatMul that is wider than {self.fmt}; got {source}"
-            )
         return precision
 
     def _moves(self, operation: ProtoNode) -> bool:
@@ -150,8 +134,6 @@ class ValueForms:
 
     def _follow(self, operation: ProtoNode) -> None:
         results, data = self.original.floats(operation.results), self.original.float_data(operation)
-        if not self.headroom.keys().isdisjoint(operation.results):
-            return
         if operation in self.narrowed:
             types = set(map(self.original.types.element, results))
             if operation.role != "cast" or types <= {FLOAT32, FLOAT64}:
@@ -168,9 +150,7 @@ class ValueForms:
         wanted = {form for name in operation.results for form in self._asked_of_writer(name)}
         if not wanted or self._is_folded(operation, wanted):
             return
-        if not self.headroom.keys().isdisjoint(operation.results):
-            form, self.gives[operation] = ValueForm.CLAMPED, ValueForm.SCALED
-        elif operation in self.narrowed:
+        if operation in self.narrowed:
             form = ValueForm.CLAMPED
             is_narrow = self._narrow.issuperset(self.original.floats(operation.results))
             self.gives[operation] = ValueForm.ROUNDED if is_narrow else ValueForm.DECLARED

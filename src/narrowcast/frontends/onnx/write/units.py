@@ -14,6 +14,8 @@ from narrowcast.frontends.onnx.read.nodes import Name
 from narrowcast.frontends.onnx.write.constants import Constants
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode
 
+ATTENTION = "attention block"
+
 _NORMS = ("layer norm", "RMS norm")
 _COPIES = {"Identity", "Cast", "CastLike", "Dropout"}
 _ARITHMETIC = {*_COPIES, "Add", "Sub", "Mul", "Div", "Pow", "Reciprocal"}
@@ -83,7 +85,7 @@ class _Finder:
                     self._to_product(seed, self._after),
                 )
                 if before and after:
-                    yield "attention block", before | after
+                    yield ATTENTION, before | after
 
     def fusion(self, kind: str, operations: list[ProtoNode]) -> str:
         divisions = (x for x in operations if x.proto.op_type == "Div")

@@ -63,8 +63,6 @@ class ValueWriter:
     def derive(self, nodes: Nodes, name: Name) -> None:
         """Add the forms that are wanted of a value, and that it was not given in."""
         wanted, written = self._forms.wanted.get(name, set()), self._written[name]
-        if ValueForm.SCALED in written:
-            self._take_scale_back(nodes, name)
         for form in _PLAIN:
             if form in wanted and form not in written:
                 source = self.read(name, ValueForm.ANY)
@@ -122,16 +120,6 @@ class ValueWriter:
         else:
             written[form] = self._names.fresh(f"{local_name(name)}_{self.dtype(name, form)}")
         return written[form]
-
-    def _take_scale_back(self, nodes: Nodes, name: Name) -> None:
-        """The other forms all come from the wide one."""
-        part, dtype = self._written[name][ValueForm.SCALED], self.dtype(name, ValueForm.DECLARED)
-        wide = nodes.add("Cast", [part], to=type_code(dtype))
-        scale = nodes.constant(
-            np.array(self._forms.headroom[name], numpy_type(dtype)), f"{part}_scale"
-        )
-        nodes.add("Mul", [wide, scale], self._name(name, ValueForm.DECLARED))
-        del self._written[name][ValueForm.SCALED]
 
     def _limited(self, nodes: Nodes, name: Name, source: str, form: ValueForm) -> str:
         """Clamp or lift at run time what is also read wide, or is not stored at all."""

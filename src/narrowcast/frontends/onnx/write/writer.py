@@ -17,20 +17,23 @@ from narrowcast.formats import Format
 from narrowcast.formats.rounding import round_to
 from narrowcast.frontends.onnx.model import Model
 from narrowcast.frontends.onnx.read.nodes import Name
+from narrowcast.frontends.onnx.read.source_graph import SourceGraph
 from narrowcast.frontends.onnx.write.builder import Initializers
 from narrowcast.frontends.onnx.write.constants import Constants
 from narrowcast.frontends.onnx.write.emission import GraphWriter
 from narrowcast.frontends.onnx.write.epsilons import epsilons_of
-from narrowcast.frontends.onnx.write.forms import ValueForms, can_be_scaled
+from narrowcast.frontends.onnx.write.forms import ValueForms
 from narrowcast.frontends.onnx.write.legality import Legality, check_writable
 from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoNode
 from narrowcast.frontends.onnx.write.protos import copy_fields, set_versions
+from narrowcast.frontends.onnx.write.rescaling import ModelScales
 from narrowcast.frontends.onnx.write.shapes import inferred_types
 from narrowcast.frontends.onnx.write.storage import Storage, temporary_storage
 from narrowcast.frontends.onnx.write.units import find_units
 from narrowcast.frontends.onnx.write.values import ValueWriter
 from narrowcast.frontends.onnx.write.weights import extremes, rounded
 from narrowcast.frontends.onnx.write.widening import Widener, has_halves
+from narrowcast.ir import Graph, Outline
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.precision.recipe import Precision
 
@@ -54,6 +57,7 @@ class ModelWriter:
     def __init__(self, model: Model, narrowing: Narrowing, engine: str | None = None) -> None:
         check_writable(narrowing, engine)
         self._model, self.narrowing, self.program = model, narrowing, program_of(model)
+        self._engine = engine
         self._graph = graph = ProtoGraph(model.source)
         self._constants, self._legality = Constants(graph), Legality(graph, narrowing.fmt, engine)
         self.outline = model.source.outline
@@ -69,16 +73,11 @@ class ModelWriter:
 
     @classmethod
     def widening(cls, model: Model, narrowing: Narrowing, engine: str | None) -> ModelWriter:
-        """The writer of `widened(model)`, whose nodes no longer know the functions they were in."""
+        """The writer of `widened(model)`."""
         check_writable(narrowing, engine)
         if (wide := widened(model)) is model:
             return cls(model, narrowing, engine)
-        outline, patterns = model.source.outline, list[str]()
-        for pattern in narrowing.keep:
-            ids = Narrowing(narrowing.fmt, (pattern,)).recipe(outline).kept
-            matched = map(outline.sources.__getitem__, ids)
-            patterns += dict.fromkeys(each.name if each.callers else pattern for each in matched)
-        return cls(wide, replace(narrowing, keep=tuple(patterns)), engine)
+        return cls(wide, _without_functions(narrowing, model.source.outline), engine)
 
     def study(self, samples: Iterable[Any]) -> None:
         """A model lists its nodes."""
@@ -111,19 +110,12 @@ class ModelWriter:
         names = [str(x) for x in dict.fromkeys(factors) if not self._constants.is_fixed(x)]
         return partial(self._model, outputs=names) if names else None
 
-    def scalable(self, wide: Set[int]) -> set[int]:
-        """The MatMuls whose results only wide nodes read."""
-        graph = self._graph
-        if self.narrowing.operands:  # A runtime looks for its dequantized operands right beside it.
-            return set()
-        read_narrow = {name for scope in graph.main.nested() for name in scope.body.outputs}
-        for node in graph.operations:
-            # A cast that is kept only moves data, and another product may itself be scaled.
-            is_wide = node.id in wide and node.role == "compute" and node.proto.op_type != "MatMul"
-            if not (is_wide or node.reads_only_shape):
-                read_narrow.update(node.node.inputs)
-        products = (x for x in graph.operations if can_be_scaled(graph, x, self.narrowing.fmt))
-        return {x.id for x in products if x.id in wide and read_narrow.isdisjoint(x.results)}
+    def scales(self, graphs: Iterable[Graph]) -> ModelScales:
+        def writer_of(source: SourceGraph) -> ModelWriter:
+            narrowing = _without_functions(self.narrowing, self.outline)
+            return ModelWriter(Model(source, self._model.device), narrowing, self._engine)
+
+        return ModelScales(self._graph, self._constants, graphs, writer_of)
 
     def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
         """No epsilon becomes zero. Operands have fixed scales, and only where a node can be put."""
@@ -175,6 +167,16 @@ class ModelWriter:
             raise ArgumentError(f"expected a finite peak for the scale of {name!r}; got {peak}")
         most = round_to(np.array(fmt.max / codes.max), fmt, "down")
         return float(min(round_to(np.array(peak / codes.max or 1.0), fmt, "up"), most))
+
+
+def _without_functions(narrowing: Narrowing, outline: Outline) -> Narrowing:
+    """For a copy of a model, whose nodes no longer know the functions that they were in."""
+    patterns = list[str]()
+    for pattern in narrowing.keep:
+        ids = Narrowing(narrowing.fmt, (pattern,)).recipe(outline).kept
+        matched = map(outline.sources.__getitem__, ids)
+        patterns += dict.fromkeys(each.name if each.callers else pattern for each in matched)
+    return replace(narrowing, keep=tuple(patterns))
 
 
 def widened(model: Model) -> Model:

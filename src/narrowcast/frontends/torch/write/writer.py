@@ -78,8 +78,8 @@ class ModuleWriter:
                 self.tables.setdefault(node.inputs[0], set()).add(node.source.id)
                 self._lookups[node.source.id] = reading.places[node.source.id].path
 
-    def scalable(self, wide: Set[int]) -> set[int]:
-        return set()
+    def scales(self, graphs: Iterable[object]) -> None:
+        """Hooks leave the user's weights as they are."""
 
     def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
         return {}
