@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from onnx_models import onnxruntime_session
 
 import narrowcast as nc
+from narrowcast.analysis.run.runner import Run, Subject
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import as_format
 from narrowcast.frontends.onnx.write.legality import Legality
@@ -34,6 +35,11 @@ def subgraph(nodes, inputs, outputs, constants=()):
 
 def writer_for(model, fmt, engine=None):
     return ModelWriter(model, Narrowing(as_format(fmt)), engine)
+
+
+def rescalings(model, sample):
+    writer = writer_for(model, "f16")
+    return writer.scales(x for x, _ in Run(Subject(writer.program, None), sample).stepper.graphs)
 
 
 def unwritable(model, fmt, engine=None):

@@ -39,8 +39,9 @@ def convert(
     """`model` in f16 or bf16, with those nodes kept wide that would spoil its outputs.
 
     `inputs` is one sample or an iterable of them, which is read once. The options are `verify`'s.
-    `operands` is e4m3fn or e5m2, to which the operands of products are quantized, with scales
-    calibrated on the samples. The file loads in `engine`, or else in each that has the format.
+    `operands` is what the operands of products are quantized to: e4m3fn or e5m2, with scales
+    calibrated on the samples, or a block format. The file loads in `engine`, or else in each that
+    has the format.
     `diagnosed` is given the report on the unrepaired model, before the search begins. For a
     `torch.nn.Module`, the result has a copy with hooks, and the `code` that adds them.
 

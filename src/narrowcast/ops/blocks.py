@@ -117,7 +117,9 @@ def _two_level_scales(
     """These scales have mantissas, and NVIDIA's recipe rounds them to nearest."""
     rounding = "up" if rounding == "up" else "nearest_even"
     highest = max_(where(isfinite(peaks), peaks, 0)) if peaks.size else full((), 0, FLOAT64)
-    tensor_scale = _scales(highest, highest / (fmt.max * fmt.scale.max), outer, rounding)
+    # The nearest power of two may be far too small for the largest block.
+    outer_rounding = rounding if outer.mantissa_bits else "up"
+    tensor_scale = _scales(highest, highest / (fmt.max * fmt.scale.max), outer, outer_rounding)
     ideal = peaks / (convert(tensor_scale, FLOAT64) * fmt.max)
     return _scales(peaks, ideal, fmt.scale, rounding), tensor_scale
 

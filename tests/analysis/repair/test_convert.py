@@ -168,19 +168,7 @@ def test_a_product_is_kept_only_if_nothing_else_helps():
     assert conversion.wide_product_work == 0.25
 
 
-def test_a_product_near_overflow_is_scaled_and_stays_narrow():
-    nodes = [node("MatMul", "x large", "product"), node("Div", "product divisor", "h")]
-    weights = {"large": np.full((8, 8), 7500, F32), "divisor": F32(30000)}
-    proto = with_head(nodes, {"x": (F32, [1, 8])}, weights)
-    conversion = converted(proto, {"x": np.ones((1, 8), F32)})
-    assert list(conversion.kept) == ["h"]
-    assert "MatMul at product" in conversion.report.notes[-1]
-    assert error_on({"x": np.full((1, 8), 2, F32)}, conversion, proto) < 0.002
-    assert "product" in converted(proto, {"x": np.full((1, 8), 2, F32)}).kept
-
-
-def test_a_product_that_is_declared_narrow_is_not_scaled():
-    """Its readers are narrow even when they are kept, so nothing could take the scale back."""
+def test_a_product_near_overflow_that_is_declared_narrow():
     nodes = [node("MatMul", "x large", "product"), node("Div", "product divisor", "y")]
     weights = {"large": np.full((8, 8), 7500, np.float16), "divisor": np.float16(30000)}
     proto = model_of(nodes, {"x": (np.float16, [1, 8])}, weights=weights)
@@ -280,7 +268,7 @@ def test_a_model_that_must_stay_wide_says_so():
         ({"inputs": []}, "at least one sample"),
         ({"inputs": {"other": 1}}, "missing input"),
         ({"fmt": "e5m4"}, "f16 and bf16"),
-        ({"operands": "mxfp4"}, "e4m3fn or e5m2"),
+        ({"operands": "e3m4"}, "e4m3fn or e5m2"),
         ({"keep": "Conv"}, "matches nothing"),
         ({"tolerance": -1}, "tolerance"),
     ],

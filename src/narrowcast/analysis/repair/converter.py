@@ -20,6 +20,7 @@ from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.examination import HARDEST, Examination, tally_of
 from narrowcast.api.program import Program, Writer
 from narrowcast.errors import ToleranceError
+from narrowcast.formats.blocks import BlockFormat
 from narrowcast.support.text import counted, described, most_common
 from narrowcast.trace import stored
 
@@ -47,20 +48,20 @@ class Rescaled(NamedTuple):
 
 
 def best_conversion(writer: Writer, examination: Examination, diagnosis: Report) -> Conversion:
-    """That of the program as it is, or rescaled if that leaves no more wide."""
+    """That of the program as it is, or rescaled if that leaves less wide."""
     plain = Converter(writer, examination, diagnosis)
     if not (rescaled := plain.rescaled()):
         return plain.conversion()
     found = []
     with suppress(ToleranceError):
         found.append(rescaled.conversion())
-        if rescaled.cost <= plain.cost:
+        if rescaled.cost < plain.cost:
             return found[0]
     examination.progress("trying without rescaling")
     with suppress(*[ToleranceError] * len(found)):
         conversion = plain.conversion()
-        if not found or plain.cost < rescaled.cost:
-            conversion.report.notes.append("rescaling was tried, and did worse than wide nodes")
+        if not found or plain.cost <= rescaled.cost:
+            conversion.report.notes.append("rescaling was tried, and did no better than wide nodes")
             return conversion
     return found[0]
 
@@ -207,6 +208,10 @@ class Converter:
         task = self._diagnosis.suggested_metric
         if task and (self._planner.wide_work(kept) or 0) > _MUCH:
             yield f"if only the task matters, the metric {task} may leave far less wide"
+        operands = self._narrowing.operands
+        if isinstance(operands, BlockFormat) and self._planner.quantizes(kept):
+            engines = "onnxruntime and TensorRT cannot load it"
+            yield f"the file has {operands} operands in standard ONNX, but {engines}"
         if plain := self._planner.unquantized(kept):
             yield f"a file cannot give {self._narrowing.operands} operands to {most_common(plain)}"
 

@@ -166,7 +166,9 @@ class Planner:
 
     def unquantized(self, kept: Set[int]) -> list[str]:
         """The types of the narrow products whose operands the writer cannot quantize."""
-        plain = {x for x, each in self._precisions.items() if each.operands != self._plain.operands}
+        plain = {
+            x for x, each in self._precisions.items() if self._plain.operands and not each.operands
+        }
         return [x.op for x in self._operations.values() if x.work and x.id in plain - kept]
 
     def _read_exactly(self, exact: Set[int]) -> set[Hashable]:

@@ -270,7 +270,7 @@ def test_a_node_that_onnx_lacks_in_the_format_must_be_kept():
         (("f32", (), None, False), "f16 and bf16"),
         (("f16", (), "f16", False), "format of sums"),
         (("f16", (), None, True), "overflows to Inf"),
-        (("f16", (), None, False, "mxfp4"), "one QuantizeLinear scale"),
+        (("f16", (), None, False, "e3m4"), "one QuantizeLinear scale"),
         (("f16", (), None, False, "e4m3fnuz"), "e4m3fn or e5m2"),
     ],
 )

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from onnx import GraphProto, NodeProto, helper
 
-from narrowcast.formats import Format
+from narrowcast.formats import FLOAT32, Format
 from narrowcast.frontends.onnx.read.functions import UnusedNames
 from narrowcast.frontends.onnx.read.nodes import Name
+from narrowcast.frontends.onnx.write.blocks import summed_axes
 from narrowcast.frontends.onnx.write.builder import Nodes
 from narrowcast.frontends.onnx.write.constants import filler_of
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
@@ -72,7 +73,7 @@ class GraphWriter:
     def _operation(self, operation: ProtoNode) -> None:
         forms, values = self._forms, self._values
         taken = list(zip(operation.node.inputs, forms.takes[operation], strict=False))
-        node = NodeProto(input=[values.read(name, form) for name, form in taken])
+        node = NodeProto(input=self._inputs(operation, taken))
         copy_fields(operation.proto, node, but=("input", "output", "attribute"))
         node.output.extend(values.reserve(x, forms.gives[operation]) for x in operation.outputs)
         self._attributes(operation, node)
@@ -83,9 +84,22 @@ class GraphWriter:
             node.input[at] = ""
         first = values.dtype(*taken[0]) if taken else forms.fmt
         rank = self._ranks.get(operation.node.inputs[0]) if taken else None
-        Upgrade(self._nodes, node, first, rank).between(operation.node.opset, forms.opset)
+        upgrade = Upgrade(self._nodes, node, first, rank)
+        if operation in forms.blocked and forms.fmt != FLOAT32:
+            upgrade.follow(0, "Cast", to=type_code(forms.fmt))
+        upgrade.between(operation.node.opset, forms.opset)
         for name in operation.results:
             values.derive(self._nodes, name)
+
+    def _inputs(self, operation: ProtoNode, taken: list[tuple[Name, ValueForm]]) -> list[str]:
+        values, nodes = self._values, self._nodes
+        if not (fmt := self._forms.blocked.get(operation)):
+            return [values.read(name, form) for name, form in taken]
+        factors = zip(operation.node.inputs, summed_axes(operation) or (), strict=False)
+        return [
+            *(values.in_blocks(nodes, name, fmt, axis) for name, axis in factors),
+            *(values.widened(nodes, values.read(name, form)) for name, form in taken[2:]),
+        ]
 
     def _left_out(self, operation: ProtoNode) -> list[int]:
         """A Resize's empty scales or sizes, where shape inference could not see that they are."""

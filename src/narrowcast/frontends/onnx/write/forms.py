@@ -11,7 +11,9 @@ from enum import Enum, auto
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, Format
+from narrowcast.formats.blocks import BlockFormat
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name
+from narrowcast.frontends.onnx.write.blocks import summed_axes
 from narrowcast.frontends.onnx.write.constants import Constants
 from narrowcast.frontends.onnx.write.legality import Legality, is_quantized
 from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoNode
@@ -53,6 +55,12 @@ class ValueForms:
             for operation, precision in precisions.items()
             if operation.role in ("compute", "cast") and original.has_floats(operation)
         }
+        self.blocked = {
+            operation: precision.operands
+            for operation, precision in self.narrowed.items()
+            if isinstance(precision.operands, BlockFormat) and operation.role == "compute"
+        }
+        """The products whose factors are in blocks. They work in float32, which holds those."""
         self.opset = self._oldest_opset()
         casts = (x for x in original.operations if x.role == "cast")
         self._coding_casts = {x for x in casts if is_quantized(original, x)} - self.narrowed.keys()
@@ -62,7 +70,7 @@ class ValueForms:
         self.dequantized = FLOAT32 if lacks_format else self.fmt
         """The type from which operands are quantized, and to which they come back."""
         self.codings: dict[Name, Edge] = {}
-        """How each value that is wanted `QUANTIZED` is."""
+        """How each value that is wanted `QUANTIZED` is, unless in blocks."""
         self.wanted: dict[Name, set[ValueForm]] = defaultdict(set)
         self.takes: dict[ProtoNode, list[ValueForm]] = {}
         """For each node that is written, the form of each input."""
@@ -122,7 +130,10 @@ class ValueForms:
             raise ArgumentError(
                 f"expected one format, {self.fmt}; got {precision.fmt} for {source}"
             )
-        if precision.operands and not precision.scales and operation.role == "compute":
+        if isinstance(precision.operands, BlockFormat):
+            if operation.role == "compute" and not summed_axes(operation):
+                raise ArgumentError(f"expected a matrix product for blocks; got {source}")
+        elif precision.operands and not precision.scales and operation.role == "compute":
             raise ArgumentError(f"expected a scale for each operand of {source}; got none")
         return precision
 
@@ -212,6 +223,8 @@ class ValueForms:
             return self.rounding_of(name)  # Even if it is kept, it has no use for a widened input.
         if form == ValueForm.DECLARED or at in operation.node.positions:
             return ValueForm.DECLARED
+        if operation in self.blocked and at < 2:
+            return ValueForm.QUANTIZED
         if precision := self.narrowed.get(operation):
             edge = precision.edge(at, is_constant=name in self.constants.tables)
             if edge.codes:

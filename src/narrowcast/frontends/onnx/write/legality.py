@@ -12,8 +12,10 @@ from onnx.defs import OpSchema
 
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, Format, as_format
+from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat
 from narrowcast.formats.dtypes import bit_width
 from narrowcast.frontends.onnx.read.functions import find_schema
+from narrowcast.frontends.onnx.write.blocks import BLOCKS_OPSET, is_writable
 from narrowcast.frontends.onnx.write.element_types import FIXED_OUTPUTS, parameter_at, type_code
 from narrowcast.frontends.onnx.write.engines import Engines, check_name, having, is_listed, row_of
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode
@@ -39,10 +41,12 @@ def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
             f"cannot write a model in {fmt}: the only narrow formats in which ONNX operators "
             "compute are f16 and bf16. For 8 bits, use one of those with operands e4m3fn or e5m2"
         )
-    if operands is not None and operands not in OPERAND_FORMATS:
+    if isinstance(operands, BlockFormat):
+        _check_blocks(operands, engine)
+    elif operands is not None and operands not in OPERAND_FORMATS:
         raise UnsupportedError(
-            f"cannot write operands in {operands}: the file has one QuantizeLinear scale for each "
-            "tensor, in e4m3fn or e5m2"
+            f"cannot write operands in {operands}: with one QuantizeLinear scale for each tensor, "
+            "expected e4m3fn or e5m2"
         )
     if narrowing.saturate:
         raise UnsupportedError("cannot write saturate: ONNX's 16-bit arithmetic overflows to Inf")
@@ -59,9 +63,27 @@ def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
             )
 
 
+def _check_blocks(operands: BlockFormat, engine: str | None) -> None:
+    if not is_writable(operands):
+        names = ", ".join(name for name, fmt in BLOCK_FORMATS.items() if is_writable(fmt))
+        raise UnsupportedError(
+            f"cannot write operands in {operands}, which opset {BLOCKS_OPSET} cannot express; "
+            f"expected one of {names}, or one of those MX formats with :up"
+        )
+    if engine:
+        raise UnsupportedError(
+            f"cannot write {operands} operands for {engine}, which cannot load QuantizeLinear "
+            "with e8m0 scales that are computed in the graph. Use operands in e4m3fn, or name no "
+            "engine to get the standard ONNX"
+        )
+
+
 class Legality:
-    def __init__(self, original: ProtoGraph, fmt: Format, engine: str | None) -> None:
+    def __init__(
+        self, original: ProtoGraph, fmt: Format, engine: str | None, *, has_blocks: bool = False
+    ) -> None:
         self._original, self.fmt, self.engines = original, fmt, Engines(fmt, engine)
+        self._has_blocks = has_blocks
 
     def unwritable(self, units: Iterable[Unit]) -> dict[int, str]:
         """Why each node must stay wide: for itself, or so that its unit is still fused."""
@@ -113,6 +135,8 @@ class Legality:
     def _opsets(self) -> list[int]:
         """The model's own, and each later one at which no engine loses one of its operators."""
         rows, own = {row_of(x.proto) for x in self._original.operations}, self._original.opset
+        if self._has_blocks:
+            return [max(own, BLOCKS_OPSET)]
 
         def missing(opset: int) -> set[tuple[str, str]]:
             return {(x, name) for x in rows for name in self.engines.lacking(x, FLOAT32, opset)}

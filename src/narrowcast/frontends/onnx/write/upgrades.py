@@ -23,7 +23,7 @@ from narrowcast.frontends.onnx.write.element_types import type_code
 from narrowcast.frontends.onnx.write.weights import Elements, rounded
 
 NEWEST_TARGET = 22
-"""The steps go this far, which is where convolutions and pools gain bf16."""
+"""Where convolutions and pools gain bf16. Only block formats need the steps after it."""
 
 Amendment = Callable[["Upgrade"], None]
 _STEPS: dict[int, dict[str, Amendment]] = defaultdict(dict)
@@ -254,3 +254,9 @@ def _weights_for_each_channel(upgrade: Upgrade) -> None:
     for at in (1, 2):
         spread = nodes.add("Expand", [nodes.add("Reshape", [node.input[at], column]), repeats])
         node.input[at] = nodes.add("Reshape", [spread, channels])
+
+
+@_step(23, "QuantizeLinear")
+def _wide_division(upgrade: Upgrade) -> None:
+    """It would now divide in the type of its scale."""
+    upgrade.set(precision=type_code(FLOAT32))

@@ -9,8 +9,10 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, DType, Format
+from narrowcast.formats.blocks import BlockFormat
 from narrowcast.frontends.onnx.read.functions import UnusedNames
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name
+from narrowcast.frontends.onnx.write.blocks import BlockWriter
 from narrowcast.frontends.onnx.write.builder import Initializers, Nodes
 from narrowcast.frontends.onnx.write.element_types import local_name, type_code
 from narrowcast.frontends.onnx.write.forms import ValueForm, ValueForms
@@ -34,6 +36,7 @@ class ValueWriter:
     def __init__(self, forms: ValueForms, names: UnusedNames, initializers: Initializers) -> None:
         self._forms, self._names, self._initializers = forms, names, initializers
         self._written: dict[Name, dict[ValueForm, str]] = {ABSENT: dict.fromkeys(ValueForm, "")}
+        self._in_blocks: dict[tuple[Name, int], str] = {}
         self._interface = {*forms.original.main.body.outputs, *forms.original.defaults}
 
     def read(self, name: Name, form: ValueForm) -> str:
@@ -70,7 +73,7 @@ class ValueWriter:
                     source = self._limited(nodes, name, source, form)
                 to = type_code(self.dtype(name, form))
                 nodes.add("Cast", [source], self._name(name, form), to=to)
-        if ValueForm.QUANTIZED in wanted:
+        if name in self._forms.codings:
             written[ValueForm.QUANTIZED] = self._quantized(nodes, name)
 
     def literal(self, nodes: Nodes, name: Name, origin: NodeProto | None = None) -> None:
@@ -142,6 +145,23 @@ class ValueWriter:
         # An Inf stays. This term is +0 for all else, and needs no operator that old opsets lack.
         excess = nodes.add("Sub", [clipped(small, FLOAT32.max), small])
         return nodes.add("Sub", [clipped(source, forms.fmt.max), excess])
+
+    def in_blocks(self, nodes: Nodes, name: Name, fmt: BlockFormat, axis: int) -> str:
+        """A factor in float32, after a trip through blocks. It is in the main graph."""
+        if (name, axis) not in self._in_blocks:
+            forms, blocks = self._forms, BlockWriter(fmt, nodes, self._initializers)
+            if forms.constants.is_fixed(name):
+                values = rounded(forms.constants.value(name), forms.fmt, clamp=True)
+                written = blocks.weight(values, axis, local_name(name))
+            else:
+                source = self.widened(nodes, self.read(name, forms.rounding_of(name)))
+                written = blocks.activation(source, axis)
+            self._in_blocks[name, axis] = written
+        return self._in_blocks[name, axis]
+
+    def widened(self, nodes: Nodes, narrow: str) -> str:
+        is_wide = not narrow or self._forms.fmt == FLOAT32
+        return narrow if is_wide else nodes.add("Cast", [narrow], to=type_code(FLOAT32))
 
     def _quantized(self, nodes: Nodes, name: Name) -> str:
         forms, text = self._forms, local_name(name)

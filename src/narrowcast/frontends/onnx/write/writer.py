@@ -13,11 +13,13 @@ from onnx import ModelProto
 
 from narrowcast.api.program import Program, program_of
 from narrowcast.errors import ArgumentError
-from narrowcast.formats import Format
+from narrowcast.formats import FLOAT32, Format
+from narrowcast.formats.blocks import BlockFormat
 from narrowcast.formats.rounding import round_to
 from narrowcast.frontends.onnx.model import Model
 from narrowcast.frontends.onnx.read.nodes import Name
 from narrowcast.frontends.onnx.read.source_graph import SourceGraph
+from narrowcast.frontends.onnx.write.blocks import as_written, summed_axes
 from narrowcast.frontends.onnx.write.builder import Initializers
 from narrowcast.frontends.onnx.write.constants import Constants
 from narrowcast.frontends.onnx.write.emission import GraphWriter
@@ -59,7 +61,11 @@ class ModelWriter:
         self._model, self.narrowing, self.program = model, narrowing, program_of(model)
         self._engine = engine
         self._graph = graph = ProtoGraph(model.source)
-        self._constants, self._legality = Constants(graph), Legality(graph, narrowing.fmt, engine)
+        self._blocks = narrowing.operands if isinstance(narrowing.operands, BlockFormat) else None
+        self._matrices: set[Name] = set()
+        """The factors that the samples show to have two axes or more, if blocks are asked for."""
+        self._constants = Constants(graph)
+        self._legality = Legality(graph, narrowing.fmt, engine, has_blocks=bool(self._blocks))
         self.outline = model.source.outline
         self.computing = {node.id for node in graph.computing}
         self.constant_sizes: dict[Hashable, int] = {
@@ -80,7 +86,13 @@ class ModelWriter:
         return cls(wide, _without_functions(narrowing, model.source.outline), engine)
 
     def study(self, samples: Iterable[Any]) -> None:
-        """A model lists its nodes."""
+        """A model lists its nodes, but not the ranks on which the axis of a block depends."""
+        if self._blocks and (names := list(map(str, self._all_factors()))):
+            fixed = {x: self._constants.value(x).ndim for x in names if self._constants.is_fixed(x)}
+            varying = [name for name in names if name not in fixed]
+            found = self._model(next(iter(samples)), outputs=varying) if varying else {}
+            ranks = fixed | {name: x.ndim for name, x in found.items()}
+            self._matrices = {name for name, rank in ranks.items() if rank > 1}
 
     @cached_property
     def tables(self) -> dict[Hashable, set[int]]:
@@ -106,9 +118,8 @@ class ModelWriter:
 
     @property
     def probe(self) -> Callable[[Any], Mapping[str, Any]] | None:
-        factors = (name for node in self._narrowed for name in self._factors(node))
-        names = [str(x) for x in dict.fromkeys(factors) if not self._constants.is_fixed(x)]
-        return partial(self._model, outputs=names) if names else None
+        names = [str(x) for x in self._all_factors() if not self._constants.is_fixed(x)]
+        return partial(self._model, outputs=names) if names and not self._blocks else None
 
     def scales(self, graphs: Iterable[Graph]) -> ModelScales:
         def writer_of(source: SourceGraph) -> ModelWriter:
@@ -118,12 +129,15 @@ class ModelWriter:
         return ModelScales(self._graph, self._constants, graphs, writer_of)
 
     def precisions(self, peaks: Mapping[str, float]) -> dict[int, Precision]:
-        """No epsilon becomes zero. Operands have fixed scales, and only where a node can be put."""
+        """No epsilon becomes zero. Operands are quantized only where a node can be put."""
         plain, found = self.narrowing.precision, {}
         for node in self._narrowed:
             epsilons = epsilons_of(self._graph, self._constants, node, plain.fmt)
             found[node.id] = replace(plain, operands=None, epsilons=epsilons)
-            if factors := self._factors(node):
+            factors = self._factors(node)
+            if self._blocks and factors and self._matrices.issuperset(factors):
+                found[node.id] = replace(plain, operands=as_written(self._blocks))
+            elif factors and not self._blocks:
                 first, second = (self._scale(name, peaks) for name in factors)
                 found[node.id] = replace(plain, scales=(first, second))
         return {id_: precision for id_, precision in found.items() if precision != plain}
@@ -141,6 +155,9 @@ class ModelWriter:
             source = storage.source(_assembled(forms, storage))
         return program_of(Model(source, self._model.device))
 
+    def _all_factors(self) -> list[Name]:
+        return list(dict.fromkeys(x for node in self._narrowed for x in self._factors(node)))
+
     def _factors(self, node: ProtoNode) -> list[Name]:
         """A product's, if each is a constant or a value that samples can be taken of."""
         op, inputs = node.proto.op_type, node.node.inputs
@@ -151,6 +168,9 @@ class ModelWriter:
         ):
             return []
         factors = list(inputs[:2])
+        if self._blocks:
+            is_plain = self._graph.types.element(factors[0]) == FLOAT32 and summed_axes(node)
+            return factors if is_plain and isinstance(node.results[0], str) else []
         is_seen = all(isinstance(x, str) or x in self._constants.origins for x in factors)
         return factors if is_seen and self._graph.floats(factors) == factors else []
 
