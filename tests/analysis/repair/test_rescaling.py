@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import onnx
 import pytest
-from faulty_models import F32, normal, with_head
+from faulty_models import F32, normal
 from onnx import TensorProto, helper
 from onnx_models import model_of, node, onnxruntime_session, relative_error
 from written_models import assert_same_bits, rescalings, subgraph
@@ -108,7 +108,8 @@ def test_every_rescaling_keeps_every_bit(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [x if x == "rms" else pytest.param(x, marks=pytest.mark.thorough) for x in NORMS]
+    "kind",
+    [x if x == "RMSNormalization" else pytest.param(x, marks=pytest.mark.thorough) for x in NORMS],
 )
 def test_a_huge_stream_needs_no_wide_product(kind):
     conversion = converted(proto := decoder(kind))
@@ -181,30 +182,23 @@ def test_a_faint_row_that_no_sample_reads_is_not_pushed_into_underflow():
     assert_close(conversion, proto, {"ids": np.array([WORDS - 1])})
 
 
-def product(**weights):
-    nodes = [node("MatMul", "x large", "product"), node("Div", "product divisor", "h")]
-    weights = {"large": np.full((8, 8), 7500, F32), "divisor": F32(30000), **weights}
-    return with_head(nodes, {"x": (F32, ["n", 8])}, weights)
+def product(large=7500, divisor=30000):
+    nodes = [node("MatMul", "x large", "product"), node("Div", "product divisor", "y")]
+    weights = {"large": np.full((8, 2), large, F32), "divisor": F32(divisor)}
+    return model_of(nodes, {"x": (F32, ["n", 8])}, weights=weights)
 
 
 @pytest.mark.parametrize(("rows", "exponent"), [(64, -5), (1, -7)])
 def test_a_product_near_overflow_gets_more_room_from_fewer_rows(rows, exponent):
     conversion = converted(product(), {"x": np.ones((rows, 8), F32)})
     assert conversion.kept == {}
-    assert conversion.rescaled == dict.fromkeys(["large of product", "divisor of h"], exponent)
+    assert conversion.rescaled == dict.fromkeys(["large of product", "divisor of y"], exponent)
     assert_close(conversion, product(), {"x": np.full((1, 8), 2**-exponent, F32)})
 
 
 def test_wide_nodes_are_the_fallback_when_small_weights_matter():
-    """One column overflows. The other's weights are normal only at their own scale."""
-    large = np.tile(F32([7500, 1.234e-4]), (8, 1))
-    nodes = [node("MatMul", "x large", "product"), node("Div", "product divisor", "y")]
-    weights = {"large": large, "divisor": F32([30000, 1e-3])}
-    proto, sample = (
-        model_of(nodes, {"x": (F32, [1, 8])}, ["y"], weights),
-        {"x": np.ones((1, 8), F32)},
-    )
-    conversion = converted(proto, sample, tolerance=0.002)
+    """One column comes near overflow, and the other would be lost at a smaller scale."""
+    conversion = converted(product([7500, 1e-5], [30000, 1e-4]), {"x": np.ones((1, 8), F32)})
     assert (conversion.rescaled, list(conversion.kept)) == ({}, ["product", "y"])
     assert "rescaling was tried" in conversion.report.notes[-1]
 

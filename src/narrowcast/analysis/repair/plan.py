@@ -166,10 +166,15 @@ class Planner:
 
     def unquantized(self, kept: Set[int]) -> list[str]:
         """The types of the narrow products whose operands the writer cannot quantize."""
-        plain = {
-            x for x, each in self._precisions.items() if self._plain.operands and not each.operands
-        }
-        return [x.op for x in self._operations.values() if x.work and x.id in plain - kept]
+        narrow = self._narrow_products(kept) if self._plain.operands else {}
+        return [self._operations[x].op for x, precision in narrow.items() if not precision.operands]
+
+    def quantizes(self, kept: Set[int]) -> bool:
+        return any(precision.operands for precision in self._narrow_products(kept).values())
+
+    def _narrow_products(self, kept: Set[int]) -> dict[int, Precision]:
+        ids = (x.id for x in self._operations.values() if x.work and x.id in self._assigned)
+        return {x: self._precisions.get(x, self._plain) for x in ids if x not in kept}
 
     def _read_exactly(self, exact: Set[int]) -> set[Hashable]:
         """The values that reach an output, a position or an `exact` operation with no rounding."""

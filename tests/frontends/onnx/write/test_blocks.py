@@ -1,5 +1,6 @@
 """Operands in block formats: the bits of the trial, in a file that ONNX's own code reads alike."""
 
+import cuda_provider
 import numpy as np
 import onnx
 import pytest
@@ -50,7 +51,9 @@ def written(proto, sample, fmt, operands, device="reference"):
 
 
 @pytest.mark.parametrize("operands", FORMATS)
-@pytest.mark.parametrize("fmt", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize(
+    "fmt", ["f16", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("bf16", "f32"))]
+)
 def test_the_file_has_the_bits_of_its_trial(fmt, operands):
     file, trial = written(NETWORK, feeds(3), fmt, operands)
     assert_same_bits(nc.onnx.load(file, device="reference")(feeds(35)), trial(feeds(35)))
@@ -60,10 +63,13 @@ def test_the_file_has_the_bits_of_its_trial(fmt, operands):
 
 
 @pytest.mark.parametrize("operands", FORMATS)
-def test_the_reference_evaluator_agrees(operands):
+@pytest.mark.thorough
+def test_the_reference_evaluator_agrees_and_onnxruntime_refuses(operands):
     file, trial = written(NETWORK, feeds(3), "f16", operands)
     with np.errstate(all="ignore"):
         theirs = ReferenceEvaluator(file).run(None, feeds(35))
+    with pytest.raises(Exception, match="ONNXRuntimeError"):  # So it is rightly refused.
+        onnxruntime_session(file)
     wide, ours = nc.onnx.load(NETWORK, device="reference")(feeds(35)), trial(feeds(35))
     for name, other in zip(ours, theirs, strict=True):
         assert relative_error(other, ours[name]) < relative_error(wide[name], ours[name]) / 20
@@ -74,6 +80,16 @@ def test_the_reference_evaluator_agrees(operands):
 def test_compiled_files_have_those_bits_too(operands):
     file, trial = written(NETWORK, feeds(3), "f16", operands, "cpu")
     assert_same_bits(nc.onnx.load(file)(feeds(35)), trial(feeds(35)))
+
+
+@pytest.mark.slow
+def test_the_cuda_provider_refuses_them_too(tmp_path):
+    paths = [tmp_path / f"{at}.onnx" for at in range(len(FORMATS))]
+    for path, operands in zip(paths, FORMATS, strict=True):
+        onnx.save(written(NETWORK, feeds(3), "f16", operands)[0], path)
+    onnx.save(written(NETWORK, feeds(3), "f16", None)[0], plain := tmp_path / "plain.onnx")
+    *refused, taken = cuda_provider.load([*paths, plain])
+    assert all(each.error for each in refused) and not taken.error
 
 
 @pytest.mark.parametrize("operands", ["mxfp4", "nvfp4"])
@@ -111,8 +127,6 @@ def test_convert_keeps_products_out_of_blocks_to_meet_the_tolerance():
     whole = nc.convert(model, sample, "f16", tolerance=1, **options)
     assert whole.kept == {} and whole.report.error > 0.1
     assert "cannot load it" in str(whole)
-    with pytest.raises(Exception, match="ONNXRuntimeError"):
-        onnxruntime_session(whole.model.source.whole_proto())
     part = nc.convert(model, sample, "f16", tolerance=whole.report.error, **options)
     assert 0 < part.wide_product_work < 1
 
