@@ -114,6 +114,7 @@ def compress(
         wide_product_work=converted.wide_product_work if converted else None,
         computing_nodes=converted.computing_nodes if converted else 0,
         size_nodes=converted.size_nodes if converted else 0,
+        rescaled=converted.rescaled if converted else {},
         size=outcome.trial.size,
         weights=compressor.stored(outcome.trial),
         curve=compressor.curve(outcome.trial),

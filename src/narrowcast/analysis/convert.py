@@ -5,7 +5,7 @@ from typing import Any
 
 from narrowcast.analysis.cluster.workers import Progress, silent
 from narrowcast.analysis.measure import MetricLike
-from narrowcast.analysis.repair.converter import CARE, Converter
+from narrowcast.analysis.repair.converter import CARE, best_conversion
 from narrowcast.analysis.report.conversion import Conversion
 from narrowcast.analysis.report.report import Report
 from narrowcast.analysis.verdict.examination import Examination, comparison_of, workbench
@@ -39,13 +39,15 @@ def convert(
     """`model` in f16 or bf16, with those nodes kept wide that would spoil its outputs.
 
     `inputs` is one sample or an iterable of them, which is read once. The options are `verify`'s.
-    `operands` is e4m3fn or e5m2, to which the operands of products are quantized, with scales
-    calibrated on the samples. The file loads in `engine`, or else in each that has the format.
+    `operands` is what the operands of products are quantized to: e4m3fn or e5m2, with scales
+    calibrated on the samples, or a block format. The file loads in `engine`, or else in each that
+    has the format.
     `diagnosed` is given the report on the unrepaired model, before the search begins. For a
     `torch.nn.Module`, the result has a copy with hooks, and the `code` that adds them.
 
-    Whatever comes near overflow stays wide, and so does whatever the samples cannot vouch for. So
-    does as little else as leaves a margin under the tolerance, and products are the last resort.
+    What comes near overflow is scaled down, where powers of two in a model's weights can do that.
+    The rest of it stays wide, and so does whatever the samples cannot vouch for. So does as little
+    else as leaves a margin under the tolerance, and products are the last resort.
     Raises `ToleranceError` if no narrow model meets the tolerance.
     """
     program = program_of(model)
@@ -61,4 +63,4 @@ def convert(
         diagnosis = examination.explained(CARE)
         if diagnosed:
             diagnosed(diagnosis)
-        return Converter(writer, examination, diagnosis).conversion()
+        return best_conversion(writer, examination, diagnosis)

@@ -11,6 +11,7 @@ from narrowcast.analysis.compression.curvature import Curvatures
 from narrowcast.analysis.compression.menu import Item, Menu
 from narrowcast.analysis.compression.roles import Roles
 from narrowcast.analysis.compression.trials import Trial, Trials
+from narrowcast.analysis.diagnose.experiments import Witnesses
 from narrowcast.analysis.diagnose.survey import survey
 from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.report.compression import Point, StoredWeight
@@ -67,9 +68,9 @@ class Compressor:
         """How many files the held-out samples have ruled out."""
         self._unrun = self._never_run()
         self._items = self._priced(wanted)
-        witnesses = roles.trying or roles.calibrating
         most = None if comparison.judge.metric.is_joint else WITNESSES
-        self._trials = Trials(packer, comparison, itertools.islice(witnesses, most), progress)
+        samples = list(itertools.islice(roles.trying or roles.calibrating, most))
+        self._trials = Trials(packer, Witnesses(comparison, samples, own=False), map_, progress)
         plain = Menu(self._items, "nearest")
         self.plain = self._trials.of(plain, plain.smallest)
         """The smallest mix, with each weight rounded to its nearest code."""

@@ -1,19 +1,19 @@
-"""Write a mix and run it. Every size and error that `compress` reports is measured here."""
+"""Write a mix and run it. Every size and error on the curve is measured here."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.analysis.cluster.workers import Progress
+from narrowcast.analysis.cluster.workers import Map, Progress
 from narrowcast.analysis.compression.menu import Menu, Mix
+from narrowcast.analysis.diagnose.experiments import Witnesses
 from narrowcast.analysis.measure.metric import Score, severity
 from narrowcast.analysis.report.compression import Point
-from narrowcast.analysis.run.judge import Standard
 from narrowcast.analysis.run.runner import Run, Subject
 from narrowcast.analysis.run.steps import DERAILED, derailment
-from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.api.program import Packer, Program
 
 
@@ -34,23 +34,20 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    def __init__(
-        self, packer: Packer, comparison: Comparison, witnesses: Iterable[Any], progress: Progress
-    ) -> None:
-        """`comparison` has the program whose weights are packed, and the one to compare with."""
-        self._packer, self._metric, self._progress = packer, comparison.judge.metric, progress
-        self._witnesses = [(x, comparison.standard(comparison.run(x))) for x in witnesses]
-        self.count = len(self._witnesses)
+    def __init__(self, packer: Packer, witnesses: Witnesses, map_: Map, progress: Progress) -> None:
+        self._packer, self._witnesses = packer, witnesses
+        self._map, self._progress = map_, progress
+        self.count = len(witnesses.samples)
         self._made: dict[object, Trial] = {}
 
     def of(self, menu: Menu, mix: Mix) -> Trial:
         key = (menu, tuple(choice.fmt for choice in mix))
         if key not in self._made:
             written, size = self.written(menu, mix)
-            subject = Subject(written, None)
-            scores = [_score(subject, *witness) for witness in self._witnesses]
+            scored = self._map(_Scoring(written, self._witnesses), range(self.count))
+            scores, metric = [x for _, x in scored], self._witnesses.comparison.judge.metric
             with np.errstate(all="ignore"):
-                errors = [severity(score.error) for score in self._metric.settle(scores, [])]
+                errors = [severity(score.error) for score in metric.settle(scores, [])]
             self._made[key] = Trial(menu, mix, size, max(errors), fmean(errors))
             self._progress(f"tried {menu.rounding} rounding: {self._made[key]}")
         return self._made[key]
@@ -63,8 +60,20 @@ class Trials:
         return sorted((x for x in self._made.values() if x.menu is menu), key=lambda x: x.size)
 
 
-def _score(subject: Subject, sample: Any, standard: Standard) -> Score:
-    try:
-        return standard.score(standard.case(Run(subject, sample).narrow()))
-    except DERAILED as error:
-        return standard.failed(derailment(error))
+@dataclass
+class _Scoring:
+    """One written model, for any process to run on a witness."""
+
+    written: Program
+    witnesses: Witnesses
+
+    @cached_property
+    def _subject(self) -> Subject:
+        return Subject(self.written, None)
+
+    def __call__(self, at: int) -> Score:
+        standard, sample = self.witnesses[at].standard, self.witnesses.samples[at]
+        try:
+            return standard.score(standard.case(Run(self._subject, sample).narrow()))
+        except DERAILED as error:
+            return standard.failed(derailment(error))

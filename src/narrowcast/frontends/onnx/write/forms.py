@@ -11,7 +11,9 @@ from enum import Enum, auto
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, Format
+from narrowcast.formats.blocks import BlockFormat
 from narrowcast.frontends.onnx.read.nodes import ABSENT, Name
+from narrowcast.frontends.onnx.write.blocks import summed_axes
 from narrowcast.frontends.onnx.write.constants import Constants
 from narrowcast.frontends.onnx.write.legality import Legality, is_quantized
 from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoNode
@@ -35,16 +37,8 @@ class ValueForm(Enum):
     """Rounded as an epsilon is: never to zero."""
     QUANTIZED = auto()
     """Rounded to the operands' format, and back."""
-    SCALED = auto()
-    """Rounded, at a part of its size, as a scaled product gives it."""
     ANY = auto()
     """However it is stored, since only its shape is read."""
-
-
-def can_be_scaled(original: ProtoGraph, operation: ProtoNode, fmt: Format) -> bool:
-    """Its own type must be a wider one, in which the scale is taken back."""
-    is_product = operation.proto.op_type == "MatMul" and bool(original.floats(operation.results))
-    return is_product and original.types.element(operation.results[0]) != fmt
 
 
 class ValueForms:
@@ -61,6 +55,12 @@ class ValueForms:
             for operation, precision in precisions.items()
             if operation.role in ("compute", "cast") and original.has_floats(operation)
         }
+        self.blocked = {
+            operation: precision.operands
+            for operation, precision in self.narrowed.items()
+            if isinstance(precision.operands, BlockFormat) and operation.role == "compute"
+        }
+        """The products whose factors are in blocks. They work in float32, which holds those."""
         self.opset = self._oldest_opset()
         casts = (x for x in original.operations if x.role == "cast")
         self._coding_casts = {x for x in casts if is_quantized(original, x)} - self.narrowed.keys()
@@ -69,12 +69,8 @@ class ValueForms:
         lacks_format = self._legality.engines.lacking("QuantizeLinear", self.fmt, self.opset)
         self.dequantized = FLOAT32 if lacks_format else self.fmt
         """The type from which operands are quantized, and to which they come back."""
-        self.headroom = {
-            x.results[0]: each.headroom for x, each in self.narrowed.items() if each.headroom > 1
-        }
-        """For the result of each product that works at a part of its size."""
         self.codings: dict[Name, Edge] = {}
-        """How each value that is wanted `QUANTIZED` is."""
+        """How each value that is wanted `QUANTIZED` is, unless in blocks."""
         self.wanted: dict[Name, set[ValueForm]] = defaultdict(set)
         self.takes: dict[ProtoNode, list[ValueForm]] = {}
         """For each node that is written, the form of each input."""
@@ -102,7 +98,7 @@ class ValueForms:
 
     def form_of(self, name: Name, form: ValueForm) -> ValueForm:
         """`form`, or the plainer one that comes to the same for this value."""
-        if form in (ValueForm.DECLARED, ValueForm.SCALED):
+        if form == ValueForm.DECLARED:
             return form
         rounding = self.rounding_of(name)
         if form == ValueForm.LIFTED and rounding != ValueForm.DECLARED:
@@ -134,12 +130,11 @@ class ValueForms:
             raise ArgumentError(
                 f"expected one format, {self.fmt}; got {precision.fmt} for {source}"
             )
-        if precision.operands and not precision.scales and operation.role == "compute":
+        if isinstance(precision.operands, BlockFormat):
+            if operation.role == "compute" and not summed_axes(operation):
+                raise ArgumentError(f"expected a matrix product for blocks; got {source}")
+        elif precision.operands and not precision.scales and operation.role == "compute":
             raise ArgumentError(f"expected a scale for each operand of {source}; got none")
-        if precision.headroom > 1 and not can_be_scaled(self.original, operation, self.fmt):
-            raise ArgumentError(
-                f"expected to scale a MatMul that is wider than {self.fmt}; got {source}"
-            )
         return precision
 
     def _moves(self, operation: ProtoNode) -> bool:
@@ -150,8 +145,6 @@ class ValueForms:
 
     def _follow(self, operation: ProtoNode) -> None:
         results, data = self.original.floats(operation.results), self.original.float_data(operation)
-        if not self.headroom.keys().isdisjoint(operation.results):
-            return
         if operation in self.narrowed:
             types = set(map(self.original.types.element, results))
             if operation.role != "cast" or types <= {FLOAT32, FLOAT64}:
@@ -168,9 +161,7 @@ class ValueForms:
         wanted = {form for name in operation.results for form in self._asked_of_writer(name)}
         if not wanted or self._is_folded(operation, wanted):
             return
-        if not self.headroom.keys().isdisjoint(operation.results):
-            form, self.gives[operation] = ValueForm.CLAMPED, ValueForm.SCALED
-        elif operation in self.narrowed:
+        if operation in self.narrowed:
             form = ValueForm.CLAMPED
             is_narrow = self._narrow.issuperset(self.original.floats(operation.results))
             self.gives[operation] = ValueForm.ROUNDED if is_narrow else ValueForm.DECLARED
@@ -232,6 +223,8 @@ class ValueForms:
             return self.rounding_of(name)  # Even if it is kept, it has no use for a widened input.
         if form == ValueForm.DECLARED or at in operation.node.positions:
             return ValueForm.DECLARED
+        if operation in self.blocked and at < 2:
+            return ValueForm.QUANTIZED
         if precision := self.narrowed.get(operation):
             edge = precision.edge(at, is_constant=name in self.constants.tables)
             if edge.codes:
