@@ -112,7 +112,9 @@ def side_by_side(name, folder):
             ours(folder / "equal.onnx", metric=case.options["metric"], size=its_size)
     sessions = {x: session_of(folder / f"{x}.onnx", threads) for x in ("ours", "baseline")}
     for label, feeds in case.timed.items():
-        seconds = median_seconds({x: partial(first_outputs, y, [feeds]) for x, y in sessions.items()})
+        seconds = median_seconds(
+            {x: partial(first_outputs, y, [feeds]) for x, y in sessions.items()}
+        )
         ratio = seconds["baseline"] / seconds["ours"]
         print(f"    {label}: {seconds['ours'] * 1e3:.3g} ms, {ratio:.2f}x as fast as {BASELINE}")
 

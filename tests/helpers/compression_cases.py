@@ -78,7 +78,11 @@ def minilm():
 
     def batch(texts):
         encodings = tokenizer.encode_batch(texts)
-        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        fields = {
+            "input_ids": "ids",
+            "attention_mask": "attention_mask",
+            "token_type_ids": "type_ids",
+        }
         return {name: np.array([getattr(x, y) for x in encodings]) for name, y in fields.items()}
 
     known = help_sentences(128)
@@ -143,7 +147,11 @@ def whisper():
     voice = session_of(huggingface_hub.hf_hub_download("rhasspy/piper-voices", VOICE))
     sounds = (x.ravel() for x in first_outputs(voice, map(speech, _SPOKEN)))
     heard = [
-        dict(WhisperFeatureExtractor()(resample_poly(x, 320, 441), sampling_rate=16_000, return_tensors="np"))
+        dict(
+            WhisperFeatureExtractor()(
+                resample_poly(x, 320, 441), sampling_rate=16_000, return_tensors="np"
+            )
+        )
         for x in sounds
     ]
     return Case(

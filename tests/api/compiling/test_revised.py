@@ -92,7 +92,9 @@ def test_a_narrowed_decoder_rounds_its_buffers_only_when_they_are_new(fmt):
     heads = {"num_heads": 3, "kv_num_heads": 3, "domain": "com.microsoft"}
     attention = node("GroupQueryAttention", names, "y keys values", **heads)
     inputs = dict.fromkeys(names.split()[:5], ("float32", None)) | {"last": ("int32", None)}
-    proto = model_of([attention], inputs, outputs=("y", "keys", "values"), weights={"total": np.int32(12)})
+    proto = model_of(
+        [attention], inputs, outputs=("y", "keys", "values"), weights={"total": np.int32(12)}
+    )
     proto.opset_import.add(domain="com.microsoft", version=1)
     model, oracle = (nc.narrow(nc.onnx.load(proto, device=x), fmt) for x in ("cpu", "reference"))
 
