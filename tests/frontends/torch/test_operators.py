@@ -32,6 +32,7 @@ def written_through_parts(x, y):
     first.zero_()
     second.copy_(y[:1, :2])
     x.diagonal().fill_(3)
+    x.view_as(y.T).mul_(y[0, :3].detach().expand_as(y.T))
     torch.add(x.detach(), 1, out=(z := torch.empty_like(x)))
     z.unsqueeze_(0)
     return x.masked_fill_(y > 1, -2).clamp_(max=2.5), z

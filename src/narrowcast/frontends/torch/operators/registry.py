@@ -8,7 +8,7 @@ rounded once to its type.
 
 These parameters are not ATen's, and an operator gets those that it declares:
 
-- `like`: the shape of `x`, whose values it then does not read.
+- `like`, `other_shape`: the shape of `x`, or of `other`, whose values it then does not read.
 - `dtype`: the type to compute its result in.
 - `seed`: a traced integer of its own, if this call draws random numbers.
 """

@@ -38,6 +38,16 @@ def reshape(x: Tracer, shape: Sizes) -> Tracer:
     return shapes.reshape(x, shape)
 
 
+@aten("view_as reshape_as", role="move")
+def reshape_as(x: Tracer, other_shape: Sizes) -> Tracer:
+    return reshaped(x, other_shape)
+
+
+@aten("expand_as", role="move")
+def expand_as(x: Tracer, other_shape: Sizes) -> Tracer:
+    return stretch(x, other_shape)
+
+
 @aten("flatten", role="move")
 def flatten(x: Tracer, start_dim: int = 0, end_dim: int = -1) -> Tracer:
     shape = x.shape or (1,)

@@ -61,8 +61,8 @@ def operator_for(
     arguments = {}
     for name, value in values.items():
         own = "dim" if name == "dims" and name not in parameters else _RENAMED.get(name, name)
-        if own == "x" and "like" in parameters:
-            arguments["like"] = value.shape
+        if (measured := {"x": "like", "other": "other_shape"}.get(own)) in parameters:
+            arguments[str(measured)] = value.shape
         elif own in parameters and own != "dtype":
             arguments[own] = value
         elif not (name in _NO_BEARING or operator.role == "cast" or _is(value, defaults, name)):
