@@ -195,6 +195,10 @@ class Writer(Protocol):
     def probe(self) -> Callable[[Any], Mapping[str, Any]] | None:
         """Gives the values for a sample whose sizes set the scales of quantized operands."""
 
+    @property
+    def operands_note(self) -> str | None:
+        """What to tell the user if any operand is quantized."""
+
     def scales(self, graphs: Iterable[Graph]) -> Scales | None:
         """How it can be rescaled, if it can. `graphs` are those of one sample."""
 

@@ -20,7 +20,6 @@ from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.examination import HARDEST, Examination, tally_of
 from narrowcast.api.program import Program, Writer
 from narrowcast.errors import ToleranceError
-from narrowcast.formats.blocks import BlockFormat
 from narrowcast.support.text import counted, described, most_common
 from narrowcast.trace import stored
 
@@ -208,10 +207,8 @@ class Converter:
         task = self._diagnosis.suggested_metric
         if task and (self._planner.wide_work(kept) or 0) > _MUCH:
             yield f"if only the task matters, the metric {task} may leave far less wide"
-        operands = self._narrowing.operands
-        if isinstance(operands, BlockFormat) and self._planner.quantizes(kept):
-            engines = "onnxruntime and TensorRT cannot load it"
-            yield f"the file has {operands} operands in standard ONNX, but {engines}"
+        if (note := self._writer.operands_note) and self._planner.quantizes(kept):
+            yield note
         if plain := self._planner.unquantized(kept):
             yield f"a file cannot give {self._narrowing.operands} operands to {most_common(plain)}"
 

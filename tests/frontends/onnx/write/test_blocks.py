@@ -1,6 +1,5 @@
 """Operands in block formats: the bits of the trial, in a file that ONNX's own code reads alike."""
 
-import cuda_provider
 import numpy as np
 import onnx
 import pytest
@@ -12,6 +11,7 @@ from written_models import assert_same_bits, operators, opset, weight_types
 import narrowcast as nc
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.frontends.onnx.write.engines import ENGINES
+from narrowcast.frontends.onnx.write.legality import check_writable
 from narrowcast.frontends.onnx.write.writer import ModelWriter
 
 FORMATS = ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp4", "mxfp4:up", "mxint8", "nvfp4"]
@@ -64,12 +64,10 @@ def test_the_file_has_the_bits_of_its_trial(fmt, operands):
 
 @pytest.mark.parametrize("operands", FORMATS)
 @pytest.mark.thorough
-def test_the_reference_evaluator_agrees_and_onnxruntime_refuses(operands):
+def test_the_reference_evaluator_agrees(operands):
     file, trial = written(NETWORK, feeds(3), "f16", operands)
     with np.errstate(all="ignore"):
         theirs = ReferenceEvaluator(file).run(None, feeds(35))
-    with pytest.raises(Exception, match="ONNXRuntimeError"):  # So it is rightly refused.
-        onnxruntime_session(file)
     wide, ours = nc.onnx.load(NETWORK, device="reference")(feeds(35)), trial(feeds(35))
     for name, other in zip(ours, theirs, strict=True):
         assert relative_error(other, ours[name]) < relative_error(wide[name], ours[name]) / 20
@@ -82,14 +80,24 @@ def test_compiled_files_have_those_bits_too(operands):
     assert_same_bits(nc.onnx.load(file)(feeds(35)), trial(feeds(35)))
 
 
-@pytest.mark.slow
-def test_the_cuda_provider_refuses_them_too(tmp_path):
-    paths = [tmp_path / f"{at}.onnx" for at in range(len(FORMATS))]
-    for path, operands in zip(paths, FORMATS, strict=True):
-        onnx.save(written(NETWORK, feeds(3), "f16", operands)[0], path)
-    onnx.save(written(NETWORK, feeds(3), "f16", None)[0], plain := tmp_path / "plain.onnx")
-    *refused, taken = cuda_provider.load([*paths, plain])
-    assert all(each.error for each in refused) and not taken.error
+@pytest.mark.thorough
+@pytest.mark.parametrize("operands", FORMATS)
+def test_onnxruntime_runs_just_those_that_are_written_for_it(operands):
+    """Its optimiser must neither drop the Relu nor round the bias, as it may before codes."""
+    nodes = [node("Gemm", "x w bias", "h"), node("Relu", "h", "r"), node("MatMul", "r v", "y")]
+    weights = {"w": normal(70, 40), "bias": normal(40, seed=1), "v": normal(40, 9, seed=2)}
+    proto, sample = model_of(nodes, {"x": (F32, [5, 70])}, ["y"], weights), {"x": normal(5, 70)}
+    file, trial = written(proto, sample, "f32", operands)
+    narrowing = narrowing_of("f32", (), None, False, operands)
+    if "fp4" in operands:
+        with pytest.raises(Exception, match="implementation for QuantizeLinear"):
+            onnxruntime_session(file)
+        with pytest.raises(nc.Error, match="cannot run"):
+            check_writable(narrowing, "onnxruntime-cpu")
+    else:
+        check_writable(narrowing, "onnxruntime-cpu")
+        (theirs,) = onnxruntime_session(file).run(None, sample)
+        assert relative_error(theirs, trial(sample)["y"]) < 1e-6
 
 
 @pytest.mark.parametrize("operands", ["mxfp4", "nvfp4"])
@@ -126,7 +134,7 @@ def test_convert_keeps_products_out_of_blocks_to_meet_the_tolerance():
     options = {"operands": "nvfp4", "metric": "l2"}
     whole = nc.convert(model, sample, "f16", tolerance=1, **options)
     assert whole.kept == {} and whole.report.error > 0.1
-    assert "cannot load it" in str(whole)
+    assert "neither onnxruntime nor TensorRT runs it" in str(whole)
     part = nc.convert(model, sample, "f16", tolerance=whole.report.error, **options)
     assert 0 < part.wide_product_work < 1
 
@@ -134,7 +142,8 @@ def test_convert_keeps_products_out_of_blocks_to_meet_the_tolerance():
 @pytest.mark.parametrize(
     ("operands", "engine", "message"),
     [
-        *(("mxfp4", engine, f"mxfp4 operands for {engine}, which cannot") for engine in ENGINES),
+        *(("mxfp4", engine, f"for {engine}, which cannot run.*or no engine") for engine in ENGINES),
+        ("mxfp8_e4m3", "tensorrt", "or the engine onnxruntime-cpu"),
         ("mxfp6_e2m3", None, "opset 24 cannot express; expected one of mxfp8_e4m3"),
         ("nvfp4:up", None, "cannot express"),
     ],

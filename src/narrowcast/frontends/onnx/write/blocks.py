@@ -6,10 +6,8 @@ any shape. All of that is in float32, where no step rounds but those that the fo
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from narrowcast.api.arrays.blocks import quantize
 from narrowcast.formats import FLOAT32, Format, as_format
@@ -72,15 +70,14 @@ class BlockWriter:
             ideal = add("Div", [peaks, add("Mul", [outer, self._number(fmt.max)])])
             least = self._number(fmt.scale.smallest_positive)
             scales = add("Cast", [add("Max", [ideal, least])], to=type_code(fmt.scale))
-            steps = divisors = self._steps(scales, outer)
+            steps = self._steps(scales, outer)
         else:
             top_binade = 2.0 ** math.floor(math.log2(fmt.max))
             top = fmt.max if fmt.scale_rounding == "up" else top_binade
             steps = self._steps(self._power_of_two(peaks, top, fmt.scale_rounding), None)
-            divisors = self._wide(steps) if fmt.unit == 1 else steps
         element = type_code(fmt.element)
         codes = add(
-            "QuantizeLinear", [x, divisors], axis=axis, block_size=fmt.size, output_dtype=element
+            "QuantizeLinear", [x, steps], axis=axis, block_size=fmt.size, output_dtype=element
         )
         return self._dequantized(codes, steps, axis)
 
@@ -103,16 +100,15 @@ class BlockWriter:
         return self._nodes.add("Cast", [ideal], to=type_code(_POWERS_OF_TWO), round_mode=rounding)
 
     def _steps(self, scales: str, outer: str | None) -> str:
-        """What a code of 1 stands for in each block."""
+        """What a code of 1 stands for in each block. onnxruntime takes e8m0 only in a cast."""
         if outer:
             return self._nodes.add("DequantizeLinear", [scales, outer])
-        if self._fmt.unit == 1:
-            return scales
-        return self._nodes.add("Mul", [self._wide(scales), self._number(self._fmt.unit)])
+        wide, unit = self._wide(scales), self._fmt.unit
+        return wide if unit == 1 else self._nodes.add("Mul", [wide, self._number(unit)])
 
     def _dequantized(self, codes: str, steps: str, axis: int) -> str:
-        options: dict[str, Any] = {"block_size": self._fmt.size, "output_dtype": TensorProto.FLOAT}
-        return self._nodes.add("DequantizeLinear", [codes, steps], axis=axis, **options)
+        size = self._fmt.size
+        return self._nodes.add("DequantizeLinear", [codes, steps], axis=axis, block_size=size)
 
     def _wide(self, x: str) -> str:
         return self._nodes.add("Cast", [x], to=type_code(FLOAT32))

@@ -13,6 +13,8 @@ from onnx import NodeProto
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import Format, as_format
+from narrowcast.formats.blocks import BlockFormat
+from narrowcast.formats.dtypes import bit_width
 from narrowcast.frontends.onnx.read.functions import domain_name
 
 TABLE = Path(__file__).with_name("engines.txt")
@@ -46,6 +48,16 @@ def having(fmt: Format) -> list[str]:
     """The engines that multiply matrices in `fmt`, or quantize to it if it has 8 bits."""
     cells = _table()["QuantizeLinear" if fmt.bits == 8 else "MatMul"]
     return [name for name in ENGINES if fmt in cells[name]]
+
+
+def having_blocks(fmt: Format, operands: BlockFormat) -> list[str]:
+    """The engines that run QuantizeLinear by blocks, with scales that the graph computes.
+
+    No registry says this. onnxruntime has no such kernel for 4-bit floats. Its CUDA provider loads
+    the others, but has blocks only for int4. TensorRT wants operators of its own.
+    """
+    has_bytes = bit_width(operands.element) == 8
+    return [name for name in having(fmt) if has_bytes and name == "onnxruntime-cpu"]
 
 
 def is_listed(row: str) -> bool:

@@ -17,7 +17,14 @@ from narrowcast.formats.dtypes import bit_width
 from narrowcast.frontends.onnx.read.functions import find_schema
 from narrowcast.frontends.onnx.write.blocks import BLOCKS_OPSET, is_writable
 from narrowcast.frontends.onnx.write.element_types import FIXED_OUTPUTS, parameter_at, type_code
-from narrowcast.frontends.onnx.write.engines import Engines, check_name, having, is_listed, row_of
+from narrowcast.frontends.onnx.write.engines import (
+    Engines,
+    check_name,
+    having,
+    having_blocks,
+    is_listed,
+    row_of,
+)
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode
 from narrowcast.frontends.onnx.write.units import Unit
 from narrowcast.frontends.onnx.write.upgrades import NEWEST_TARGET
@@ -42,7 +49,7 @@ def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
             "compute are f16 and bf16. For 8 bits, use one of those with operands e4m3fn or e5m2"
         )
     if isinstance(operands, BlockFormat):
-        _check_blocks(operands, engine)
+        _check_blocks(fmt, operands, engine)
     elif operands is not None and operands not in OPERAND_FORMATS:
         raise UnsupportedError(
             f"cannot write operands in {operands}: with one QuantizeLinear scale for each tensor, "
@@ -63,18 +70,18 @@ def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
             )
 
 
-def _check_blocks(operands: BlockFormat, engine: str | None) -> None:
+def _check_blocks(fmt: Format, operands: BlockFormat, engine: str | None) -> None:
     if not is_writable(operands):
-        names = ", ".join(name for name, fmt in BLOCK_FORMATS.items() if is_writable(fmt))
+        names = ", ".join(name for name, each in BLOCK_FORMATS.items() if is_writable(each))
         raise UnsupportedError(
             f"cannot write operands in {operands}, which opset {BLOCKS_OPSET} cannot express; "
             f"expected one of {names}, or one of those MX formats with :up"
         )
-    if engine:
+    if engine and engine not in (able := having_blocks(fmt, operands)):
+        other = f"the engine {able[0]}" if able else "no engine, for a file that is standard ONNX"
         raise UnsupportedError(
-            f"cannot write {operands} operands for {engine}, which cannot load QuantizeLinear "
-            "with e8m0 scales that are computed in the graph. Use operands in e4m3fn, or name no "
-            "engine to get the standard ONNX"
+            f"cannot write {operands} operands in {fmt} for {engine}, which cannot run their "
+            f"QuantizeLinear by blocks. Use operands in e4m3fn, or {other}"
         )
 
 

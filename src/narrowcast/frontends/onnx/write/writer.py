@@ -23,6 +23,7 @@ from narrowcast.frontends.onnx.write.blocks import as_written, summed_axes
 from narrowcast.frontends.onnx.write.builder import Initializers
 from narrowcast.frontends.onnx.write.constants import Constants
 from narrowcast.frontends.onnx.write.emission import GraphWriter
+from narrowcast.frontends.onnx.write.engines import having_blocks
 from narrowcast.frontends.onnx.write.epsilons import epsilons_of
 from narrowcast.frontends.onnx.write.forms import ValueForms
 from narrowcast.frontends.onnx.write.legality import Legality, check_writable
@@ -141,6 +142,14 @@ class ModelWriter:
                 first, second = (self._scale(name, peaks) for name in factors)
                 found[node.id] = replace(plain, scales=(first, second))
         return {id_: precision for id_, precision in found.items() if precision != plain}
+
+    @property
+    def operands_note(self) -> str | None:
+        if not self._blocks or self._engine:
+            return None
+        engines = having_blocks(self.narrowing.fmt, self._blocks)
+        who = f"only {engines[0]}" if engines else "neither onnxruntime nor TensorRT"
+        return f"the file is standard ONNX, but {who} runs it with its {self._blocks} operands"
 
     def completed(self, kept: Set[int], *, cautious: bool) -> set[int]:
         return set(kept)

@@ -28,7 +28,7 @@ class ModuleWriter:
 
     is_exact = False
     unit_reason = "hooks make a whole submodule wide, and it is in or beside one that must be"
-    probe = None
+    probe = operands_note = None
 
     def __init__(self, module: torch.nn.Module, narrowing: Narrowing, engine: str | None) -> None:
         _check_writable(narrowing, engine)
