@@ -151,8 +151,11 @@ class ModelWriter:
         who = f"only {engines[0]}" if engines else "neither onnxruntime nor TensorRT"
         return f"the file is standard ONNX, but {who} runs it with its {self._blocks} operands"
 
-    def completed(self, kept: Set[int], *, cautious: bool) -> set[int]:
+    def completed(self, kept: Set[int]) -> set[int]:
         return set(kept)
+
+    def learns_from(self, written: Program, sample: Any) -> bool:
+        return False
 
     def finished(self, written: Program) -> tuple[Any, None]:
         return written.original, None
