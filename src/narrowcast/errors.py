@@ -89,7 +89,7 @@ class CompilerError(Error, RuntimeError):
 
 
 class ToleranceError(Error, ValueError):
-    """`convert` found no narrow model that meets the tolerance."""
+    """`convert` or `compress` found no model that meets the tolerance, or the size."""
 
 
 class ClusterError(Error, ConnectionError):

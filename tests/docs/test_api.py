@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+from compressible import samples, uneven
 from manual import PAGES, first_columns
 from onnx_models import model_of, node
 
@@ -24,6 +25,8 @@ INTERNAL = {
     "Finding": "ids",
     "Operation": "id stays_in_range",
     "Conversion": "repair_text",
+    "Compression": "by_format",
+    "StoredWeight": "block",
 }
 
 
@@ -34,7 +37,9 @@ def instances():
     model, feeds = nc.onnx.load(proto), {"x": np.float32([1, 888])}
     conversion = nc.convert(model, feeds, "f16")
     report, blocks = conversion.diagnosis, nc.quantize(np.ones(32), "mxfp4")
+    compression = nc.compress(nc.onnx.load(uneven()), samples(2), weights="int8:64")
     objects = [
+        *(compression, compression.weights["loud"], compression.curve[0]),
         *(nc.asarray(1.0), blocks, blocks.format, nc.Format(5, 4), nc.finfo("bf16")),
         *(nc.jit(np.sum), model, model.inputs["x"], model.lower(feeds)),
         *(report, report.findings[0], report.operations[0], report.agreement["y"]),
@@ -82,6 +87,7 @@ def test_attributes_and_methods(instances):
     headings = re.findall(r"(?m)^### `(\w+)`$", PAGES["api.md"].read_text(encoding="utf-8"))
     assert sorted(headings) == sorted(instances)
     inherited = {"Array": public(np.ndarray), "SweepReport": public(instances["Report"])}
+    inherited["Compression"] = public(instances["Conversion"])
     for heading, instance in instances.items():
         listed = set(map(name_of, ENTRIES[heading]))
         expected = public(instance) - set(INTERNAL.get(heading, "").split())
