@@ -145,11 +145,11 @@ def test_a_cluster_finds_the_same_file(tolerated):
     ("options", "error", "message"),
     [
         ({"size": 5000}, ToleranceError, r"in 5,000 bytes: the smallest file is [\d,]+ bytes"),
-        ({"tolerance": 1e-7}, ToleranceError, r"finest format, it is \S+ kB with error"),
+        ({"tolerance": 1e-7}, ToleranceError, r"at its finest, it is \S+ kB with error"),
         (
             {"tolerance": 0.01, "size": 11_000},
             ToleranceError,
-            r"best that fits is \S+ kB with error",
+            r"best in 11,000 bytes is \S+ kB with error",
         ),
         ({"size": "many"}, ArgumentError, "expected a size in bytes"),
         ({"size": 1.5}, ArgumentError, "expected a size in bytes"),

@@ -230,13 +230,16 @@ class Compressor:
             yield "the error is close to the tolerance, so other inputs may exceed it"
 
     def _refusal(self, menu: Menu, tolerance: float, size: int | None) -> str:
-        failure = f"found no file that meets the tolerance {tolerance:g} on every sample"
+        """It gives the best that can be had, with its error on all the samples."""
         if size is None:
-            finest = self._trials.of(menu, menu.finest)
-            return f"{failure}: with each weight in its finest format, it is {finest}"
-        best = best_within(self._trials, menu, self.plain, size)
-        found = f"the best that fits is {best}" if best else f"the smallest is {self.plain}"
-        return f"{failure} in {size:,} bytes: {found}"
+            what, best = "with each weight at its finest, it is", self._trials.of(menu, menu.finest)
+        elif fitting := best_within(self._trials, menu, self.plain, size):
+            what, best = f"the best in {size:,} bytes is", fitting
+        else:
+            what, best = f"none fits in {size:,} bytes, and the smallest is", self.plain
+        error = self._error(self._trials.written(best.menu, best.mix)[0], *self._roles)
+        best = best._replace(error=error)
+        return f"found no file that meets the tolerance {tolerance:g}: {what} {best}"
 
 
 def _offers(packer: Packer, weight: Weight, wanted: Wanted) -> Sequence[Offer]:
