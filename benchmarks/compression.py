@@ -28,10 +28,19 @@ BASELINE = "onnxruntime int4"
 """The file whose speed ours is held against."""
 
 
+def _recent(path):
+    """Both tools write tensors of int4, and neither upgrades the nodes around them."""
+    model = onnx.load(path)
+    if next(x.version for x in model.opset_import if not x.domain) < 21:
+        model = onnx.version_converter.convert_version(model, 21)
+        model.ir_version = max(model.ir_version, 10)
+    return model
+
+
 def _nbits(case, path, **options):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    model = onnx.load(case.path)
+    model = _recent(case.path) if "op_types_to_quantize" in options else onnx.load(case.path)
     weights = {x.name for x in model.graph.initializer if len(x.dims) == 2}
     others = [x.name for x in model.graph.node if weights.isdisjoint(x.input)]
     tool = MatMulNBitsQuantizer(
@@ -52,9 +61,7 @@ def _nncf(case, path, **options):
     os.environ["NNCF_CI"] = "1"  # It then sends no telemetry.
     import nncf
 
-    model = onnx.load(case.path)
-    if next(x.version for x in model.opset_import if not x.domain) < 13:
-        model = onnx.version_converter.convert_version(model, 21)
+    model = _recent(case.path)
     if options.get("awq"):
         options["dataset"] = nncf.Dataset(case.samples)
     mode = nncf.CompressWeightsMode.INT4_ASYM

@@ -102,7 +102,7 @@ def compress(
         outcome.report,
         fmt=earlier.fmt if earlier else None,
         weights="packed",
-        notes=[*outcome.notes, *compressor.notes(), *outcome.report.notes],
+        notes=[*outcome.notes, *compressor.notes(outcome.trial), *outcome.report.notes],
         risks=[*(earlier.risks if earlier else ()), *risks],
         assumptions=f"{packer.assumptions}; {wording.assumptions(None, True)}",
     )

@@ -253,7 +253,9 @@ class Offer(NamedTuple):
     fmt: WeightFormat
     size: int
     """In bytes."""
-    activation_block: int | None
+    is_unpacked: bool
+    """Whether the engine makes floats of it as it loads the program, and multiplies by those."""
+    activation_block: int | None = None
     """If the engine then rounds what the weight multiplies to int8: how many share a scale."""
 
 

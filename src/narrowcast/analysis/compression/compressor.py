@@ -17,13 +17,14 @@ from narrowcast.analysis.measure.metric import severity
 from narrowcast.analysis.report.compression import Point, StoredWeight
 from narrowcast.analysis.report.records import Finding
 from narrowcast.analysis.report.report import Report
+from narrowcast.analysis.run.judge import has_cache
 from narrowcast.analysis.run.samples import SampleStore
 from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.examination import tally_of
 from narrowcast.api.program import Offer, Packer, Program, Weight
 from narrowcast.errors import ArgumentError, ToleranceError
 from narrowcast.formats.weights import WeightFormat
-from narrowcast.support.text import counted, described
+from narrowcast.support.text import counted, described, megabytes
 
 AIM = 0.5
 """The samples that are searched on must come within this part of the tolerance, where any mix can
@@ -38,6 +39,10 @@ WITNESSES = 8
 
 PROBES = 8
 """Few samples are gone back through several times, to make about this many passes."""
+
+MANY_TOKENS = 8
+"""A product of fewer rows waits for its weights, and so must not have them unpacked to floats.
+A decoder's samples may be long, but it goes on one token at a time."""
 
 Wanted = Mapping[WeightFormat, bool]
 """The formats to choose among, and whether each stands for its whole family."""
@@ -166,10 +171,14 @@ class Compressor:
             for source in map(sources.__getitem__, sorted(x.readers.keys() & self._unrun))
         ]
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, trial: Trial) -> Iterator[str]:
+        pairs = zip(self._items, trial.mix, strict=True)
+        if floats := [item.weight for item, choice in pairs if choice.is_unpacked]:
+            memory = megabytes(sum(math.prod(x.shape) * x.fmt.bits // 8 for x in floats))
+            yield f"unpacked as the file loads: {counted(len(floats), 'weight')}, to {memory}"
         if left := [x for x in self._packer.weights if self._unrun >= x.readers.keys()]:
             count = counted(len(left), "weight")
-            yield f"left unpacked, since no sample reaches them: {count}, such as {left[0].name}"
+            yield f"left as they were, since no sample reaches them: {count}, such as {left[0].name}"
         if guessed := [item.weight for item in self._items if not item.is_estimated]:
             count = counted(len(guessed), "weight")
             yield f"priced without a derivative: {count}, such as {guessed[0].name}"
@@ -199,7 +208,13 @@ class Compressor:
         for number, sample in enumerate(samples, start=1):
             self._progress(f"estimating what each weight costs: sample {number} of {len(samples)}")
             curvatures.add(sample, -(-PROBES // len(samples)))
-        return [Item(x, offers, packer, curvatures.found.pop(x.name)) for x, offers in offered]
+        items, is_decoder = [], has_cache(comparison.program.output_names or ())
+        for weight, offers in offered:
+            curvature = curvatures.found.pop(weight.name)
+            if is_decoder or curvature.tokens < MANY_TOKENS:
+                offers = _kept_packed(offers)
+            items.append(Item(weight, offers, packer, curvature))
+        return items
 
     def _better_rounding(self, size: int | None) -> tuple[Menu, list[str]]:
         """Calibration must win at equal size, on samples that it has not seen."""
@@ -240,6 +255,12 @@ class Compressor:
         error = self._error(self._trials.written(best.menu, best.mix)[0], *self._roles)
         best = best._replace(error=error)
         return f"found no file that meets the tolerance {tolerance:g}: {what} {best}"
+
+
+def _kept_packed(offers: Sequence[Offer]) -> Sequence[Offer]:
+    """Those that the engine leaves packed, and any that have no such rival of as many bits."""
+    rivals = {offer.fmt.bits for offer in offers if not offer.is_unpacked}
+    return [offer for offer in offers if not (offer.is_unpacked and offer.fmt.bits in rivals)]
 
 
 def _offers(packer: Packer, weight: Weight, wanted: Wanted) -> Sequence[Offer]:

@@ -43,9 +43,12 @@ class Curvature:
         self.diagonal, self.rows = np.zeros(depth), np.zeros(rows)
         self.activations = dict.fromkeys(activation_blocks, 0.0)
         """For each size of block, the cost of rounding what the weight multiplies to int8."""
+        self.tokens = 0
+        """The most rows of one sequence that the weight has multiplied at once."""
 
     def add_factor(self, x: Data, gradient: Data, pulled: Data | None) -> None:
         """`gradient` is that of the product, and `pulled` that of `x`."""
+        self.tokens = max(self.tokens, x.shape[-2] if x.ndim > 2 else 1)
         x, squares = x.reshape(-1, x.shape[-1]), np.square(gradient).reshape(-1, len(self.rows))
         self._add(x * np.sqrt(squares.sum(axis=1, keepdims=True)), squares.sum(axis=0))
         if pulled is None:

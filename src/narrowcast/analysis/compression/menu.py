@@ -30,6 +30,7 @@ class Choice(NamedTuple):
     size: int
     cost: float
     """The square of the relative error that it is expected to cause at the outputs."""
+    is_unpacked: bool = False
 
 
 Mix = tuple[Choice, ...]
@@ -62,7 +63,7 @@ class Item:
         (rows, depth), drawn = self.weight.shape, self._drawn()
         flat = np.full(depth, unknown_stake / (np.square(drawn).sum(axis=1).mean() or 1))
         found = [Choice(None, self.weight.copies * rows * depth * self.weight.fmt.bits // 8, 0.0)]
-        for fmt, size, activation_block in self._offers:
+        for fmt, size, is_unpacked, activation_block in self._offers:
             importance = self._diagonal if self.is_estimated else flat
             if calibration := self._calibration_for(fmt, rounding):
                 importance = calibration.importance
@@ -70,7 +71,7 @@ class Item:
             cost = errors.mean(axis=0) @ importance + self._activations.get(
                 activation_block or 0, 0
             )
-            found += [Choice(fmt, size, float(cost))] if np.isfinite(cost) else []
+            found += [Choice(fmt, size, float(cost), is_unpacked)] if np.isfinite(cost) else []
         worthwhile: list[Choice] = []
         for choice in sorted(found, key=lambda each: (each.size, each.cost)):
             if not worthwhile or choice.cost < worthwhile[-1].cost:

@@ -116,6 +116,10 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
+def has_cache(outputs: Iterable[str]) -> bool:
+    return any(map(_is_cache, outputs))
+
+
 def _is_cache(name: str) -> bool:
     """Keys and values that are only fed back. The logits have read them already."""
     return bool(_CACHE.match(name))

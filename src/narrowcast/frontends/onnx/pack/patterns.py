@@ -26,8 +26,9 @@ from narrowcast.frontends.onnx.write.weights import Elements, numpy_type
 KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 """The sizes for which onnxruntime has kernels."""
 
-_FAST_BLOCKS = (32, 64, 128)
-"""In blocks of 16, a long prompt takes 1.6 times as long, and 256 saves next to nothing."""
+_BLOCKS = (32, 64, 128)
+_FAST_BLOCKS = (64, 128)
+"""For a product. With zero points, smaller blocks take a quarter longer or more for one row."""
 
 _INT8_ACTIVATIONS = 4
 """The `accuracy_level` without which onnxruntime's CPU provider is 5 to 200 times slower."""
@@ -57,7 +58,8 @@ class Unpacked:
         block, blocks = fmt.block(depth), -(-depth // fmt.block(depth))
         zero_points = -(-blocks * fmt.bits // 8) * fmt.has_zero_points
         codes = -(-blocks * block * fmt.bits // 8)
-        return Offer(fmt, rows * (codes + blocks * fmt.scale.bits // 8 + zero_points), None)
+        size = rows * (codes + blocks * fmt.scale.bits // 8 + zero_points)
+        return Offer(fmt, size, is_unpacked=True)
 
     def read_by(self, reader: Reader, node: NodeProto, dtype: DType) -> list[NodeProto]:
         """What stands in the place of `node`, whose operands are in `dtype`."""
@@ -146,7 +148,8 @@ class Kernels(Unpacked):
     @classmethod
     def offer(cls, found: Found, fmt: WeightFormat) -> Offer:
         rounds = cls.accuracy_level and any(map(_is_plain_product, found.readers))
-        return super().offer(found, fmt)._replace(activation_block=fmt.size if rounds else None)
+        is_unpacked = not all(x.role == "table" or _is_plain_product(x) for x in found.readers)
+        return Offer(fmt, super().offer(found, fmt).size, is_unpacked, fmt.size if rounds else None)
 
     def read_by(self, reader: Reader, node: NodeProto, dtype: DType) -> list[NodeProto]:
         if reader.role == "table":
@@ -186,7 +189,7 @@ class Dequantized(Unpacked):
     def offer(cls, found: Found, fmt: WeightFormat) -> Offer:
         rows, depth = found.weight.shape
         scales = depth // fmt.block(depth) * (fmt.scale if fmt == _NVFP4 else found.weight.fmt).bits
-        return Offer(fmt, rows * (depth * fmt.bits + scales) // 8, None)
+        return Offer(fmt, rows * (depth * fmt.bits + scales) // 8, is_unpacked=False)
 
     def operand(self, reader: Reader, dtype: DType) -> str:
         codes, scales = self.packed.codes, self.packed.scales.astype(numpy_type(dtype))
@@ -243,19 +246,18 @@ def is_offered(engine: str, fmt: WeightFormat) -> bool:
 
 def family_of(engine: str, found: Found, fmt: WeightFormat) -> list[WeightFormat]:
     """The variants of an integer format that are worth choosing among."""
-    sizes: list[int | None] = [x for x in _FAST_BLOCKS if found.weight.shape[1] % x == 0]
+    roles, depth = set(found.weight.readers.values()), found.weight.shape[1]
+    sizes: list[int | None] = [x for x in _BLOCKS if depth % x == 0]
+    if "factor" in roles:
+        sizes = [x for x in sizes if x in _FAST_BLOCKS] or sizes
+    is_quicker_unpacked = engine == "onnxruntime-cpu" and fmt.bits == 8 and "table" not in roles
+    if engine == "tensorrt" or roles == {"filter"} or is_quicker_unpacked or not sizes:
+        sizes.append(None)
     may_be_unsigned = (True,) if fmt.has_zero_points else (False, True)[: 1 + (fmt.bits == 4)]
-    variants = [
-        replace(fmt, size=size, has_zero_points=is_unsigned)
-        for size in [*sizes, None]
-        for is_unsigned in may_be_unsigned
-    ]
-    in_blocks = [x for x in variants if x.size]
-    if all(x.role != "factor" for x in found.readers) and engine == "tensorrt":
-        return variants
-    if engine == "tensorrt":
+    variants = [replace(fmt, size=x, has_zero_points=y) for x in sizes for y in may_be_unsigned]
+    if engine == "tensorrt" and "factor" in roles:
         return [x for x in variants if is_offered(engine, x)] or variants
-    return variants if all(x.role == "filter" for x in found.readers) else in_blocks or variants
+    return variants
 
 
 def with_scales_for(found: Found, fmt: WeightFormat) -> WeightFormat:
