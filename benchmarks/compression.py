@@ -80,7 +80,7 @@ PEERS = {
 }
 LEFT_OUT = {
     "smollm2": ("AWQ",),  # It takes longer than all the rest.
-    "resnet": ("tables", "NNCF"),  # Their int4 is for matrix products.
+    "resnet": ("tables", "NNCF", "AWQ"),  # Their int4 is for matrix products.
     "whisper": ("zero points", "AWQ"),
 }
 
@@ -105,7 +105,7 @@ def side_by_side(name, folder):
         return compression, *judged("narrowcast", path, remark)
 
     compression, size, error = ours(folder / "ours.onnx", **case.options)
-    print(f"    peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
+    print(f"    peak so far {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
     print(*(f"        {line}" for line in str(compression).splitlines()), sep="\n", flush=True)
     for label, quantize in PEERS.items():
         is_missing = quantize is not _dynamic and quantize.func is _nncf and not find_spec("nncf")
@@ -115,7 +115,7 @@ def side_by_side(name, folder):
         with contextlib.redirect_stdout(io.StringIO()):
             quantize(case, path)
         its_size, its_error = judged(label, path)
-        if its_size < size or its_error < error:  # Ours does not beat it outright.
+        if its_error and (its_size < size or its_error < error):  # Not beaten outright.
             ours(folder / "equal.onnx", metric=case.options["metric"], size=its_size)
     sessions = {x: session_of(folder / f"{x}.onnx", threads) for x in ("ours", "baseline")}
     for label, feeds in case.timed.items():

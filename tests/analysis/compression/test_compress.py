@@ -89,6 +89,26 @@ def test_calibration_is_kept_only_if_it_wins(monkeypatch):
     assert error_in_onnxruntime(won, unseen) < 0.7 * error_in_onnxruntime(lost, unseen)
 
 
+def test_a_weight_that_no_format_suits_does_not_hold_back_the_others():
+    """Its values are below what a scale can hold."""
+    nodes = [node("MatMul", "x large", "h"), node("MatMul", "h tiny", "y")]
+    weights = {"large": normal(0, 64, 256) * 1e3, "tiny": normal(1, 256, 4) * 1e-12}
+    proto = model_of(nodes, {"x": ("float32", ["batch", 64])}, weights=weights)
+    compression = nc.compress(nc.onnx.load(proto), SAMPLES, metric="l2", tolerance=0.3)
+    assert formats(compression) == {"large": "int4:64", "tiny": "float32"}
+
+
+def test_only_an_encoder_has_its_products_unpacked():
+    def format_with(*outputs):
+        nodes = [node("MatMul", "x w", "y"), node("Relu", "y", "present.0.key")]
+        inputs, weights = {"x": ("float32", [1, 16, 64])}, {"w": normal(0, 64, 32)}
+        model = nc.onnx.load(model_of(nodes, inputs, outputs, weights))
+        given = [{"x": each["x"][None]} for each in SAMPLES[:2]]
+        return formats(nc.compress(model, given, metric="l2", weights="int8"))["w"]
+
+    assert (format_with("y"), format_with("y", "present.0.key")) == ("int8:channel", "int8:64")
+
+
 def test_one_batch_is_cut_up_and_then_checked_whole():
     compression = nc.compress(MODEL, SAMPLES[0], metric="l2", tolerance=0.03)
     assert compression.report.samples == 2
@@ -200,7 +220,7 @@ def test_the_command_writes_the_file_and_its_page(command, tmp_path):
     status, output, _ = command("compress --size 14kB -o out.onnx --html page.html --json")
     result = json.loads(output)
     assert (status, result["size"]) == (0, (tmp_path / "out.onnx").stat().st_size)
-    assert [x["format"][:4] for x in result["weights"]] == ["int8", "int4"]
+    assert [x["format"].removeprefix("u")[:4] for x in result["weights"]] == ["int8", "int4"]
     page = (tmp_path / "page.html").read_text()
     chart = ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + 6])
     colours = [x.get("class") == "bad" for x in chart.iter("circle")]

@@ -10,7 +10,7 @@ CLOSE = 1.01
 
 BISECTIONS = 7
 CURVE = 4
-"""Under a size, this many mixes from the smallest to the finest are run too, for the report."""
+"""Under a size, this many mixes up to the size of the finest are run too, for the report."""
 
 
 def mix_within(menu: Menu, smallest: Trial, size: int) -> Mix:
@@ -26,9 +26,8 @@ def best_within(trials: Trials, menu: Menu, smallest: Trial, size: int) -> Trial
         room -= max(2 * (trial.size - size), size - room)
         trial = trials.of(menu, mix_within(menu, smallest, room))
     least, most = size_of(menu.smallest), size_of(menu.finest)
-    for step in range(CURVE - 1):
+    for step in range(CURVE):
         trials.of(menu, menu.within(least + (most - least) * step // (CURVE - 1)))
-    trials.of(menu, menu.finest)
     fitting = (each for each in trials.made_from(menu) if each.size <= size)
     return min(fitting, key=lambda each: each.error, default=None)
 
@@ -39,10 +38,11 @@ def smallest_within(trials: Trials, menu: Menu, error: float, above: int) -> Tri
     def passes(trial: Trial) -> bool:
         return trial.error <= error and trial.size > above
 
-    if passes(first := trials.of(menu, menu.smallest)):
-        trials.of(menu, menu.finest)  # The other end of the curve.
+    first = trials.of(menu, menu.smallest)
+    # Not the finest mix itself: a few weights that no format suits can spoil it.
+    trials.of(menu, menu.within(size_of(menu.finest)))
+    if passes(first):
         return first
-    trials.of(menu, menu.finest)
     made = trials.made_from(menu)
     best = next(filter(passes, made), None)
     high = size_of(best.mix if best else menu.largest)

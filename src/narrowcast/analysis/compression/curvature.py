@@ -29,6 +29,10 @@ from narrowcast.transforms.precision.narrowing import Narrowing
 DEEPEST = 8192
 """Of longer rows only the diagonal is kept: the whole form would take gigabytes to factor."""
 
+REPEATS = 1.5
+"""How much more a table's error costs than random weights show. An input that repeats a row repeats
+its error, which then adds up where the outputs are pooled. The figure is from MiniLM."""
+
 _WATCHING = Narrowing(FLOAT32, weights=as_weight_format("int8"))
 """It is never run narrow. It makes each lookup an operation, where it would count as a constant."""
 
@@ -60,7 +64,8 @@ class Curvature:
 
     def add_table(self, gradient: Data) -> None:
         """Other inputs look up other rows, so all count alike."""
-        self._add(gradient.reshape(-1, len(self.diagonal)), np.ones(len(self.rows)))
+        vectors = gradient.reshape(-1, len(self.diagonal))
+        self._add(vectors * REPEATS**0.5, np.ones(len(self.rows)))
 
     def add_filter(self, own_gradient: Data) -> None:
         matrix = own_gradient.reshape(len(self.rows), -1)
