@@ -80,8 +80,9 @@ PEERS = {
 }
 LEFT_OUT = {
     "smollm2": ("AWQ",),  # It takes longer than all the rest.
-    "resnet": ("tables", "NNCF", "AWQ"),  # Their int4 is for matrix products.
-    "whisper": ("zero points", "AWQ"),
+    # onnxruntime cannot run the convolutions that NNCF writes for these.
+    "resnet": ("tables", "NNCF", "AWQ"),
+    "whisper": ("zero points", "NNCF", "AWQ"),
 }
 
 

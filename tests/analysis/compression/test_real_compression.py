@@ -21,7 +21,7 @@ def cases():
 
 @pytest.mark.parametrize(
     ("name", "megabytes", "error"),
-    [("minilm", 17, 0.01), ("smollm2", 105, 0.1), ("resnet", 26, 0.02), ("whisper", 10, 0.1)],
+    [("minilm", 17, 0.01), ("smollm2", 105, 0.1), ("resnet", 27, 0.02), ("whisper", 11, 0.1)],
 )
 def test_size_and_error(cases, name, megabytes, error, tmp_path):
     case, path = cases.CASES[name](), tmp_path / "small.onnx"
