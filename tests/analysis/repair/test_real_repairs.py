@@ -16,6 +16,7 @@ import tools
 from exports import exported
 from onnx_models import relative_error
 from real_samples import SENTENCES, UNSEEN, VOICE, photo, prompt, prose, speech, tokens
+from written_models import assert_same_bits, rescalings
 
 import narrowcast as nc
 
@@ -93,15 +94,48 @@ def repaired(path, repository, folder, fmt, tolerance):
     ("repository", "most_nodes", "most_work"),
     [
         pytest.param("google-t5/t5-small", 60, 0, marks=pytest.mark.headline),
-        ("google/flan-t5-small", 100, 0.06),
+        ("google/flan-t5-small", 180, 0),
     ],
 )
 def test_t5(repository, most_nodes, most_work, exporter, tmp_path):
+    """In flan, a comma of the seventh sentence magnifies any rounding, and costs 80 nodes."""
     path = exported(repository.split("/")[1], exporter)
     result = repaired(path, repository, tmp_path, "f16", 0.01)
     assert not result["before"]["passed"]
     assert len(result["kept"]) <= most_nodes
     assert result["wide_product_work"] <= most_work
+
+
+@pytest.mark.parametrize(
+    ("texts", "exporter"), [(["hi"], "dynamo"), ([*SENTENCES[:6], SENTENCES[7]], "torchscript")]
+)
+def test_flan_t5_is_rescaled_with_room_for_other_text(texts, exporter):
+    model = nc.onnx.load(exported("flan-t5-small", exporter))
+
+    def feeds(texts):
+        return {x: tokens("google/flan-t5-small", texts)[x] for x in model.inputs}
+
+    conversion = nc.convert(model, feeds(texts), "f16")
+    report = nc.verify(conversion.model, [feeds([text]) for text in UNSEEN], reference=model)
+    print(f"{len(conversion.kept)} nodes wide; unseen: {report.error:.2g}")
+    assert report.passed
+    assert conversion.wide_product_work == 0
+    assert len(conversion.kept) <= 100
+    assert max(x.peak for x in report.operations if x.work) < 65504 / 32
+
+
+@pytest.mark.parametrize(
+    ("name", "exporter"),
+    [("t5-small", "torchscript"), ("flan-t5-small", "dynamo"), ("distilgpt2", "dynamo")],
+)
+def test_a_rescaled_stream_keeps_every_bit(name, exporter):
+    model, ids = nc.onnx.load(exported(name, exporter)), np.arange(100, 112)[None]
+    sample = {x: ids if x == "input_ids" else np.ones_like(ids) for x in model.inputs}
+    scales = rescalings(model, sample)
+    stream = max(scales.freedoms, key=lambda each: len(each.constants))
+    assert len(stream.constants) > 24
+    rescaled = scales.writer({x: -6 * y for x, y in stream.constants.items()}).program
+    assert_same_bits(rescaled(sample), model(sample))
 
 
 @pytest.mark.parametrize(("fmt", "tolerance"), [("f16", 0.01), ("bf16", 0.02)])

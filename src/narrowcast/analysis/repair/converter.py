@@ -20,6 +20,7 @@ from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.examination import HARDEST, Examination, tally_of
 from narrowcast.api.program import Program, Writer
 from narrowcast.errors import ArgumentError, ToleranceError
+from narrowcast.ir import Graph
 from narrowcast.support.text import counted, described, most_common
 from narrowcast.trace import stored
 
@@ -85,10 +86,12 @@ class Converter:
     def rescaled(self) -> "Converter | None":
         """That of the same function with its large values scaled down, if any can be."""
         planner, before, comparison = self._planner, self._examination, self._examination.comparison
-        if not planner.large:
-            return None
-        graphs = comparison.run(before.samples[before.hardest[0]]).stepper.graphs
-        if not (scales := self._writer.scales(graph for graph, _ in graphs)):
+
+        def graphs() -> Iterator[Graph]:
+            stepper = comparison.run(before.samples[before.hardest[0]]).stepper
+            yield from (graph for graph, _ in stepper.graphs)
+
+        if not (planner.large and (scales := self._writer.scales(graphs()))):
             return None
         rescaling = Rescaling(scales, before.seen, planner.large, self._narrowing.fmt)
         moved, exponents = rescaling.exponents
