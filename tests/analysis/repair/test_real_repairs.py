@@ -94,16 +94,17 @@ def repaired(path, repository, folder, fmt, tolerance):
     ("repository", "most_nodes", "most_work"),
     [
         pytest.param("google-t5/t5-small", 60, 0, marks=pytest.mark.headline),
-        ("google/flan-t5-small", 180, 0),
+        ("google/flan-t5-small", 100, 0.03),
     ],
 )
 def test_t5(repository, most_nodes, most_work, exporter, tmp_path):
-    """In flan, a comma of the seventh sentence magnifies any rounding, and costs 80 nodes."""
+    """In flan, a comma of the seventh sentence magnifies any rounding, even a product's."""
     path = exported(repository.split("/")[1], exporter)
     result = repaired(path, repository, tmp_path, "f16", 0.01)
     assert not result["before"]["passed"]
     assert len(result["kept"]) <= most_nodes
     assert result["wide_product_work"] <= most_work
+    assert all(x["kind"] == "precision" for x in result["kept"] if x["op"] == "MatMul")
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,14 @@ def test_the_search_needs_no_good_estimates():
     assert trials < 50
 
 
+@pytest.mark.parametrize(("miss", "needs_product"), [(0.9, False), (1.1, True)])
+def test_a_near_miss_with_all_else_wide_does_not_yet_cost_a_product(miss, needs_product):
+    def error(kept):
+        return 0 if 200 in kept or len(kept) == 150 else miss
+
+    assert (200 in searched(error, 0.5, [])[0]) == needs_product
+
+
 def test_good_estimates_make_a_search_of_few_trials():
     costs = [1e-4 * 0.97**at for at in range(200)]
 

@@ -14,6 +14,9 @@ from narrowcast.analysis.search.sensitivity import RoundingCost
 FAILED_PRUNINGS = 12
 """After this many failed attempts to narrow a part of the set again, the rest stays."""
 
+NEAR_MISS = 2
+"""Roundings can cancel, so a miss by less than this factor does not show that fewer nodes miss."""
+
 FORESEEN = 4
 """How many of the parts that wait to be narrowed again are tried side by side."""
 
@@ -54,7 +57,7 @@ class Search:
         cheap = {x: price for x, price in others.items() if x not in start}
         dear = {x: price for x, price in products.items() if x not in start}
         order = ranked(cheap, start, self.roundings())
-        if (length := self._enough(start, order)) is not None:
+        if length := self._enough(start, order) or self._enough_by_chance(start, order):
             return self.pruned(required, [*first, *order[:length]])
         last_resort = ranked(dear, start | cheap.keys(), self.roundings())
         if (length := self._enough(start | cheap.keys(), last_resort)) is None:
@@ -94,6 +97,14 @@ class Search:
             else:
                 short = length
         return long if long <= len(order) else None
+
+    def _enough_by_chance(self, start: Set[int], order: list[int]) -> int | None:
+        """A length that passes although the whole of `order` has narrowly missed."""
+        if self.error(start | set(order)) > NEAR_MISS * self.target:
+            return None
+        lengths = [len(order) * eighths // 8 for eighths in (7, 6, 5, 4)]
+        self.foresee(start | set(order[:x]) for x in lengths)
+        return next((x for x in lengths if x and self.passes(start | set(order[:x]))), None)
 
     def pruned(self, required: Set[int], chosen: Sequence[int]) -> set[int]:
         """Narrow again what can be spared of `chosen`, which cannot be as a whole: by halves."""
