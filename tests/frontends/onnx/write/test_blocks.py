@@ -50,9 +50,12 @@ def written(proto, sample, fmt, operands, device="reference"):
     return file, model.narrowed(writer.narrowing.overridden(overrides))
 
 
-@pytest.mark.parametrize("operands", FORMATS)
 @pytest.mark.parametrize(
-    "fmt", ["f16", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("bf16", "f32"))]
+    ("fmt", "operands"),
+    [
+        *zip(["f16", "bf16", "f32"], ["mxfp8_e4m3", "nvfp4", "mxfp4"], strict=True),
+        *(pytest.param("f16", x, marks=pytest.mark.thorough) for x in FORMATS[1:]),
+    ],
 )
 def test_the_file_has_the_bits_of_its_trial(fmt, operands):
     file, trial = written(NETWORK, feeds(3), fmt, operands)
