@@ -156,7 +156,8 @@ def real_model_commands():
     in_readme = {command.line for page, command in COMMANDS if page == "README.md"}
     ordered = sorted(COMMANDS, key=lambda pair: pair[1].shown is not None)
     for command in {command.line: command for _, command in ordered if command.downloads}.values():
-        marks = [] if command.line in in_readme else [pytest.mark.thorough]
+        later = pytest.mark.slow if " compress " in command.line else pytest.mark.thorough
+        marks = [] if command.line in in_readme else [later]
         yield pytest.param(command, marks=marks, id=command.line.split()[1])
 
 

@@ -178,7 +178,7 @@ class Compressor:
             yield f"unpacked as the file loads: {counted(len(floats), 'weight')}, to {memory}"
         if left := [x for x in self._packer.weights if self._unrun >= x.readers.keys()]:
             count = counted(len(left), "weight")
-            yield f"left as they were, since no sample reaches them: {count}, such as {left[0].name}"
+            yield f"not packed, since no sample reaches them: {count}, such as {left[0].name}"
         if guessed := [item.weight for item in self._items if not item.is_estimated]:
             count = counted(len(guessed), "weight")
             yield f"priced without a derivative: {count}, such as {guessed[0].name}"
