@@ -20,7 +20,8 @@ import narrowcast.frontends.onnx.operators  # noqa: F401  (fills the table of op
 from narrowcast.frontends.onnx.read.functions import find_schema, function_versions
 from narrowcast.frontends.onnx.read.reading import OLDEST_OPSET
 from narrowcast.frontends.onnx.read.registry import OPERATORS
-from narrowcast.frontends.onnx.write.engines import ENGINES, TABLE, read_rows, row_name
+from narrowcast.frontends.onnx.write.engines import TABLE, read_rows, row_name
+from narrowcast.transforms.precision.engines import ENGINES
 
 CPU, CUDA, TENSORRT = ENGINES
 FLOATS = {"f32": "tensor(float)", "f16": "tensor(float16)", "bf16": "tensor(bfloat16)"}
@@ -149,7 +150,7 @@ def table(tensorrt: dict[str, str]) -> str:
 
     registry = Registry()
     standard = {("", x.name) for x in onnx.defs.get_all_schemas() if not x.domain}
-    rows = {"operator": ENGINES}
+    rows = {"operator": tuple(ENGINES)}
     for domain, op in sorted((standard | OPERATORS.keys()) - {("", "Constant")}):
         name = row_name(domain, op)
         if any(cells := (*registry.cells(domain, op), tensorrt.get(name, ""))):

@@ -21,6 +21,7 @@ from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, FormatLike
 from narrowcast.formats.weights import as_weight_format, is_integer_format
 from narrowcast.support.float_mode import in_default_mode
+from narrowcast.transforms.precision.engines import engine_named
 
 FOR_ACTIVATIONS = 0.25
 """The part of the tolerance within which `convert` has to keep the activations."""
@@ -63,11 +64,12 @@ def compress(
     original, progress = program_of(model), progress or silent
     tolerance, limit, wanted = checked_tolerance(tolerance), bytes_in(size), wanted_formats(weights)
     patterns = narrowing_of(fmt or FLOAT32, keep, None, False).keep
-    packer = original.packer(engine, patterns)
+    runs_on = engine_named(engine)
+    packer = original.packer(runs_on, patterns)
     for each, is_family in wanted.items():
         packer.check(each, is_family=is_family)
     reference = model if reference is None else reference
-    comparison = comparison_of(original, None, metric, outputs, reference)
+    comparison = comparison_of(original, None, metric, outputs, reference, runs_on)
     judge = comparison.judge
     bound = default_tolerance(judge.metric, [], True) if tolerance is None else tolerance
     with (
@@ -89,7 +91,7 @@ def compress(
                 progress=progress,
             )
             comparison = replace(comparison, program=program_of(converted.model))
-            packer = comparison.program.packer(engine, patterns)
+            packer = comparison.program.packer(runs_on, patterns)
         compressor = Compressor(packer, comparison, roles, wanted, map_, progress)
         if limit is not None and tolerance is None:
             outcome = compressor.under_size(limit, bound)
@@ -104,7 +106,7 @@ def compress(
         weights="packed",
         notes=[*outcome.notes, *compressor.notes(outcome.trial), *outcome.report.notes],
         risks=[*(earlier.risks if earlier else ()), *risks],
-        assumptions=f"{packer.assumptions}; {wording.assumptions(None, True)}",
+        assumptions=f"{packer.assumptions}; {wording.assumptions(None, True, runs_on)}",
     )
     return Compression(
         model=outcome.program.original,
@@ -115,6 +117,7 @@ def compress(
         computing_nodes=converted.computing_nodes if converted else 0,
         size_nodes=converted.size_nodes if converted else 0,
         rescaled=converted.rescaled if converted else {},
+        float32_sums=converted.float32_sums if converted else [],
         size=outcome.trial.size,
         weights=compressor.stored(outcome.trial),
         curve=compressor.curve(outcome.trial),

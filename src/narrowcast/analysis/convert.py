@@ -14,6 +14,7 @@ from narrowcast.api.program import program_of
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import FormatLike
 from narrowcast.support.float_mode import in_default_mode
+from narrowcast.transforms.precision.engines import engine_named
 
 
 @in_default_mode
@@ -40,8 +41,8 @@ def convert(
 
     `inputs` is one sample or an iterable of them, which is read once. The options are `verify`'s.
     `operands` is what the operands of products are quantized to: e4m3fn or e5m2, with scales
-    calibrated on the samples, or a block format. The file loads in `engine`, or else in each that
-    has the format.
+    calibrated on the samples, or a block format. The file loads in `engine`, and is judged by that
+    engine's arithmetic. With none, it loads in each that has the format.
     `diagnosed` is given the report on the unrepaired model, before the search begins. For a
     `torch.nn.Module`, the result has a copy with hooks, and the `code` that adds them.
 
@@ -52,9 +53,12 @@ def convert(
     """
     program = program_of(model)
     narrowing = narrowing_of(fmt, keep, accumulate, saturate, operands, autocast)
-    writer = program.typed_for(narrowing).writer(narrowing, engine)
+    runs_on = engine_named(engine)
+    writer = program.typed_for(narrowing).writer(narrowing, runs_on)
     progress, tolerance = progress or silent, checked_tolerance(tolerance)
-    comparison = comparison_of(writer.program, writer.narrowing, metric, outputs, reference)
+    comparison = comparison_of(
+        writer.program, writer.narrowing, metric, outputs, reference, runs_on
+    )
     with workbench(comparison, inputs, scheduler, progress) as (samples, map_):
         examination = Examination(comparison, samples, tolerance, map_, progress)
         writer.study(samples)

@@ -21,6 +21,7 @@ from narrowcast.formats.blocks import find_block_format
 from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.ir.traits import computes
 from narrowcast.support.float_mode import in_default_mode
+from narrowcast.transforms.precision.engines import engine_named
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.precision.packing import weight_uses
 from narrowcast.transforms.precision.recipe import Recipe
@@ -45,6 +46,7 @@ def sweep(
     metric: MetricLike = None,
     outputs: str | Iterable[str] | None = None,
     reference: Any = None,
+    engine: str | None = None,
     keep: str | Iterable[str] = (),
     weights: Formats | None = None,
     operands: Formats | None = None,
@@ -69,9 +71,11 @@ def sweep(
     if not narrowings:
         raise ArgumentError("expected at least one format, such as ['bf16', 'f16']; got none")
     progress, tolerance = progress or silent, checked_tolerance(tolerance)
-    common = replace(
-        comparison_of(program_of(f_or_model), None, metric, outputs, reference), surveys="ranges"
-    )
+    program, runs_on = program_of(f_or_model), engine_named(engine)
+    common = comparison_of(program, None, metric, outputs, reference, runs_on)
+    common = replace(common, surveys="ranges")
+    for narrowing in narrowings.values() if runs_on else ():  # Refused before anything has run.
+        replace(common, narrowing=narrowing).grouping  # noqa: B018
     tallies = {each: Tally(replace(common, narrowing=each)) for each in narrowings.values()}
     labels = {narrowing: label(key) for key, narrowing in narrowings.items()}
     with workbench(common, inputs, scheduler, progress) as (samples, map_):

@@ -17,6 +17,8 @@ from narrowcast.ir import Graph, Outline
 from narrowcast.trace import Stored
 from narrowcast.trace.tree import Structure
 from narrowcast.transforms.homogeneity import Freedom
+from narrowcast.transforms.precision.engines import Engine
+from narrowcast.transforms.precision.grouping import Grouping
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.precision.recipe import Precision
 
@@ -123,13 +125,24 @@ class Program(ABC):
         """Of each operation that computes, if some may be missing from a sample's graphs."""
         return None
 
-    def writer(self, narrowing: Narrowing, engine: str | None) -> Writer:
+    def grouping(self, engine: Engine, narrowing: Narrowing | None) -> Grouping:
+        """How an engine would run it. Refuses a format in which that does not compute."""
+        given = type(self.original).__name__
+        raise OperandTypeError(
+            f"expected a model from narrowcast.onnx.load for the engine {engine}; got {given}"
+        )
+
+    def exposing(self, names: Sequence[str]) -> Program:
+        """The program whose bound runs give these values, inner ones too, if it has names for any."""
+        return self
+
+    def writer(self, narrowing: Narrowing, engine: Engine | None) -> Writer:
         given = type(self.original).__name__
         raise OperandTypeError(
             f"expected a model from narrowcast.onnx.load, or a torch.nn.Module; got {given}"
         )
 
-    def packer(self, engine: str | None, keep: tuple[str, ...]) -> Packer:
+    def packer(self, engine: Engine | None, keep: tuple[str, ...]) -> Packer:
         given = type(self.original).__name__
         raise OperandTypeError(
             f"expected a model from narrowcast.onnx.load to compress; got {given}. Export it to "
@@ -164,6 +177,8 @@ class Writer(Protocol):
 
     is_exact: bool
     """Whether a written program has the bits of its trial. If so, a unit may also be split."""
+    summed_narrow: Set[int]
+    """The products that the engine adds up narrow, unless a precision asks for float32 sums."""
     unit_reason: str
     """Why an operation stays wide that is only in a unit with one that must."""
 

@@ -18,6 +18,7 @@ from narrowcast.cli.terminal import progress_shown, say
 from narrowcast.errors import ToleranceError
 from narrowcast.frontends.onnx.model import Model
 from narrowcast.support.text import printable
+from narrowcast.transforms.precision.engines import engine_named
 
 
 @command(without=("weights",))
@@ -35,7 +36,8 @@ def convert(
     """Write a model in f16 or bf16, keeping wide only what the tolerance needs."""
     from narrowcast.frontends.onnx.write.legality import check_writable  # onnx is slow to import.
 
-    check_writable(narrowing_of(fmt, **settings.narrowing), engine)  # Before any download.
+    # Before any download.
+    check_writable(narrowing_of(fmt, **settings.narrowing), engine_named(engine))
     keywords = judging.keywords(settings)
     model, reference = settings.load(), keywords["reference"]
     for path in (output, Path(f"{output.resolve()}.data")):

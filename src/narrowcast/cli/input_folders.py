@@ -2,18 +2,18 @@
 
 A file that has names in it holds whole samples. Files of one array each are either the inputs of
 one sample, if they are named after those, or a sample each, if the model has one input.
+Observed outputs are found in the same way.
 """
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from narrowcast.cli.input_files import Lone, holds_data, holds_inputs, open_inputs
 from narrowcast.errors import ArgumentError, FileError, MissingFileError
 from narrowcast.formats import DType
-from narrowcast.frontends.onnx.model import Model
 
 
 class Found(NamedTuple):
@@ -22,7 +22,7 @@ class Found(NamedTuple):
     """What the model does not want is there too, as None, for a message to list."""
 
 
-def files_under(path: Path) -> Iterator[list[Path]]:
+def files_under(path: Path, noun: str = "input") -> Iterator[list[Path]]:
     """For a folder and each below it, the files that may hold inputs, with 2 before 10."""
     pending, seen = [path], set()
     try:
@@ -30,16 +30,17 @@ def files_under(path: Path) -> Iterator[list[Path]]:
             if (folder := pending.pop()).resolve() in seen:  # A link may lead back.
                 continue
             seen.add(folder.resolve())
-            entries = sorted(filter(_is_visible, folder.iterdir()), key=_natural)
+            entries = sorted((x for x in folder.iterdir() if _is_visible(x, noun)), key=_natural)
             pending += [entry for entry in reversed(entries) if entry.is_dir()]
             yield [entry for entry in entries if holds_data(entry) and not entry.is_dir()]
     except OSError as error:
         raise FileError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _is_visible(path: Path) -> bool:
+def _is_visible(path: Path, noun: str) -> bool:
     """ONNX's test data keeps the expected outputs beside the inputs."""
-    return not re.fullmatch(r"\..*|__MACOSX|output_[0-9]+\.(pb|npy)", path.name)
+    other = "output" if noun == "input" else "input"
+    return not re.fullmatch(rf"\..*|__MACOSX|{other}_[0-9]+\.(pb|npy)", path.name)
 
 
 def _natural(path: Path) -> list[Any]:
@@ -48,18 +49,26 @@ def _natural(path: Path) -> list[Any]:
 
 
 class Finder:
-    def __init__(self, model: Model, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        noun: Literal["input", "output"],
+        types: Mapping[str, DType],
+        required: list[str],
+        note: Callable[[str], None],
+    ) -> None:
         """`note` is told of each file in a folder that has data, and gives no sample."""
-        declared = model.source.inputs | model.source.optional_inputs
-        self._types: dict[str, DType] = {name: each.dtype for name, each in declared.items()}
-        self._required, self._note = list(model.source.inputs), note
+        self._noun, self._types, self._required, self._note = noun, types, required, note
 
     def samples(self, paths: Sequence[Path]) -> Iterator[Found]:
         if absent := [path for path in paths if not os.path.exists(path)]:
             raise MissingFileError(f"cannot read {absent[0]}: no such file")
         yield from self._in_files([path for path in paths if not path.is_dir()], strays=False)
         for folder in filter(Path.is_dir, paths):
-            found = (x for files in files_under(folder) for x in self._in_files(files, strays=True))
+            found = (
+                x
+                for files in files_under(folder, self._noun)
+                for x in self._in_files(files, strays=True)
+            )
             if (first := next(found, None)) is None:
                 raise ArgumentError(f"expected files with {self._required} in {folder}; got none")
             yield first
@@ -99,14 +108,14 @@ class Finder:
         for path, found in zip(paths, names, strict=True):
             if found is None and not strays:
                 raise ArgumentError(
-                    f"expected a file of one array to be named after one of {list(self._types)}, "
+                    f"expected a file of one array to be named after one of {list(self._types)[:16]}, "
                     f"as in {next(iter(self._types), 'x')}{path.suffix}; got {path}"
                 )
             if found is None:
                 self._skipped(path)
             elif found in chosen:
                 raise ArgumentError(
-                    f"expected one file for the input {found!r}; got {chosen[found]} and {path}. "
+                    f"expected one file for the {self._noun} {found!r}; got {chosen[found]} and {path}. "
                     "Give each sample a folder of its own"
                 )
             else:
@@ -116,7 +125,7 @@ class Finder:
             yield Found(", ".join(map(str, chosen.values())), feeds)
 
     def _skipped(self, path: Path) -> None:
-        self._note(f"{path} has no input of the model; skipped")
+        self._note(f"{path} has no {self._noun} of the model; skipped")
 
     def _are_samples(self, paths: list[Path], names: list[str | None], strays: bool) -> bool:
         """Beside x.npy in a folder, labels.npy is no second sample of the input x."""
@@ -127,9 +136,9 @@ class Finder:
     def _input_of(self, path: Path, recorded: str) -> str | None:
         """By the name in the file, the name of the file, or else the number in `input_K`."""
         named = [name for name in (recorded, path.stem) if name in self._types]
-        numbered = re.fullmatch("input_([0-9]{1,9})", path.stem)
+        numbered = re.fullmatch(self._noun + "_([0-9]{1,9})", path.stem)
         if len(set(named)) > 1 and not numbered:
-            raise ArgumentError(f"{path} is named after one input, and holds {recorded!r}")
+            raise ArgumentError(f"{path} is named after one {self._noun}, and holds {recorded!r}")
         if not named and numbered:
             named = self._required[int(numbered[1]) :]
         return named[0] if named else None

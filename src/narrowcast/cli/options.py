@@ -79,6 +79,14 @@ Engine = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="onnxruntime-cpu, onnxruntime-cuda or tensorrt. By default the file suits them all.",
+        help="onnxruntime-cpu, onnxruntime-cuda or tensorrt. The verdict follows its arithmetic.",
+    ),
+]
+ObservedPaths = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--observed",
+        metavar="PATH",
+        help="A real engine's outputs for the inputs, to see if rounding explains them. Repeatable.",
     ),
 ]

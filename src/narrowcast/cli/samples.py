@@ -11,7 +11,7 @@ import numpy as np
 from narrowcast.cli.input_folders import Finder
 from narrowcast.cli.terminal import say
 from narrowcast.errors import ArgumentError, Error
-from narrowcast.formats import Format
+from narrowcast.formats import FLOAT64, DType, Format
 from narrowcast.frontends.onnx.feeds import conform_feeds
 from narrowcast.frontends.onnx.model import Model
 from narrowcast.ir.primitives import check_shape
@@ -26,12 +26,32 @@ def read_samples(paths: Sequence[Path] | None, model: Model) -> Iterator[Sample]
     if not paths:
         yield random_sample(model)
         return
-    finder = Finder(model, lambda note: say(f"note: {note}"))
+    declared = model.source.inputs | model.source.optional_inputs
+    types = {name: each.dtype for name, each in declared.items()}
+    finder = Finder("input", types, list(model.source.inputs), _note)
     for where, feeds in finder.samples(paths):
         try:
             yield conform_feeds(model.source, feeds)
         except Error as error:
             raise type(error)(f"{where}: {error}") from None
+
+
+def read_observed(paths: Sequence[Path], model: Model) -> Iterator[Sample]:
+    """An engine's outputs, and any inner values, for each sample. Its inputs may lie beside them."""
+    inner = (
+        x for node in model.source.body.nodes for x in node.outputs if isinstance(x, str) and x
+    )
+    types: dict[str, DType] = dict.fromkeys([*model.outputs, *inner], FLOAT64)
+    for where, values in Finder("output", types, model.outputs, _note).samples(paths):
+        if unknown := [x for x in values if x not in types and x not in model.source.input_names]:
+            raise ArgumentError(
+                f"{where}: expected values of the model, such as {model.outputs[:4]}; got {unknown[:4]}"
+            )
+        yield {name: x for name, x in values.items() if name in types}
+
+
+def _note(text: str) -> None:
+    say(f"note: {text}")
 
 
 def one_sample(paths: Sequence[Path] | None, model: Model) -> Sample:

@@ -16,6 +16,7 @@ from narrowcast.cli.samples import WEAK_VERDICT, read_samples
 from narrowcast.cli.settings import Judging, Settings, command, listed
 from narrowcast.cli.terminal import progress_shown
 from narrowcast.support.text import counted, described, printable
+from narrowcast.transforms.precision.engines import engine_named
 
 
 @command()
@@ -27,12 +28,14 @@ def sweep(
         typer.Option(metavar="F,F,...", help="A block format means float32 with such operands."),
     ] = None,
     inputs: options.Inputs = None,
+    engine: options.Engine = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model in each of several formats: the error, the verdict and the weights' size.
 
     Here --operands and --weights may be lists too, and every combination is tried.
     """
+    engine_named(engine)  # A misspelt name is reported before any download.
     keywords = judging.keywords(settings)
     model = settings.load()
     lists = {"operands": listed(settings.operands), "weights": listed(settings.weights)}
@@ -40,10 +43,17 @@ def sweep(
     with progress_shown() as progress:
         samples = read_samples(inputs, keywords["reference"] or model)
         reports = nc.sweep(
-            model, samples, listed(formats), progress=progress, **keywords, **narrowing
+            model,
+            samples,
+            listed(formats),
+            engine=engine,
+            progress=progress,
+            **keywords,
+            **narrowing,
         )
     labelled = {label(key): report for key, report in reports.items()}
     notes = [] if inputs else [WEAK_VERDICT]
+    notes += [f"these verdicts hold for {engine} alone"] if engine else []
     if weights := next(iter(reports.values())).unjudged_weights:
         notes += [
             f"the model's {weights} weights were not judged; pass its original with --reference"

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from narrowcast.analysis.cluster.workers import Map, Progress
@@ -133,7 +134,7 @@ class Compressor:
 
     def measured(self, program: Program, samples: SampleStore, tolerance: float | None) -> Report:
         before = self._comparison
-        comparison = Comparison(program, None, before.judge, before.reference, surveys=None)
+        comparison = replace(before, program=program, surveys=None)
         what = "checking the new model on"
         return tally_of(comparison, samples, self._map, self._progress, what).report(tolerance)
 

@@ -69,7 +69,7 @@ class _Scoring:
 
     @cached_property
     def _subject(self) -> Subject:
-        return Subject(self.written, None)
+        return Subject(self.written, None, self.witnesses.comparison.engine)
 
     def __call__(self, at: int) -> Score:
         standard, sample = self.witnesses[at].standard, self.witnesses.samples[at]

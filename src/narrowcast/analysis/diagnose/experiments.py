@@ -65,7 +65,7 @@ class Witnesses:
     def score(self, at: int, trial: Trial, ranges: Format | None) -> Score:
         stepper, standard = self[at]
         try:
-            case = standard.case(stepper.outputs(trial))
+            case = standard.case(stepper.outputs(stepper.versions.on_engine(trial)))
         except DERAILED as error:
             return standard.failed(derailment(error))
         score = standard.score(case)

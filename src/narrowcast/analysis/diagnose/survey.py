@@ -103,9 +103,8 @@ class _Survey:
     def _operation(self, node: Node, operands: list[Twins], constants: set[Node]) -> list[Twins]:
         fmt, given = self.versions.format_of(node), [x.wide for x in operands]
         wide = self.versions.run(node, given, constants, {})
-        own = narrow = (
-            self._narrow(node, given, constants, wide) if fmt and self._everything else wide
-        )
+        differs = self._everything and (fmt or self.versions.kernel_of(node, (), self._everything))
+        own = narrow = self._narrow(node, given, constants, wide) if differs else wide
         if any(x.narrow is not x.wide for x in operands):
             narrow = self._narrow(node, [x.narrow for x in operands], constants, own)
         work = product_work(node["composite"]) if node.op == "call" else 0

@@ -16,13 +16,13 @@ from narrowcast.analysis.repair.rescaling import Rescaling
 from narrowcast.analysis.report import wording
 from narrowcast.analysis.report.conversion import Conversion
 from narrowcast.analysis.report.report import Report
-from narrowcast.analysis.verdict.comparison import Comparison
 from narrowcast.analysis.verdict.examination import HARDEST, Examination, tally_of
 from narrowcast.api.program import Program, Writer
 from narrowcast.errors import ArgumentError, ToleranceError
 from narrowcast.ir import Graph
 from narrowcast.support.text import counted, described, most_common
 from narrowcast.trace import stored
+from narrowcast.transforms.precision.recipe import Precision
 
 MARGIN = 0.8
 """The samples must come within this part of the tolerance. The rest is for unseen inputs."""
@@ -77,6 +77,7 @@ class Converter:
         self._writer, self._narrowing = writer, writer.narrowing
         self._examination, self._diagnosis = examination, diagnosis
         self._tolerance, self._progress = diagnosis.tolerance, examination.progress
+        self._engine = examination.comparison.engine
         self._rescaled = rescaled or Rescaled(examination.comparison.program, {}, {}, ())
         precisions = writer.precisions(self._peaks())
         self._planner = Planner(writer, examination, precisions, self._rescaled.doubts)
@@ -121,6 +122,7 @@ class Converter:
                 found = self._planner.keep_set(experiments, aim)
             kept = self._writer.completed(self._worthwhile(found))
             overrides = self._planner.overrides(kept, experiments, aim)
+            overrides = self._planner.with_fewest_sums(overrides, experiments, allowance * aim)
             self._progress(f"converting, with {counted(len(kept), 'node')} wide")
             written = self._writer.write(overrides)
             try:
@@ -134,13 +136,13 @@ class Converter:
                 break
             if worst not in hardest:
                 hardest = [worst, *hardest][:HARDEST]
-            elif self._writer.is_exact:
+            elif self._writer.is_exact and not self._engine:
                 break
             elif not self._writer.learns_from(written, samples[worst]):
                 allowance *= STRICTER
         if report.passed:
             self.cost = self._planner.cost(kept)
-            return self._described(written, kept, report, experiments)
+            return self._described(written, kept, report, experiments, overrides)
         raise ToleranceError(
             f"the last of {counted(ROUNDS - remaining, 'attempt')} in {self._narrowing.fmt} still "
             f"gives {described(report.error, report.failure)}, and the tolerance is "
@@ -177,13 +179,20 @@ class Converter:
         """The written model against the original, and the error of each sample."""
         examination, before = self._examination, self._examination.comparison
         reference = before.reference or self._rescaled.original
-        comparison = Comparison(written, None, before.judge, reference, surveys=None)
+        comparison = replace(
+            before, program=written, narrowing=None, reference=reference, surveys=None
+        )
         what = "checking the new model on"
         tally = tally_of(comparison, examination.samples, examination.map, self._progress, what)
         return tally.report(self._tolerance), tally.errors
 
     def _described(
-        self, written: Program, kept: Set[int], report: Report, experiments: Experiments
+        self,
+        written: Program,
+        kept: Set[int],
+        report: Report,
+        experiments: Experiments,
+        overrides: Mapping[int, Precision | None],
     ) -> Conversion:
         planner, diagnosis = self._planner, self._diagnosis
         report = replace(
@@ -191,7 +200,7 @@ class Converter:
             fmt=diagnosis.fmt,
             notes=[*report.notes, *planner.notes(kept), *self._notes(kept, report)],
             risks=self._examination.risks_left(kept),
-            assumptions=wording.assumptions(self._narrowing, diagnosis.has_reference),
+            assumptions=wording.assumptions(self._narrowing, diagnosis.has_reference, self._engine),
             has_reference=diagnosis.has_reference,
             unjudged_weights=diagnosis.unjudged_weights,
         )
@@ -206,6 +215,7 @@ class Converter:
             size_nodes=len(planner.sizes),
             code=code,
             rescaled=dict(self._rescaled.exponents),
+            float32_sums=planner.summed_wide(overrides),
         )
 
     def _notes(self, kept: Set[int], report: Report) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import replace
 
-from narrowcast.analysis.diagnose.causes import kept_by
+from narrowcast.analysis.diagnose.causes import Cause, kept_by
 from narrowcast.analysis.diagnose.experiments import Experiments
 from narrowcast.analysis.diagnose.hazards import Hazard
 from narrowcast.analysis.diagnose.observations import Observations
@@ -23,6 +23,7 @@ from narrowcast.analysis.search.ranking import shares
 from narrowcast.analysis.search.sensitivity import RoundingCost
 from narrowcast.analysis.verdict.examination import Examination
 from narrowcast.api.program import Writer
+from narrowcast.formats import FLOAT32
 from narrowcast.transforms.precision.recipe import Precision
 
 WEIGHT_PRICE = 100
@@ -64,6 +65,9 @@ class Planner:
         """The operations whose own results lack headroom."""
         self._precisions = dict(precisions)
         """Of the operations that round in a way of their own, unless they are kept."""
+        self._unsummed = {x: precisions.get(x, self._plain) for x in writer.summed_narrow}
+        """Of the products that can be asked for float32 sums. The search starts with all so."""
+        self._precisions |= {x: replace(y, accumulate=FLOAT32) for x, y in self._unsummed.items()}
         lacking = {x: reason for x, reason in writer.unwritable.items() if x in self._assigned}
         self._units = Units(
             unit & self._narrow
@@ -73,6 +77,7 @@ class Planner:
         )
 
         causes = [(x, y) for x, y in examination.causes if x.fault != "many"]
+        causes = [(x, y) for x, y in causes if not self._is_of_sums(x)]
         faults = kept_by([cause for cause, _ in causes if isinstance(cause.fault, Hazard)])
         repairs = {x for risk, _ in examination.risks for x in risk.repair}
         rounded = (seen.readers[x] for x in self._narrow - self._casts)
@@ -99,6 +104,11 @@ class Planner:
         ranged = {*large, *self.twins, *doubts}
         self._indifferent = ranged | (self._units.whole({*ranged, *lacking}) - blamed.keys())
         """They are not wide for their digits, and so may read a table that has been rounded."""
+
+    def _is_of_sums(self, cause: Cause) -> bool:
+        """Whether float32 sums may be all that its product needs."""
+        is_outer = isinstance(cause.fault, Hazard) and cause.fault.place != "inside"
+        return cause.operation.id in self._unsummed and not is_outer
 
     def keep_set(self, experiments: Experiments, target: float) -> set[int] | None:
         """What to keep wide, for the experiments' error to be at most `target`."""
@@ -164,6 +174,35 @@ class Planner:
         smaller = self._precisions | lookups
         is_met = lookups and severity(experiments.sparing(kept, smaller).error) <= target
         return {**(smaller if is_met else self._precisions), **dict.fromkeys(kept)}
+
+    def with_fewest_sums(
+        self, overrides: Mapping[int, Precision | None], experiments: Experiments, target: float
+    ) -> dict[int, Precision | None]:
+        """`overrides`, with float32 sums only where the error needs them."""
+        kept = {x for x, precision in overrides.items() if precision is None}
+        others = {x: precision for x, precision in overrides.items() if precision}
+        asked = self._unsummed.keys() - kept
+        unseen = asked - self._products.keys()
+
+        def with_sums(ids: Set[int]) -> dict[int, Precision]:
+            return others | {x: self._unsummed[x] for x in asked - unseen - ids}
+
+        def error(ids: Set[int]) -> float:
+            return severity(experiments.sparing(kept, with_sums(ids)).error)
+
+        if not asked:
+            return dict(overrides)
+        errors = {x: severity(self._operations[x].own_error) for x in asked - unseen}
+        costs = [RoundingCost(frozenset([x]), min(y, 1) ** 2) for x, y in errors.items()]
+        aim = max(FITTED * target, error(asked))
+        search = Search(error, aim, experiments.budget(), lambda: costs)
+        needed = search.fewest(set(), set(), {x: self._products[x] for x in errors}, {})
+        return {**with_sums(asked if needed is None else needed), **dict.fromkeys(kept)}
+
+    def summed_wide(self, overrides: Mapping[int, Precision | None]) -> list[str]:
+        """The names of the narrow products that were asked for float32 sums, in order."""
+        asked = (x for x in self._sources if x in self._unsummed)
+        return [self._sources[x].name for x in asked if (y := overrides[x]) and y.accumulate]
 
     def unquantized(self, kept: Set[int]) -> list[str]:
         """The types of the narrow products whose operands the writer cannot quantize."""

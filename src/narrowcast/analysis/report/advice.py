@@ -13,6 +13,8 @@ Advice = Literal["convert", "convert the reference", "compress", "keep", "compar
 def advice(
     report: Report, narrowing: Narrowing | None, has_writer: bool, can_compress: bool
 ) -> Advice | None:
+    if any(finding.kind in ("unexplained", "engine") for finding in report.findings):
+        return None  # No repair of the model helps, and the finding says what does.
     if any(finding.kind == "reference" for finding in report.findings):
         return "convert the reference" if has_writer else None
     if narrowing and narrowing.weights:
@@ -43,12 +45,13 @@ def python_step(
         exponent = round(sum(map(math.log2, report.loss_scale)) / 2)
         return f"multiply the loss by 2**{exponent}, and divide its gradients by that"
     autocast = ", autocast=True" if narrowing and narrowing.autocast else ""
+    engine = f', engine="{report.engine}"' if report.engine else ""
     fmt = "" if narrowing else f'"{report.fmt}", '
     earlier = "[*keep, *report.keep]" if narrowing and narrowing.keep else "report.keep"
     return {
-        "convert": f'nc.convert(model, samples, "{short_name(report)}"{autocast})',
-        "convert the reference": f'nc.convert(reference, samples, "{short_name(report)}")',
-        "compress": "nc.compress(model, samples)",
+        "convert": f'nc.convert(model, samples, "{short_name(report)}"{autocast}{engine})',
+        "convert the reference": f'nc.convert(reference, samples, "{short_name(report)}"{engine})',
+        "compress": f"nc.compress(model, samples{engine})",
         "keep": f"nc.verify(..., {fmt}keep={earlier})",
         "compare": "nc.verify(..., reference=original)",
         None: "",

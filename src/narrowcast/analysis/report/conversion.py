@@ -47,11 +47,13 @@ class Conversion:
     """For a module: Python that defines `repair(module)`, which makes `model` from the original."""
     rescaled: dict[str, int] = field(default_factory=dict, repr=False)
     """The constants that were multiplied by a power of two, each with its exponent."""
+    float32_sums: list[str] = field(default_factory=list, repr=False)
+    """The narrow products that stand between casts, so that the engine adds them up in float32."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of version 1 has no counts of nodes."""
         counts = {"computing_nodes": len(state["diagnosis"].operations), "size_nodes": 0}
-        vars(self).update(counts | {"rescaled": {}} | state)
+        vars(self).update(counts | {"rescaled": {}, "float32_sums": []} | state)
 
     def to_json(self) -> dict[str, Any]:
         before = {
@@ -64,6 +66,7 @@ class Conversion:
             "kept": list(map(asdict, self.kept.values())),
             "wide_product_work": self.wide_product_work,
             "rescaled": self.rescaled,
+            "float32_sums": self.float32_sums,
             "before": before,
         }
 
@@ -73,10 +76,14 @@ class Conversion:
 
     def repair_text(self) -> str:
         report = self.report
-        lines = [*self._repair(), f"after:  {verdict(report)}"]
+        lines = [*self._repair(), *self._sums(), f"after:  {verdict(report)}"]
         lines += [f"  task: {task_line(report)}"] if report.figures else []
         lines += [*_titles(report), *(f"note: {note}" for note in report.notes)]
         return "\n".join(map(printable, lines))
+
+    def _sums(self) -> list[str]:
+        count = counted(len(self.float32_sums), "product")
+        return [f"  float32 sums: {count}, such as {x}" for x in self.float32_sums[:1]]
 
     def _repair(self) -> list[str]:
         work, total = self.wide_product_work, counted(self.computing_nodes, "computing node")
@@ -84,8 +91,9 @@ class Conversion:
         sizes = f"{self.size_nodes} that only work out sizes"
         rescale = f"rescale {counted(len(self.rescaled), 'constant')}" if self.rescaled else ""
         if not self.kept:
+            nothing = "no node is kept wide" if self.float32_sums else "none needed"
             return [
-                f"repair: {rescale or 'none needed'}"
+                f"repair: {rescale or nothing}"
                 + (f"; {sizes} stay wide{products}" if self.size_nodes else "")
             ]
         also = f", and {sizes}" if self.size_nodes else ""

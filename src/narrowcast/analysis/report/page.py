@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element, tostring
 from narrowcast.analysis.report.charts import curve_chart, element, error_chart, range_chart
 from narrowcast.analysis.report.compression import Compression
 from narrowcast.analysis.report.layers import layers_of
+from narrowcast.analysis.report.observed import Observed
 from narrowcast.analysis.report.records import Finding, Operation
 from narrowcast.analysis.report.report import Report, grouped, likewise, task_line, verdict
 from narrowcast.support.files import replacing
@@ -75,6 +76,8 @@ def _sections(report: Report, title: str, more: Iterable[Element]) -> Iterable[E
     yield _outputs(report)
     if report.figures:
         yield element("p", f"For the task: {task_line(report)}.")
+    if report.observed:
+        yield from _observed(report.observed, report.metric)
     if report.operations:
         yield from _layers(report)
     if report.notes:
@@ -106,6 +109,25 @@ def _compression(compression: Compression) -> Iterable[Element]:
     table = _table(["weight", "layer", "shape", "format", "size", "estimated share of error"], rows)
     summary = element("summary", f"All {counted(len(compression.weights), 'weight')}")
     yield element("details", summary, table)
+
+
+def _observed(observed: Observed, metric: str) -> Iterable[Element]:
+    yield element("h2", "Observed values")
+    yield element("ul", *(element("li", line) for line in observed.lines(metric)))
+    caption = (
+        "Each one's distance from the run that rounds nothing, on its hardest sample. A value is "
+        "explained if it stays within the limit, which allows for chance."
+    )
+    yield element("p", caption, class_="caption")
+    rows = (
+        [
+            *(x.name, x.node, str(x.sample), *map(_number, (x.distance, x.rounding, x.excess))),
+            "yes" if x.explained else "NO",
+        ]
+        for x in observed.values
+    )
+    headings = ["value", "node", "sample", "distance", "by rounding", "of the limit", "explained"]
+    yield _table(headings, rows)
 
 
 def _outputs(report: Report) -> Element:

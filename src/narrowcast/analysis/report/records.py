@@ -9,7 +9,9 @@ from typing import Any, Literal
 from narrowcast.formats import Format
 from narrowcast.support.float_mode import in_default_mode
 
-CauseKind = Literal["overflow", "underflow", "constant", "precision", "reference"]
+CauseKind = Literal[
+    "overflow", "underflow", "constant", "precision", "reference", "engine", "unexplained"
+]
 RiskKind = Literal["position", "untested", "index"]
 Kind = CauseKind | RiskKind
 

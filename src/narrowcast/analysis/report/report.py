@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from narrowcast.analysis.report.layers import block_of, layers_of
+from narrowcast.analysis.report.observed import Observed
 from narrowcast.analysis.report.records import Agreement, Finding, Operation
 from narrowcast.formats import FLOAT32, Format
 from narrowcast.support.float_mode import in_default_mode
@@ -54,6 +55,9 @@ class Report:
     """With `gradients`: the least and the greatest power of two that work, if any does."""
     weights: str | None = None
     """The format in which the weights were stored for this verdict, if they had their own."""
+    engine: str | None = None
+    """Whose arithmetic the verdict follows. None is one rounding after each operation."""
+    observed: Observed | None = field(default=None, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of version 1 has an error by L2 or by the user's function, and no risks."""
@@ -65,6 +69,20 @@ class Report:
         return self.error is not None and self.error <= self.tolerance
 
     @property
+    def explained(self) -> bool | None:
+        """Whether rounding explains all the observed values. None if there are none."""
+        return None if self.observed is None else self.observed.first is None
+
+    @property
+    @in_default_mode
+    def is_contradicted(self) -> bool:
+        """Whether the observed values are not explained, or are beyond the tolerance."""
+        if self.observed is None or not self.observed.is_judged:
+            return self.explained is False
+        error = self.observed.error
+        return not self.explained or error is None or error > self.tolerance
+
+    @property
     def keep(self) -> tuple[str, ...]:
         """What all the findings and risks say to keep wide."""
         return tuple(dict.fromkeys(x for each in (*self.findings, *self.risks) for x in each.keep))
@@ -73,11 +91,12 @@ class Report:
         lists = {name: [x.to_json() for x in getattr(self, name)] for name in _LISTS}
         fields = {name: value for name, value in vars(self).items() if name != "fmt"}
         return (
-            {"passed": self.passed}
+            {"passed": self.passed, "explained": self.explained}
             | fields
             | lists
             | {
                 "format": self.fmt and str(self.fmt),
+                "observed": self.observed and self.observed.to_json(),
                 "agreement": {name: asdict(each) for name, each in self.agreement.items()},
             }
         )
@@ -111,14 +130,24 @@ def verdict(report: Report) -> str:
     caveats = [counted(len(report.risks), "risk")] if report.risks else []
     if report.unjudged_weights:
         caveats += [f"its {report.unjudged_weights} weights were not judged"]
+    if report.observed:
+        caveats += [_of_observed(report)]
     how = f" in {report.fmt}" if report.fmt else ""
     if report.weights:
         how = f"{how * (report.fmt != FLOAT32)} with {report.weights} weights"
+    how += f" on {report.engine}" if report.engine else ""
     return (
         f"{'PASS' if report.passed else 'FAIL'}{how}: "
         f"{error} against the {'reference' if report.has_reference else 'wide run'} "
         f"(tolerance {report.tolerance:g}, {counted(report.samples, 'sample')})"
     ) + "".join(f"; {caveat}" for caveat in caveats)
+
+
+def _of_observed(report: Report) -> str:
+    if not report.explained:
+        return "rounding does NOT explain the observed values"
+    beyond = ", but they MISS the tolerance" * (report.passed and report.is_contradicted)
+    return f"rounding explains the observed values{beyond}"
 
 
 def task_line(report: Report) -> str:
@@ -171,6 +200,9 @@ def _details(report: Report) -> list[str]:
     if rest := len(outputs[OUTPUTS_SHOWN:]):
         lines += [f"and {counted(rest, 'more output')}, none of them worse"]
     lines += [f"task: {task_line(report)}"] if report.figures else []
+    lines += [
+        f"observed: {x}" for x in (report.observed.lines(report.metric) if report.observed else ())
+    ]
     layers = (x for x in layers_of(report.operations) if x.is_named and not report.passed)
     if layer := next((x for x in layers if x.error is None or x.error > report.tolerance), None):
         lines += [f"first layer whose result is off by more than the tolerance: {layer.name}"]

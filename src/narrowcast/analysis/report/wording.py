@@ -15,6 +15,7 @@ from narrowcast.formats import Format
 from narrowcast.formats.rounding import round_to
 from narrowcast.ir import Source, current_mode
 from narrowcast.support.text import counted, grouped_by, most_common
+from narrowcast.transforms.precision.engines import Engine
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 _NAMES_SHOWN = 3
@@ -68,6 +69,20 @@ def difference(outcome: Outcome, is_quantized: bool) -> Finding:
         "Keeping nodes wide cannot bring it back: convert the original again."
     )
     return Finding("the model's own weights", "", "reference", message, outcome.error)
+
+
+def floor(outcome: Outcome, engine: Engine) -> Finding:
+    if engine.factors:
+        what = f"rounds the factors of float32 products to {engine.factors}"
+        remedy = "turn that off where the engine is set up, and verify with no engine"
+    else:
+        what = "rounds what quantised weights multiply to int8"
+        remedy = "give MatMulNBits, or the session, an accuracy level of 0"
+    message = (
+        f"With every operation in float32, {engine} still gives {outcome}, since it {what}. "
+        f"Keeping nodes wide cannot help: {remedy}."
+    )
+    return Finding(engine.name, "", "engine", message, outcome.error)
 
 
 def risk(found: Risk, sources: Mapping[int, Source], seen: Observations, fmt: Format) -> Finding:
@@ -196,11 +211,14 @@ def harmless(hazards: Iterable[Hazard], narrowing: Narrowing | None) -> list[str
     ]
 
 
-def assumptions(narrowing: Narrowing | None, has_reference: bool) -> str:
+def assumptions(
+    narrowing: Narrowing | None, has_reference: bool, engine: Engine | None = None
+) -> str:
     accumulator = narrowing.accumulate if narrowing else None
     unless = ", unless it is fused with the next" if current_mode().is_fast else ""
     clauses = [f"each operation rounds its operands and its result once{unless}"]
     clauses += [f"sums and products add up in {accumulator or 'float32 or wider'}"]
+    clauses += _of_engine(engine, is_asked=accumulator is not None) if engine else []
     if narrowing is None and not has_reference:
         clauses += ["the wide run is the same program and stored weights in float32"]
     if narrowing:
@@ -211,4 +229,21 @@ def assumptions(narrowing: Narrowing | None, has_reference: bool) -> str:
         clauses += ["overflow saturates"] if narrowing.saturate else []
         clauses += [f"{', '.join(narrowing.keep)} kept wide"] if narrowing.keep else []
     clauses += [f"{current_mode()} math mode"]
+    if engine:
+        return f"{'; '.join(clauses)}. It holds for {engine} alone. {engine.caveat}"
     return f"{'; '.join(clauses)}. An engine that fuses or accumulates differently may differ."
+
+
+def _of_engine(engine: Engine, *, is_asked: bool) -> list[str]:
+    deeds = []
+    if engine.widens:
+        deeds += [f"computes {engine.widens} in float32, and mostly rounds only where data moves"]
+    if kinds := sorted({kind for kind, _ in engine.fuses} - {"inverse root"}, key=str.lower):
+        deeds += [f"rounds once for each {' or '.join(kinds)} that it fuses"]
+    if engine.factors:
+        deeds += [f"rounds the factors of float32 products to {engine.factors}"]
+    if engine.accumulator and not is_asked:
+        deeds += [f"adds up {engine.accumulator} products in that format, unless casts widen them"]
+    if engine.rounds_activations:
+        deeds += ["rounds what quantised weights multiply to int8, where it has a kernel for that"]
+    return [f"but {engine} {', and '.join(deeds)}"] if deeds else []

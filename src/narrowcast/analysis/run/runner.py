@@ -6,9 +6,12 @@ from typing import Any
 
 from narrowcast.analysis.run.contents import contents_of
 from narrowcast.analysis.run.steps import Stepper
-from narrowcast.analysis.run.versions import NARROW, OperationPrograms
+from narrowcast.analysis.run.versions import NARROW, WIDE, InKernel, OperationPrograms
 from narrowcast.api.program import Program
-from narrowcast.transforms.precision.narrowing import WIDENING, Narrowing
+from narrowcast.transforms.precision.engines import Engine
+from narrowcast.transforms.precision.grouping import Grouping
+from narrowcast.transforms.precision.narrowing import WIDENING, Narrowing, on_engine
+from narrowcast.transforms.precision.recipe import Kernel, Products
 
 LARGE = 2**30
 """Bytes of weights. A compiled program holds a packed copy of them, so a larger one is stepped."""
@@ -17,13 +20,17 @@ LARGE = 2**30
 class Subject:
     """It keeps what it has compiled."""
 
-    def __init__(self, program: Program, narrowing: Narrowing | None) -> None:
+    def __init__(
+        self, program: Program, narrowing: Narrowing | None, engine: Engine | None = None
+    ) -> None:
         self.program, self.narrowing = program.typed_for(narrowing), narrowing
+        self.grouping: Grouping | None = program.grouping(engine, narrowing) if engine else None
         self.programs = OperationPrograms()
 
     @cached_property
     def narrowed(self) -> Program:
-        return self.program.narrowed(self.narrowing) if self.narrowing else self.program
+        narrowing = on_engine(self.narrowing, self.grouping) if self.grouping else self.narrowing
+        return self.program.narrowed(narrowing) if narrowing else self.program
 
     @cached_property
     def widened(self) -> Program:
@@ -35,13 +42,19 @@ class Run:
 
     def __init__(self, runner: Subject, sample: Any) -> None:
         self._runner, self.sample, self.program = runner, sample, runner.program
-        self.stepper = Stepper(runner.program.bound(sample), runner.narrowing, runner.programs)
+        bound = runner.program.bound(sample)
+        self.stepper = Stepper(bound, runner.narrowing, runner.programs, runner.grouping)
         self.contents = contents_of(self.stepper)
         is_large = self.program.packs_weights and self.contents.weight_bytes > LARGE
         self._is_stepped = is_large or self.stepper.bound.has_drawn
 
     def wide(self) -> Any:
         """A narrow program is widened step by step, so that no output or split rounds a value."""
+        if (
+            self._runner.grouping and self.contents.is_quantized
+        ):  # Rounding to int8 is the engine's.
+            exact = InKernel(WIDE, Kernel(products=Products(ignores_bytes=True)))
+            return self.stepper.outputs(dict.fromkeys(self.stepper.bound.outline.sources, exact))
         if self.contents.formats or self._is_stepped:
             return self.stepper.outputs({})
         return self.program(self.sample)

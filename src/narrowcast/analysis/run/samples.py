@@ -12,10 +12,13 @@ from narrowcast.errors import ArgumentError, FileError, OperandTypeError
 from narrowcast.trace.tree import Structure, flatten, unflatten
 
 
+def is_one_sample(program: Program, inputs: Any) -> bool:
+    return program.is_sample(inputs) or hasattr(inputs, "shape") or not isinstance(inputs, Iterable)
+
+
 def samples_of(program: Program, inputs: Any) -> Iterator[Any]:
     """`inputs` is one sample, or an iterable of at least one."""
-    is_one = program.is_sample(inputs) or hasattr(inputs, "shape")
-    samples = iter([inputs] if is_one or not isinstance(inputs, Iterable) else inputs)
+    samples = iter([inputs] if is_one_sample(program, inputs) else inputs)
     if not (first := list(itertools.islice(samples, 1))):
         raise ArgumentError("expected at least one sample; got none")
     return itertools.chain(first, samples)

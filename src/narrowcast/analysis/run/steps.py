@@ -21,6 +21,7 @@ from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.support.memory import release_pages
 from narrowcast.trace import Stored
 from narrowcast.trace.tree import flatten, unflatten
+from narrowcast.transforms.precision.grouping import Grouping
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.trips import TRIP_LIMIT
 
@@ -58,9 +59,13 @@ class Stepper:
     """A program with one sample, which can be run with any mix of its operations' versions."""
 
     def __init__(
-        self, bound: Bound, narrowing: Narrowing | None, programs: OperationPrograms
+        self,
+        bound: Bound,
+        narrowing: Narrowing | None,
+        programs: OperationPrograms,
+        grouping: Grouping | None = None,
     ) -> None:
-        self.bound, self.versions = bound, Versions(narrowing, bound.outline, programs)
+        self.bound, self.versions = bound, Versions(narrowing, bound.outline, programs, grouping)
         self.has_loops = any(block.is_loop for block in bound.outline.blocks)
         if self.has_loops:
             self.versions.most_trips = FAR_PAST * self._wide_trips()
@@ -78,7 +83,7 @@ class Stepper:
         return 1 << power
 
     def everywhere(self, harms: Harms) -> Trial:
-        return {step.source.id: harms for step in self.bound.outline.steps if step.source}
+        return self.versions.on_engine(dict.fromkeys(self.bound.outline.sources, harms))
 
     def arrays(self, trial: Trial) -> list[Stored]:
         return self.bound.run(Mix(self.versions, trial))

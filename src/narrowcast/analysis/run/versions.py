@@ -7,7 +7,8 @@ would not change a bit.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -34,9 +35,15 @@ from narrowcast.ops.casts import cast
 from narrowcast.support.memory import release_pages
 from narrowcast.trace import Stored, Tracer, tracing
 from narrowcast.trace.operation import can_be_resized, inside_body, resized
-from narrowcast.transforms.precision.narrow import narrowed_call, retraced
+from narrowcast.transforms.precision.grouping import Grouping
+from narrowcast.transforms.precision.narrow import (
+    kernel_call,
+    narrowed_call,
+    positions_of,
+    retraced,
+)
 from narrowcast.transforms.precision.narrowing import Narrowing
-from narrowcast.transforms.precision.recipe import Precision, Recipe
+from narrowcast.transforms.precision.recipe import Kernel, Precision, Products, Recipe
 from narrowcast.transforms.precision.widen import (
     in_type,
     is_narrow,
@@ -52,7 +59,16 @@ Harm = Literal[
 """`rounding` is the real narrow operation. The first four round only what is outside the range.
 `constants` and `operands` round those, and leave the operation itself wide."""
 Harms = frozenset[Harm]
-Trial = Mapping[int, Harms | Precision]
+
+
+class InKernel(NamedTuple):
+    """What an operation suffers as an engine runs it."""
+
+    harms: Harms | Precision
+    kernel: Kernel
+
+
+Trial = Mapping[int, Harms | Precision | InKernel]
 """What each source operation suffers, by its id: some harms of its own precision, or all of
 another. The rest are wide."""
 CompiledBody = Callable[[list[Stored]], list[Stored]]
@@ -89,7 +105,11 @@ class OperationPrograms(Programs):
 
 class Versions:
     def __init__(
-        self, narrowing: Narrowing | None, outline: Outline, programs: OperationPrograms
+        self,
+        narrowing: Narrowing | None,
+        outline: Outline,
+        programs: OperationPrograms,
+        grouping: Grouping | None = None,
     ) -> None:
         """With no `narrowing`, an operation is as narrow as the program has it.
 
@@ -100,6 +120,40 @@ class Versions:
         self.recipe = recipe if narrowing else Recipe(constants=recipe.constants)
         self.most_trips: int | None = None
         """After which a loop that decides its own end is stopped."""
+        self.grouping = grouping
+        self.precisions = grouping.own if grouping and not narrowing else self.recipe.precisions
+        """Of the operations that are narrow, as far as that is known without a graph."""
+
+    def on_engine(self, trial: Trial, grouping: Grouping | None = None) -> Trial:
+        """The trial as the engine runs it, if there is one. What it leaves wide may undo a fusion.
+
+        A trial of single harms is no program that could be written. It has the fusions of the
+        whole narrow program, and nothing else of the engine.
+        """
+        if not (grouping := grouping or self.grouping):
+            return trial
+        given = {x: y.harms if isinstance(y, InKernel) else y for x, y in trial.items()}
+        real = {x: y for x, y in given.items() if isinstance(y, Precision) or "rounding" in y}
+        if len(real) < len(given):
+            kernels = {
+                x: kernel if x in real else replace(kernel, products=Products())
+                for x, kernel in grouping.kernels(self.precisions).items()
+                if x in given
+            }
+        else:
+            own = {
+                x: y if isinstance(y, Precision) else self.precisions.get(x)
+                for x, y in real.items()
+            }
+            kernels = grouping.kernels({x: y for x, y in own.items() if y})
+        return given | {x: InKernel(given.get(x, WIDE), kernel) for x, kernel in kernels.items()}
+
+    def kernel_of(self, node: Node, is_constant: Sequence[bool], trial: Trial) -> Kernel | None:
+        found = trial.get(node.source.id) if node.source else None
+        if not isinstance(found, InKernel):
+            return None
+        is_narrowed = isinstance(found.harms, Precision) or self.recipe.precision_of(node)
+        return found.kernel.of_call(node, positions_of(is_constant) if is_narrowed else ())
 
     def constants(self, graph: Graph) -> set[Node]:
         return self.recipe.constant_values(graph)
@@ -123,6 +177,7 @@ class Versions:
     ) -> list[Stored]:
         harms = self._harms(node, trial)
         is_constant = constant_operands(node, constants)
+        kernel = self.kernel_of(node, is_constant, trial)
 
         def traced(shapes: Sequence[Shape]) -> Traced:
             if not can_be_resized(node):
@@ -130,17 +185,17 @@ class Versions:
             own = resized(node, shapes) if has_sizes(tuple(shapes)) else node
             inputs = list(map(placeholder, (x.dtype for x in operands), shapes))
             with tracing(), math_mode(node.mode):
-                outputs = self._build(own, inputs, is_constant, trial)
+                outputs = self._build(own, inputs, is_constant, trial, kernel)
                 return self._limited(Graph(tuple(inputs), outputs))
 
         how = (is_constant, self.recipe.precision_of(node)) if harms else None
         trips = node.op in CONTROL and self.most_trips
-        key = (self.programs.family_of(node), harms, how, node.mode, trips)
+        key = (self.programs.family_of(node), harms, how, kernel, node.mode, trips)
         return self.programs.for_sizes(key, operands, "cpu", traced, withholds=False)(operands)
 
     def compiled(self, graph: Graph, trial: Trial) -> CompiledBody:
         """A whole subgraph as one program, which is compiled when it is first called."""
-        key = (graph, tuple(self._harms(node, trial) for node in graph.nodes), self.most_trips)
+        key = (graph, self._inner_harms(graph, trial), self.most_trips)
 
         def traced() -> Traced:
             with tracing():
@@ -153,12 +208,15 @@ class Versions:
 
     def _harms(self, node: Node, trial: Trial) -> Hashable:
         if node.op in CONTROL:
-            inner = (x for graph in subgraphs(node) for x in graph.nodes)
-            return tuple(self._harms(x, trial) for x in inner)
+            return tuple(self._inner_harms(graph, trial) for graph in subgraphs(node))
         return self._suffered(node, trial)
 
+    def _inner_harms(self, graph: Graph, trial: Trial) -> Hashable:
+        return tuple((self._harms(x, trial), self.kernel_of(x, (), trial)) for x in graph.nodes)
+
     def _suffered(self, node: Node, trial: Trial) -> Harms | Precision:
-        if not (node.source and (harms := trial.get(node.source.id))):
+        found = trial.get(node.source.id) if node.source else None
+        if not (node.source and (harms := found.harms if isinstance(found, InKernel) else found)):
             return WIDE
         if isinstance(harms, Precision):
             return Recipe({node.source.id: harms}).precision_of(node) or WIDE
@@ -167,26 +225,36 @@ class Versions:
         return harms if self.format_of(node) else WIDE
 
     def _build(
-        self, node: Node, operands: list[Node], is_constant: Sequence[bool], trial: Trial
+        self,
+        node: Node,
+        operands: list[Node],
+        is_constant: Sequence[bool],
+        trial: Trial,
+        kernel: Kernel | None,
     ) -> tuple[Node, ...]:
         if node.op in CONTROL:
             return results(with_subgraphs(node, operands, lambda inner: self._mixed(inner, trial)))
         if not (harms := self._suffered(node, trial)):
+            if kernel and (kernel.sums or kernel.products != Products()):
+                return tuple(map(_widened, kernel_call(retraced(node, operands), operands, kernel)))
             return self.wide(node, operands)
         if isinstance(harms, Precision):  # It reads the values of Python's numbers, to clamp them.
             numbers = _numbers(node)
             call = retraced(node, [numbers.get(at, x) for at, x in enumerate(operands)])
-            values = narrowed_call(call, call.inputs, harms, is_constant)
+            values = narrowed_call(call, call.inputs, harms, is_constant, kernel)
             types = (wide_type(x.dtype) for x in call["composite"].body.outputs)
             return tuple(map(in_type, values, types))
         if "rounding" in harms:  # The program has it narrow.
+            if kernel:
+                return tuple(map(_widened, kernel_call(node, operands, kernel)))
             pairs = zip(operands, node.inputs, strict=True)
             values = _results(node.with_inputs([in_type(new, old.dtype) for new, old in pairs]))
             return tuple(map(_widened, values))
         harmed = list(operands)
         for at in rounded_operands(node):
-            harmed[at] = self._harmed(node, operands[at], harms, is_constant[at])
-        harms -= {"constants", "operands"}
+            if not (kernel and at in kernel.joined):
+                harmed[at] = self._harmed(node, operands[at], harms, is_constant[at])
+        harms = WIDE if kernel and kernel.is_open else harms - {"constants", "operands"}
         return tuple(
             self._harmed(node, x, harms, is_constant=False) if isinstance(x.dtype, Format) else x
             for x in self.wide(node, harmed)
@@ -198,7 +266,9 @@ class Versions:
         def rule(node: Node, operands: list[Node]) -> Rewritten:
             if node.op == "const":
                 return _widened(node)
-            values = self._build(node, operands, constant_operands(node, constants), trial)
+            is_constant = constant_operands(node, constants)
+            kernel = self.kernel_of(node, is_constant, trial)
+            values = self._build(node, operands, is_constant, trial, kernel)
             return values if node.op in BUNDLES else values[0]
 
         inputs = tuple(placeholder(wide_type(x.dtype), x.shape) for x in graph.inputs)

@@ -25,6 +25,8 @@ from narrowcast.api.program import Program
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, Format
 from narrowcast.support.text import counted
+from narrowcast.transforms.precision.engines import Engine
+from narrowcast.transforms.precision.grouping import Grouping
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 Numbered = tuple[int, Any]
@@ -55,10 +57,18 @@ class Comparison:
     """What it is compared with, in place of its widened self."""
     surveys: Literal["errors", "ranges"] | None = "errors"
     """What is measured of each operation, beside the outputs."""
+    engine: Engine | None = None
+    """Whose arithmetic the narrow run follows."""
+    may_be_wide: bool = False
+    """Whether a program in which nothing is narrow is worth judging."""
+
+    @property
+    def grouping(self) -> Grouping | None:
+        return self._runner.grouping
 
     @cached_property
     def _runner(self) -> Subject:
-        return Subject(self.program, self.narrowing)
+        return Subject(self.program, self.narrowing, self.engine)
 
     @cached_property
     def _reference(self) -> Subject | None:
@@ -75,7 +85,8 @@ class Comparison:
     def __call__(self, numbered: Numbered) -> Measurement:
         number, sample = numbered
         run = self.run(sample)
-        if not (self.narrowing or self.reference or run.contents.formats):
+        is_asked = self.narrowing or self.reference or self.engine or self.may_be_wide
+        if not (is_asked or run.contents.formats):
             raise ArgumentError(_nothing_to_judge(run.contents))
         if self.narrowing and self.narrowing.weights and not run.stepper.has_weights():
             raise ArgumentError(  # Any format would pass.
@@ -112,6 +123,9 @@ class Comparison:
             task = (metric.name, metric.score(case)) if metric else None
             closeness = {name: Closeness.of(case, name) for name in score.errors}
         notes = list(_notes(case, score, standard.caches))
+        if self.grouping and self.grouping.gaps:
+            lacking = ", ".join(self.grouping.gaps)
+            notes += [f"{self.engine} may not load this model: it is not known to have {lacking}"]
         return Measurement(score, task, closeness, contents, notes, [], Observations())
 
 

@@ -29,6 +29,7 @@ from narrowcast.api.compiling.draws import same_draws
 from narrowcast.api.program import Program, program_of
 from narrowcast.errors import ClusterError
 from narrowcast.formats import FLOAT32, Format
+from narrowcast.transforms.precision.engines import Engine
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 HARDEST = 4
@@ -41,13 +42,13 @@ def comparison_of(
     metric: MetricLike,
     outputs: str | Iterable[str] | None,
     reference: Any,
+    engine: Engine | None = None,
 ) -> Comparison:
     judge = Judge(metric_of(metric), output_patterns(outputs))
     if program.output_names is not None:
         judge.chosen(program.output_names)  # A pattern that matches nothing is an error now.
-    return Comparison(
-        program, narrowing, judge, None if reference is None else program_of(reference)
-    )
+    other = None if reference is None else program_of(reference)
+    return Comparison(program, narrowing, judge, other, engine=engine)
 
 
 @contextmanager
@@ -176,11 +177,15 @@ class Examination:
         """The causes, what differs from the reference beside them, and how their remedy does."""
         tolerance, errors = self.tolerance, self._tally.errors
         failing = [at for at in self.hardest if errors[at] > tolerance]
-        apart = Outcome(0.0)
+        apart = floor = Outcome(0.0)
         if self.comparison.reference:
             apart = self.experiments(failing[:1]).alone(set())
+        if engine := self.comparison.engine:
+            floor = self.experiments(failing[:1], own=True).alone(set())
+        is_engines = engine and severity(floor.error) >= severity(apart.error) / 2
+        apart = apart if self.comparison.reference else floor
         left = tolerance - severity(apart.error)
-        target = left if left > tolerance / 10 else tolerance
+        target = left + severity(floor.error) if left > tolerance / 10 else tolerance
         causes, remaining = list[Cause](), []
         for at in failing:
             experiments = self.experiments([at], own=True)
@@ -190,6 +195,8 @@ class Examination:
         worst = max(remaining, key=lambda outcome: severity(outcome.error))
         is_apart, is_quantized = left < tolerance / 2, self._tally.contents.is_quantized
         differences = [wording.difference(apart, is_quantized)] if is_apart else []
+        if engine and is_apart and is_engines:
+            differences = [wording.floor(floor, engine)]
         return (
             causes,
             differences,

@@ -27,7 +27,7 @@ def checked_tolerance(tolerance: float | None) -> float | None:
 class Tally:
     def __init__(self, comparison: Comparison) -> None:
         self._narrowing, self._metric = comparison.narrowing, comparison.judge.metric
-        self._has_reference = comparison.reference is not None
+        self._has_reference, self._engine = comparison.reference is not None, comparison.engine
         self.scores: list[Score] = []
         """One for each sample, each by itself."""
         self.observations, self.contents = Observations(), Contents()
@@ -80,13 +80,14 @@ class Tally:
             notes=list(self._notes),
             operations=list(self.observations.operations.values()),
             agreement={name: each.agreement for name, each in self._closeness.items()},
-            assumptions=wording.assumptions(narrowing, self._has_reference),
+            assumptions=wording.assumptions(narrowing, self._has_reference, self._engine),
             figures={name: each.value for name, each in joined(x.figures for x in figures).items()},
             suggested_metric=task,
             failure=next((score.failure for score in scores if score.failure), None),
             has_reference=self._has_reference,
             unjudged_weights=None if self._has_reference else contents.rounded_weights,
             weights=str(weights) if weights else None,
+            engine=self._engine.name if self._engine else None,
         )
 
     def _task(self) -> tuple[str | None, list[Score]]:

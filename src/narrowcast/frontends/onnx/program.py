@@ -7,16 +7,20 @@ from narrowcast.api.arrays.array import as_arrays
 from narrowcast.api.program import Bound, Evaluator, Packer, Program, Value, Writer
 from narrowcast.errors import OperandTypeError
 from narrowcast.formats import Format
+from narrowcast.frontends.onnx.anatomy import anatomy_of
 from narrowcast.frontends.onnx.feeds import conform_feeds
 from narrowcast.frontends.onnx.model import Model
 from narrowcast.frontends.onnx.pack.packer import ModelPacker
 from narrowcast.frontends.onnx.read.nodes import KnownTensor
 from narrowcast.frontends.onnx.read.segments import Split
+from narrowcast.frontends.onnx.write.legality import check_runnable, gaps
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph
 from narrowcast.frontends.onnx.write.writer import ModelWriter
 from narrowcast.ir import TensorType
 from narrowcast.trace import stored
 from narrowcast.trace.tree import flatten
+from narrowcast.transforms.precision.engines import Engine
+from narrowcast.transforms.precision.grouping import Grouping
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 
@@ -24,8 +28,10 @@ class ModelProgram(Program):
     original: Model
     has_writer = has_packer = True
 
-    def __init__(self, model: Model) -> None:
-        self.original, self.output_names = model, model.outputs
+    output_names: Sequence[str]
+
+    def __init__(self, model: Model, names: Sequence[str] | None = None) -> None:
+        self.original, self.output_names = model, names or model.outputs
 
     def __call__(self, sample: Any) -> Any:
         return self.original(sample)
@@ -42,8 +48,8 @@ class ModelProgram(Program):
         return Bound(
             model.source.outline_given(given),
             {name: stored(x) for name, x in given.items()},
-            lambda evaluator: _run_segments(model, given, evaluator),
-            flatten(dict.fromkeys(model.outputs, 0))[1],
+            lambda evaluator: _run_segments(model, given, self.output_names, evaluator),
+            flatten(dict.fromkeys(self.output_names, 0))[1],
         )
 
     def narrowed(self, narrowing: Narrowing) -> Program:
@@ -63,10 +69,18 @@ class ModelProgram(Program):
         found = {id_: [x for x in each if isinstance(x, Format)] for id_, each in types.items()}
         return {id_: formats for id_, formats in found.items() if formats}
 
-    def writer(self, narrowing: Narrowing, engine: str | None) -> Writer:
+    def grouping(self, engine: Engine, narrowing: Narrowing | None) -> Grouping:
+        graph = ProtoGraph(self._as_loaded().source)
+        check_runnable(graph, narrowing, engine)
+        return Grouping(engine, anatomy_of(graph), list(gaps(graph, engine)))
+
+    def exposing(self, names: Sequence[str]) -> Program:
+        return ModelProgram(self.original, names)
+
+    def writer(self, narrowing: Narrowing, engine: Engine | None) -> Writer:
         return ModelWriter.widening(self._as_loaded(), narrowing, engine)
 
-    def packer(self, engine: str | None, keep: tuple[str, ...]) -> Packer:
+    def packer(self, engine: Engine | None, keep: tuple[str, ...]) -> Packer:
         return ModelPacker(self._as_loaded(), engine, keep)
 
     def _as_loaded(self) -> Model:
@@ -75,7 +89,9 @@ class ModelProgram(Program):
         return self.original
 
 
-def _run_segments(model: Model, given: dict[str, Any], evaluator: Evaluator[Value]) -> list[Value]:
+def _run_segments(
+    model: Model, given: dict[str, Any], names: Sequence[str], evaluator: Evaluator[Value]
+) -> list[Value]:
     def answer(split: Split, asked: list[Value]) -> Iterator[KnownTensor]:
         for node, value in zip(split.asked, asked, strict=True):
             (array,) = as_arrays([evaluator.array(value)], "cpu")
@@ -83,4 +99,4 @@ def _run_segments(model: Model, given: dict[str, Any], evaluator: Evaluator[Valu
 
     types = {name: TensorType(x.dtype, x.shape) for name, x in given.items()}
     arguments = [evaluator.given(stored(x)) for x in given.values()]
-    return model.evaluated(types, tuple(model.outputs), arguments, evaluator.run, answer)
+    return model.evaluated(types, tuple(names), arguments, evaluator.run, answer)

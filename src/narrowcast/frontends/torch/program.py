@@ -32,6 +32,7 @@ from narrowcast.ir import Graph, Node, constant, placeholder
 from narrowcast.ir.outline import outline_of
 from narrowcast.trace import Stored, tracing
 from narrowcast.trace.tree import Structure, flatten, unflatten
+from narrowcast.transforms.precision.engines import Engine
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 
@@ -108,7 +109,7 @@ class ModuleProgram(Program):
             return ModuleProgram(module.module), module.narrowing
         return self, None
 
-    def writer(self, narrowing: Narrowing, engine: str | None) -> Writer:
+    def writer(self, narrowing: Narrowing, engine: Engine | None) -> Writer:
         return ModuleWriter(self._plain(), narrowing, engine)
 
     def _plain(self) -> torch.nn.Module:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from narrowcast.formats import FLOAT32, FLOAT64, DType, Format, is_same_type, widens
+from narrowcast.formats import FLOAT16, FLOAT32, FLOAT64, DType, Format, is_same_type, widens
 from narrowcast.formats.rounding import decode, encode
 from narrowcast.ir import (
     Composite,
@@ -17,6 +17,7 @@ from narrowcast.ir import (
     Node,
     Rewritten,
     Source,
+    Trait,
     constant,
     make,
     replay,
@@ -25,12 +26,19 @@ from narrowcast.ir import (
 )
 from narrowcast.ir.traits import only_moves
 from narrowcast.trace import Tracer
-from narrowcast.trace.operation import inside_body
+from narrowcast.trace.operation import inside_body, without_setting
 from narrowcast.trace.values import overflows
-from narrowcast.transforms.precision.options import quantized, with_options
+from narrowcast.transforms.precision.engines import BYTES_SETTING
+from narrowcast.transforms.precision.options import in_kernel, quantized
 from narrowcast.transforms.precision.packing import with_packed
-from narrowcast.transforms.precision.recipe import Edge, Precision, Recipe
-from narrowcast.transforms.precision.widen import is_narrow, is_quantizer, widen, widened_call
+from narrowcast.transforms.precision.recipe import Edge, Kernel, Precision, Recipe
+from narrowcast.transforms.precision.widen import (
+    is_narrow,
+    is_quantizer,
+    wide_type,
+    widen,
+    widened_call,
+)
 
 
 def narrow(graph: Graph, recipe: Recipe) -> Graph:
@@ -40,13 +48,18 @@ def narrow(graph: Graph, recipe: Recipe) -> Graph:
     constants = recipe.constant_values(graph)
 
     def rule(node: Node, inputs: list[Node]) -> Rewritten:
+        kernel = recipe.kernels.get(node.source.id) if node.source else None
         if precision := recipe.precision_of(node):
-            return narrowed_call(node, inputs, precision, [x in constants for x in node.inputs])
+            is_constant = [x in constants for x in node.inputs]
+            kernel = kernel and kernel.of_call(node, positions_of(is_constant))
+            return narrowed_call(node, inputs, precision, is_constant, kernel)
         if node.op == "call" and node.source:
             if only_moves(node["composite"]):
                 return retraced(node, inputs)
             if node.source.id in recipe.kept and is_narrow(node) and not is_quantizer(node):
                 return widened_call(node, inputs)
+        if kernel and (kernel := kernel.of_call(node)):
+            return kernel_call(node, inputs, kernel)
         restored = _in_types_of(node.inputs, inputs)
         return with_subgraphs(node, restored, lambda inner: narrow(inner, recipe))
 
@@ -54,8 +67,16 @@ def narrow(graph: Graph, recipe: Recipe) -> Graph:
     return Graph(graph.inputs, tuple(_in_types_of(graph.outputs, outputs)))
 
 
+def positions_of(flags: Sequence[bool]) -> list[int]:
+    return [at for at, flag in enumerate(flags) if flag]
+
+
 def narrowed_call(
-    call: Node, inputs: Sequence[Node], precision: Precision, is_constant: Sequence[bool]
+    call: Node,
+    inputs: Sequence[Node],
+    precision: Precision,
+    is_constant: Sequence[bool],
+    kernel: Kernel | None = None,
 ) -> tuple[Node, ...]:
     """The results of one source operation, given operands that may be narrow or wide."""
     original: Composite = call["composite"]
@@ -67,6 +88,8 @@ def narrowed_call(
         rows = results(retraced(call, inputs))
         return tuple(_clamped(x, precision.weights, source) for x in rows)
     if original.role == "cast" and original.body.outputs[0].dtype in (FLOAT32, FLOAT64):
+        if kernel and kernel.joined and kernel.is_open:
+            return (inputs[0],)
         return (_read(inputs[0], precision.edge(0, is_constant=is_constant[0]), source),)
     operands = list(inputs)
     for at in original.indices:
@@ -74,14 +97,54 @@ def narrowed_call(
     for at, edge in edges.items():  # An operation rounds a Python number itself, or uses it whole.
         x = inputs[at]
         operands[at] = _clamped_number(x, edge.fmt) if original.weak[at] else _read(x, edge, source)
-    composite = with_options(_packed(retraced(call, operands)["composite"], precision), precision)
+    if kernel:
+        for at in kernel.joined - {at for at, edge in edges.items() if edge.scale is not None}:
+            operands[at] = inputs[at]
+        operands = _inside(call, operands, kernel, precision.fmt)
+    composite = in_kernel(_packed(_traced_in(call, operands, kernel), precision), precision, kernel)
     values = results(make("call", *operands, composite=composite, source=source))
-    if original.role == "cast":
+    if original.role == "cast" or (kernel and kernel.is_open):
         return values
     return tuple(
         _cast(x, precision.fmt, source, precision.saturate) if isinstance(x.dtype, Format) else x
         for x in values
     )
+
+
+def kernel_call(call: Node, inputs: Sequence[Node], kernel: Kernel) -> tuple[Node, ...]:
+    """The results of an operation that is as the program has it, as an engine runs it."""
+    original: Composite = call["composite"]
+    rounded = _in_types_of(call.inputs, list(inputs))
+    operands = [inputs[at] if at in kernel.joined else x for at, x in enumerate(rounded)]
+    if original.role == "cast" and kernel.joined and not is_quantizer(call):
+        values = widened_call(call, operands)
+    else:
+        fmt = next((x.dtype for x in call.inputs if isinstance(x.dtype, Format)), FLOAT32)
+        operands = _inside(call, operands, kernel, FLOAT16)
+        composite = in_kernel(_traced_in(call, operands, kernel), Precision(fmt), kernel)
+        values = results(make("call", *operands, composite=composite, source=call.source))
+    return values if kernel.is_open else tuple(_in_types_of(original.body.outputs, list(values)))
+
+
+def _inside(call: Node, operands: list[Node], kernel: Kernel, fmt: Format) -> list[Node]:
+    """The operands in float32, if the kernel works in that. Codes of a few bits stay codes."""
+    composite: Composite = call["composite"]
+    if Trait.READS_FORMAT in composite.traits and kernel.joined:
+        return _in_types_of(call.inputs, operands)
+    if Trait.READS_FORMAT in composite.traits or not (kernel.joined or kernel.is_open):
+        return operands
+    return [
+        _cast(x, wide_type(x.dtype), call.source)
+        if isinstance(x.dtype, Format) and not is_weak and (x.dtype == fmt or x.dtype.bits >= 16)
+        else x
+        for x, is_weak in zip(operands, composite.weak, strict=True)
+    ]
+
+
+def _traced_in(call: Node, operands: Sequence[Node], kernel: Kernel | None) -> Composite:
+    composite: Composite = retraced(call, operands)["composite"]
+    is_ignored = kernel and kernel.products.ignores_bytes
+    return without_setting(composite, BYTES_SETTING, call.mode) if is_ignored else composite
 
 
 def _packed(composite: Composite, precision: Precision) -> Composite:

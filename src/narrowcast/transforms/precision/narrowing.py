@@ -5,7 +5,7 @@ is done once for a model.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -15,6 +15,7 @@ from narrowcast.formats import FLOAT32, Format
 from narrowcast.formats.blocks import BlockFormat
 from narrowcast.formats.weights import WeightFormat
 from narrowcast.ir import Outline, Source
+from narrowcast.transforms.precision.grouping import Grouping
 from narrowcast.transforms.precision.recipe import Precision, Recipe
 
 
@@ -34,6 +35,10 @@ class Narrowing:
     autocast: bool = False
     """Whether a module runs as under CUDA's autocast, rather than converted as a whole."""
     weights: WeightFormat | None = None
+    grouping: Grouping | None = field(default=None, compare=False, repr=False)
+    """The engine that runs the result."""
+    is_as_it_is: bool = False
+    """Whether it narrows nothing, and only has that engine run the program."""
 
     @property
     def formats(self) -> list[Format]:
@@ -56,6 +61,8 @@ class Narrowing:
 
     def recipe(self, outline: Outline, parameters: Iterable[Hashable] = ()) -> Recipe:
         """`parameters` are the inputs that hold weights, as a module's do while it is trained."""
+        if self.grouping and self.is_as_it_is:
+            return Recipe(kernels=self.grouping.kernels(self.grouping.own))
         sources = [step.source for step in outline.steps if step.source]
         varying = outline.writers(outline.after(outline.inputs, lambda x: (*x.data, *x.positions)))
         narrowed = (_data_steps(outline) | _choosing_steps(outline)) & varying
@@ -70,17 +77,23 @@ class Narrowing:
             for id_ in [key] if isinstance(key, int) else _matching(key, sources):
                 if id_ in narrowed or precision is None or precision.weights:
                     chosen[id_] = precision
+        precisions = {id_: precision for id_, precision in chosen.items() if precision}
         return Recipe(
-            {id_: precision for id_, precision in chosen.items() if precision},
+            precisions,
             frozenset(source.id for source in sources if source.id not in varying) - typed.keys(),
             frozenset(id_ for id_, precision in chosen.items() if precision is None),
             self.widens,
             _fixed(outline, set(parameters)) if self.weights else frozenset(),
             wide,
+            self.grouping.kernels(precisions) if self.grouping else {},
         )
 
 
 WIDENING = Narrowing(FLOAT32, widens=True)
+
+
+def on_engine(narrowing: Narrowing | None, grouping: Grouping) -> Narrowing:
+    return replace(narrowing or Narrowing(FLOAT32, is_as_it_is=True), grouping=grouping)
 
 
 def _matching(pattern: str, sources: list[Source]) -> set[int]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from narrowcast.formats import Format
+from narrowcast.formats import FLOAT32, Format
 from narrowcast.formats.blocks import BlockFormat
 from narrowcast.ir import (
     ARITHMETIC,
@@ -17,7 +17,7 @@ from narrowcast.ir import (
     with_subgraphs,
 )
 from narrowcast.ir.contraction import windows_of, written_out
-from narrowcast.ops.blocks import round_to_blocks
+from narrowcast.ops.blocks import round_to_blocks, round_to_bytes
 from narrowcast.ops.casts import cast
 from narrowcast.ops.core import convert, primitive, widen
 from narrowcast.ops.elementwise.logic import where
@@ -26,7 +26,38 @@ from narrowcast.ops.gradients import stop_gradient
 from narrowcast.ops.reducing.reductions import max_
 from narrowcast.trace import Tracer
 from narrowcast.trace.operation import inside_body
-from narrowcast.transforms.precision.recipe import Precision
+from narrowcast.transforms.precision.recipe import Kernel, Precision
+
+
+def in_kernel(composite: Composite, precision: Precision, kernel: Kernel | None) -> Composite:
+    """`with_options`, and with what an engine does to the products."""
+    if kernel is None:
+        return with_options(composite, precision)
+    factors, accumulate, block, _ = kernel.products
+    if factors or block:
+        composite = _with_factors(composite, factors, block)
+    accumulate = kernel.sums or accumulate or precision.accumulate
+    return with_options(composite, replace(precision, accumulate=accumulate))
+
+
+@lru_cache(maxsize=2048)
+def _with_factors(composite: Composite, fmt: Format | None, block: int | None) -> Composite:
+    def apply(graph: Graph) -> Graph:
+        return rewrite(graph, rule)
+
+    def rule(node: Node, inputs: list[Node]) -> Node:
+        if node.op == "call":
+            return make("call", *inputs, composite=_with_factors(node["composite"], fmt, block))
+        if node.op != "dot" or node.dtype != FLOAT32 or not all(x.size for x in inputs):
+            return with_subgraphs(node, inputs, apply)
+        with inside_body(), math_mode(node.mode):
+            a, b, *others = map(Tracer, inputs)
+            a = round_to_bytes(a, block) if block else a
+            if fmt and "unit" not in node.attributes:
+                a, b = (convert(x, fmt) if x.dtype == FLOAT32 else x for x in (a, b))
+            return primitive("dot", a, b, *others, **node.attributes).node
+
+    return replace(composite, body=apply(composite.body))
 
 
 def with_options(composite: Composite, precision: Precision) -> Composite:

@@ -4,7 +4,7 @@ The compiler, the experiments, the size report and every writer read a recipe, a
 about rounding themselves. So what a trial measures is what a written file computes.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from narrowcast.formats import Format
 from narrowcast.formats.blocks import BlockFormat
 from narrowcast.formats.weights import WeightFormat
 from narrowcast.ir import Graph, Node
-from narrowcast.ir.traits import only_moves, product_work, rounded_operands
+from narrowcast.ir.traits import is_elementwise, only_moves, product_work, rounded_operands
 from narrowcast.transforms.precision.packing import weight_uses
 
 
@@ -71,6 +71,60 @@ class Precision:
         }
 
 
+OUTSIDE = -1
+"""In place of a source id: an input as the maker of a value, or an output as its reader."""
+
+
+class Products(NamedTuple):
+    """What an engine does to the products inside an operation."""
+
+    factors: Format | None = None
+    """What it rounds float32 factors to."""
+    accumulate: Format | None = None
+    activation_block: int | None = None
+    """If it rounds the first factor to int8: how many elements share a scale."""
+    ignores_bytes: bool = False
+    """Whether it does no such rounding even where the operation itself allows it."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How an engine runs one source operation, where that is not alone and by the usual rules."""
+
+    makers: frozenset[int] | None = frozenset()
+    """The operations whose results it reads without rounding them. None stands for all."""
+    is_open: bool = False
+    """Whether it leaves its results wide, for each reader to round or not."""
+    products: Products = Products()
+    sums: Format | None = None
+    """The format in which everything in it adds up, whatever its precision says."""
+    joined: frozenset[int] = frozenset()
+    """Which operands come from `makers`. `of_call` finds them."""
+
+    def of_call(self, call: Node, constants: Container[int] = ()) -> "Kernel | None":
+        """Without source ids, so that layers have equal ones. None if it changes nothing.
+
+        `constants` are the operands that are stored narrow, and so rounded whatever reads them.
+        """
+        if call.op != "call" or only_moves(composite := call["composite"]):
+            return None
+        joined = frozenset(
+            at
+            for at in rounded_operands(call)
+            if not (composite.weak[at] or at in constants)
+            and (self.makers is None or _maker(call.inputs[at]) in self.makers)
+        )
+        products = self.products if product_work(composite) else Products()
+        sums = None if is_elementwise(composite) else self.sums
+        found = Kernel(frozenset(), self.is_open, products, sums, joined)
+        return None if found == Kernel() else found
+
+
+def _maker(x: Node) -> int:
+    source = (x.inputs[0] if x.op == "result" else x).source
+    return source.id if source else OUTSIDE
+
+
 @dataclass(frozen=True)
 class Recipe:
     precisions: Mapping[int, Precision] = field(default_factory=dict)
@@ -85,6 +139,8 @@ class Recipe:
     """What is the same for every sample: source ids, and the inputs that are a module's own."""
     wide: frozenset[int] = frozenset()
     """The operations that the program itself has wide, and whose precision is only for weights."""
+    kernels: Mapping[int, Kernel] = field(default_factory=dict)
+    """By source id, if it is for an engine."""
 
     def precision_of(self, node: Node) -> Precision | None:
         """None if a call only moves data, or only works on Python's numbers."""

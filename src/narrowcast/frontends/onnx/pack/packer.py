@@ -21,34 +21,27 @@ from narrowcast.frontends.onnx.pack.patterns import (
     with_scales_for,
 )
 from narrowcast.frontends.onnx.pack.rewriting import Packing, Rewriter
-from narrowcast.frontends.onnx.write.engines import check_name
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph
 from narrowcast.frontends.onnx.write.storage import temporary_storage
+from narrowcast.transforms.precision.engines import ONNXRUNTIME_CPU, Engine
 from narrowcast.transforms.precision.narrowing import Narrowing
-
-_ASSUMPTIONS = {
-    "onnxruntime-cpu": "MatMulNBits rounds its activations to int8, as it does on a CPU",
-    "onnxruntime-cuda": "MatMulNBits reads its activations as they are, as on a GPU",
-    "tensorrt": "DequantizeLinear is exact; TensorRT itself has never run these patterns",
-}
 
 
 class ModelPacker:
     """It is an `api.program.Packer`, which says what each member means."""
 
-    def __init__(self, model: Model, engine: str | None, keep: tuple[str, ...]) -> None:
-        check_name(engine)
-        self._model, self._engine = model, engine or "onnxruntime-cpu"
+    def __init__(self, model: Model, engine: Engine | None, keep: tuple[str, ...]) -> None:
+        self._model, self._engine = model, engine or ONNXRUNTIME_CPU
         self._graph = ProtoGraph(model.source)
         allowed = Narrowing(FLOAT32, keep).recipe(model.source.outline).precisions.keys()
         self._found = find_weights(self._graph, allowed)
         self.weights: Sequence[Weight] = [found.weight for found in self._found.values()]
-        self.assumptions = _ASSUMPTIONS[self._engine]
+        self.assumptions = _assumptions(self._engine)
 
     def check(self, fmt: WeightFormat, *, is_family: bool) -> None:
         if is_offered(self._engine, fmt) or (is_family and not fmt.has_zero_points):
             return
-        if self._engine == "tensorrt":
+        if not self._engine.has_packed_kernels:
             expected = "int4, int4:64, int4:128, int8, int8:channel, e4m3fn or nvfp4"
         else:
             expected = "int4, uint4, int8 or uint8 (e4m3fn and nvfp4 are for the engine tensorrt)"
@@ -91,6 +84,14 @@ class ModelPacker:
             source = storage.source(Rewriter(self._graph, packings, storage).model())
         model = Model(source, self._model.device)
         return program_of(model), _saved_size(model)
+
+
+def _assumptions(engine: Engine) -> str:
+    if not engine.has_packed_kernels:
+        return "DequantizeLinear is exact; TensorRT itself has never run these patterns"
+    if engine.rounds_activations:
+        return "MatMulNBits rounds its activations to int8, as it does on a CPU"
+    return "MatMulNBits reads its activations as they are, as on a GPU"
 
 
 def _saved_size(model: Model) -> int:

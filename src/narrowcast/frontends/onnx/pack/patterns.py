@@ -22,9 +22,7 @@ from narrowcast.frontends.onnx.write.builder import Initializers, Nodes
 from narrowcast.frontends.onnx.write.element_types import type_code
 from narrowcast.frontends.onnx.write.upgrades import add_upgraded
 from narrowcast.frontends.onnx.write.weights import Elements, numpy_type
-
-KERNEL_BLOCKS = (16, 32, 64, 128, 256)
-"""The sizes for which onnxruntime has kernels."""
+from narrowcast.transforms.precision.engines import KERNEL_BLOCKS, Engine
 
 _BLOCKS = (32, 64, 128)
 _FAST_BLOCKS = (64, 128)
@@ -223,39 +221,39 @@ class TwiceDequantized(Dequantized):
         return add("Transpose", [matrix], perm=[1, 0]) if reader.is_transposed else matrix
 
 
-def pattern_for(engine: str, found: Found, fmt: WeightFormat) -> type[Unpacked] | None:
+def pattern_for(engine: Engine, found: Found, fmt: WeightFormat) -> type[Unpacked] | None:
     """None if the engine would not run this weight fast in `fmt`."""
     is_whole = found.weight.shape[1] % (fmt.size or 1) == 0
-    if engine != "tensorrt":
+    if engine.has_packed_kernels:
         if not (is_whole and fmt.size in KERNEL_BLOCKS):
             return Unpacked
-        return Kernels if engine == "onnxruntime-cuda" else IntegerKernels
+        return IntegerKernels if engine.rounds_activations else Kernels
     if is_whole and all(x.role == "factor" for x in found.readers) and is_offered(engine, fmt):
         return TwiceDequantized if fmt == _NVFP4 else Dequantized
     return None if fmt.floats else Unpacked
 
 
-def is_offered(engine: str, fmt: WeightFormat) -> bool:
+def is_offered(engine: Engine, fmt: WeightFormat) -> bool:
     """Whether the engine has a product in this format."""
-    if engine != "tensorrt":
+    if engine.has_packed_kernels:
         return fmt.floats is None
     if fmt.floats:
         return fmt.floats in (_FP8.floats, _NVFP4.floats)
     return not fmt.has_zero_points and fmt.size in ((64, 128) if fmt.bits == 4 else (None,))
 
 
-def family_of(engine: str, found: Found, fmt: WeightFormat) -> list[WeightFormat]:
+def family_of(engine: Engine, found: Found, fmt: WeightFormat) -> list[WeightFormat]:
     """The variants of an integer format that are worth choosing among."""
     roles, depth = set(found.weight.readers.values()), found.weight.shape[1]
     sizes: list[int | None] = [x for x in _BLOCKS if depth % x == 0]
     if "factor" in roles:
         sizes = [x for x in sizes if x in _FAST_BLOCKS] or sizes
-    is_quicker_unpacked = engine == "onnxruntime-cpu" and fmt.bits == 8 and "table" not in roles
-    if engine == "tensorrt" or roles == {"filter"} or is_quicker_unpacked or not sizes:
+    is_quicker_unpacked = engine.rounds_activations and fmt.bits == 8 and "table" not in roles
+    if not engine.has_packed_kernels or roles == {"filter"} or is_quicker_unpacked or not sizes:
         sizes.append(None)
     may_be_unsigned = (True,) if fmt.has_zero_points else (False, True)[: 1 + (fmt.bits == 4)]
     variants = [replace(fmt, size=x, has_zero_points=y) for x in sizes for y in may_be_unsigned]
-    if engine == "tensorrt" and "factor" in roles:
+    if not engine.has_packed_kernels and "factor" in roles:
         return [x for x in variants if is_offered(engine, x)] or variants
     return variants
 

@@ -85,7 +85,8 @@ class GraphWriter:
         first = values.dtype(*taken[0]) if taken else forms.fmt
         rank = self._ranks.get(operation.node.inputs[0]) if taken else None
         upgrade = Upgrade(self._nodes, node, first, rank)
-        if operation in forms.blocked and forms.fmt != FLOAT32:
+        is_wide = operation in forms.blocked or operation in forms.summed_wide
+        if is_wide and forms.fmt != FLOAT32:
             upgrade.follow(0, "Cast", to=type_code(forms.fmt))
         upgrade.between(operation.node.opset, forms.opset)
         for name in operation.results:
@@ -93,6 +94,10 @@ class GraphWriter:
 
     def _inputs(self, operation: ProtoNode, taken: list[tuple[Name, ValueForm]]) -> list[str]:
         values, nodes = self._values, self._nodes
+        if operation in self._forms.summed_wide:
+            floats = self._forms.original.floats(operation.data)
+            read = ((name, values.read(name, form)) for name, form in taken)
+            return [values.widened(nodes, x) if name in floats else x for name, x in read]
         if not (fmt := self._forms.blocked.get(operation)):
             return [values.read(name, form) for name, form in taken]
         factors = zip(operation.node.inputs, summed_axes(operation) or (), strict=False)

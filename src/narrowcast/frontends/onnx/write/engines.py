@@ -11,11 +11,11 @@ from pathlib import Path
 
 from onnx import NodeProto
 
-from narrowcast.errors import ArgumentError
 from narrowcast.formats import Format, as_format
 from narrowcast.formats.blocks import BlockFormat
 from narrowcast.formats.dtypes import bit_width
 from narrowcast.frontends.onnx.read.functions import domain_name
+from narrowcast.transforms.precision.engines import ENGINES, Engine
 
 TABLE = Path(__file__).with_name("engines.txt")
 
@@ -24,9 +24,9 @@ Support = Mapping[Format, list[range]]
 
 
 class Engines:
-    def __init__(self, fmt: Format, chosen: str | None) -> None:
+    def __init__(self, fmt: Format, chosen: Engine | None) -> None:
         self._chosen = chosen
-        self._names = having(fmt) if chosen is None else [chosen]
+        self._names = having(fmt) if chosen is None else [chosen.name]
 
     def lacking(self, row: str, fmt: Format, opset: int) -> list[str]:
         """Those that do not take an operator in `fmt` at this opset."""
@@ -37,11 +37,6 @@ class Engines:
             for name in have_a_say
             if not any(opset in opsets for opsets in cells.get(name, {}).get(fmt, ()))
         ]
-
-
-def check_name(engine: str | None) -> None:
-    if engine is not None and engine not in ENGINES:
-        raise ArgumentError(f"expected an engine among {', '.join(ENGINES)}; got {engine!r}")
 
 
 def having(fmt: Format) -> list[str]:
@@ -57,7 +52,7 @@ def having_blocks(fmt: Format, operands: BlockFormat) -> list[str]:
     the others, but has blocks only for int4. TensorRT wants operators of its own.
     """
     has_bytes = bit_width(operands.element) == 8
-    return [name for name in having(fmt) if has_bytes and name == "onnxruntime-cpu"]
+    return [name for name in having(fmt) if has_bytes and ENGINES[name].runs_block_operands]
 
 
 def is_listed(row: str) -> bool:
@@ -97,7 +92,3 @@ def _cell(text: str) -> Support:
 def _opsets(text: str) -> range:
     first, _, last = text.partition("-")
     return range(int(first or 0), int(last) + 1 if last else sys.maxsize)
-
-
-ENGINES = tuple(read_rows()["MatMul"])
-"""An engine is a column of the table."""

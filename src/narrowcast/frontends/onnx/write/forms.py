@@ -25,6 +25,14 @@ BFLOAT16_OPSET = 13
 FLOAT8_OPSET = 19
 
 
+_SUMMING = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention"}
+
+
+def has_sums(operation: ProtoNode) -> bool:
+    """Whether it is a product that casts can surround: one with a single result."""
+    return operation.proto.op_type in _SUMMING and len(operation.outputs) == 1
+
+
 class ValueForm(Enum):
     """How a node takes or gives a value."""
 
@@ -61,6 +69,12 @@ class ValueForms:
             if isinstance(precision.operands, BlockFormat) and operation.role == "compute"
         }
         """The products whose factors are in blocks. They work in float32, which holds those."""
+        self.summed_wide = {
+            operation
+            for operation, precision in self.narrowed.items()
+            if legality.sums_narrow and precision.accumulate == FLOAT32 and has_sums(operation)
+        }
+        """The products that read and give narrow values, but stand between casts to float32."""
         self.opset = self._oldest_opset()
         casts = (x for x in original.operations if x.role == "cast")
         self._coding_casts = {x for x in casts if is_quantized(original, x)} - self.narrowed.keys()

@@ -4,7 +4,7 @@ A file has one opset. The nodes that `unwritable` leaves narrow can all be so at
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from onnx import TensorProto
@@ -19,7 +19,6 @@ from narrowcast.frontends.onnx.write.blocks import BLOCKS_OPSET, is_writable
 from narrowcast.frontends.onnx.write.element_types import FIXED_OUTPUTS, parameter_at, type_code
 from narrowcast.frontends.onnx.write.engines import (
     Engines,
-    check_name,
     having,
     having_blocks,
     is_listed,
@@ -28,6 +27,7 @@ from narrowcast.frontends.onnx.write.engines import (
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph, ProtoNode
 from narrowcast.frontends.onnx.write.units import Unit
 from narrowcast.frontends.onnx.write.upgrades import NEWEST_TARGET
+from narrowcast.transforms.precision.engines import Engine
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 OPERAND_FORMATS = (as_format("e4m3fn"), as_format("e5m2"))
@@ -39,9 +39,8 @@ _PACKED_WEIGHTS = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
 """Their codes are only a way to store weights, and their scales have their activations' type."""
 
 
-def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
+def check_writable(narrowing: Narrowing, engine: Engine | None = None) -> None:
     """Refuse the options that `narrow` can simulate and a file cannot ask of the engine."""
-    check_name(engine)
     fmt, operands = narrowing.fmt, narrowing.operands
     if fmt not in (FLOAT16, BFLOAT16) and not (fmt == FLOAT32 and operands):
         raise UnsupportedError(
@@ -63,21 +62,56 @@ def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
             "the runtime"
         )
     for asked, other in ((fmt, "f16"), (operands, "operands in e4m3fn")):
-        if engine and isinstance(asked, Format) and engine not in having(asked):
-            raise UnsupportedError(
-                f"cannot write {asked} for {engine}, which does not compute in it. "
-                f"Use {other}, or the engine {' or '.join(having(asked))}"
-            )
+        if engine and isinstance(asked, Format):
+            _check_format("write", asked, engine, other)
 
 
-def _check_blocks(fmt: Format, operands: BlockFormat, engine: str | None) -> None:
+def check_runnable(original: ProtoGraph, narrowing: Narrowing | None, engine: Engine) -> None:
+    """Refuse a verdict on arithmetic that the engine does not have."""
+    if narrowing is None:
+        types = (original.types.element(x) for node in original.computing for x in node.results)
+        for fmt in {FLOAT16, BFLOAT16}.intersection(types):
+            _check_format("judge", fmt, engine, "an f16 file")
+        return
+    _check_format("judge", narrowing.fmt, engine, "f16", is_operand=False)
+    if isinstance(narrowing.operands, Format):
+        _check_format("judge", narrowing.operands, engine, "operands in e4m3fn")
+
+
+def _check_format(
+    verb: str, fmt: Format, engine: Engine, other: str, *, is_operand: bool = True
+) -> None:
+    able = having(fmt) if is_operand or fmt.bits != 8 else []
+    if engine.name not in able:
+        others = f"the engine {' or '.join(able)}" if able else "no engine"
+        raise UnsupportedError(
+            f"cannot {verb} {fmt} for {engine}, which does not compute in it. "
+            f"Use {other}, or {others}"
+        )
+
+
+def gaps(original: ProtoGraph, engine: Engine) -> Iterator[str]:
+    """The operators of a model that the engine's column lacks, in the types that they have."""
+    rows = (
+        (row_of(node.proto), fmt)
+        for node in original.computing
+        for fmt in map(original.types.element, original.floats(node.results)[:1])
+        if fmt in (FLOAT16, BFLOAT16, FLOAT32) and not is_quantized(original, node)
+    )
+    for row, fmt in dict.fromkeys(rows):
+        assert isinstance(fmt, Format)
+        if Engines(fmt, engine).lacking(row, fmt, original.opset):
+            yield f"{row} in {fmt}"
+
+
+def _check_blocks(fmt: Format, operands: BlockFormat, engine: Engine | None) -> None:
     if not is_writable(operands):
         names = ", ".join(name for name, each in BLOCK_FORMATS.items() if is_writable(each))
         raise UnsupportedError(
             f"cannot write operands in {operands}, which opset {BLOCKS_OPSET} cannot express; "
             f"expected one of {names}, or one of those MX formats with :up"
         )
-    if engine and engine not in (able := having_blocks(fmt, operands)):
+    if engine and engine.name not in (able := having_blocks(fmt, operands)):
         other = f"the engine {able[0]}" if able else "no engine, for a file that is standard ONNX"
         raise UnsupportedError(
             f"cannot write {operands} operands in {fmt} for {engine}, which cannot run their "
@@ -87,10 +121,12 @@ def _check_blocks(fmt: Format, operands: BlockFormat, engine: str | None) -> Non
 
 class Legality:
     def __init__(
-        self, original: ProtoGraph, fmt: Format, engine: str | None, *, has_blocks: bool = False
+        self, original: ProtoGraph, fmt: Format, engine: Engine | None, *, has_blocks: bool = False
     ) -> None:
         self._original, self.fmt, self.engines = original, fmt, Engines(fmt, engine)
         self._has_blocks = has_blocks
+        self.sums_narrow = engine is not None and engine.accumulator == fmt
+        """Whether a product must stand between casts to float32, to be added up in that."""
 
     def unwritable(self, units: Iterable[Unit]) -> dict[int, str]:
         """Why each node must stay wide: for itself, or so that its unit is still fused."""

@@ -25,7 +25,7 @@ from narrowcast.frontends.onnx.write.constants import Constants
 from narrowcast.frontends.onnx.write.emission import GraphWriter
 from narrowcast.frontends.onnx.write.engines import having_blocks
 from narrowcast.frontends.onnx.write.epsilons import epsilons_of
-from narrowcast.frontends.onnx.write.forms import ValueForms
+from narrowcast.frontends.onnx.write.forms import ValueForms, has_sums
 from narrowcast.frontends.onnx.write.legality import Legality, check_writable
 from narrowcast.frontends.onnx.write.proto_graph import SMALL, ProtoGraph, ProtoNode
 from narrowcast.frontends.onnx.write.protos import copy_fields, set_versions
@@ -37,6 +37,7 @@ from narrowcast.frontends.onnx.write.values import ValueWriter
 from narrowcast.frontends.onnx.write.weights import extremes, rounded
 from narrowcast.frontends.onnx.write.widening import Widener, has_halves
 from narrowcast.ir import Graph, Outline
+from narrowcast.transforms.precision.engines import Engine
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.precision.recipe import Precision
 
@@ -57,7 +58,7 @@ class ModelWriter:
     is_exact = True
     unit_reason = "engines fuse it with a node that is kept wide"
 
-    def __init__(self, model: Model, narrowing: Narrowing, engine: str | None = None) -> None:
+    def __init__(self, model: Model, narrowing: Narrowing, engine: Engine | None = None) -> None:
         check_writable(narrowing, engine)
         self._model, self.narrowing, self.program = model, narrowing, program_of(model)
         self._engine = engine
@@ -77,9 +78,12 @@ class ModelWriter:
         self.unwritable = self._legality.unwritable(units)
         ids = narrowing.recipe(self.outline).precisions.keys() - self.unwritable.keys()
         self._narrowed = [node for node in graph.computing if node.id in ids]
+        is_unasked = not (narrowing.accumulate or narrowing.operands)
+        sums_narrow = engine and engine.accumulator == narrowing.fmt and is_unasked
+        self.summed_narrow = {x.id for x in self._narrowed if sums_narrow and has_sums(x)}
 
     @classmethod
-    def widening(cls, model: Model, narrowing: Narrowing, engine: str | None) -> ModelWriter:
+    def widening(cls, model: Model, narrowing: Narrowing, engine: Engine | None) -> ModelWriter:
         """The writer of `widened(model)`."""
         check_writable(narrowing, engine)
         if (wide := widened(model)) is model:

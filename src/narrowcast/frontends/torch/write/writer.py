@@ -20,6 +20,7 @@ from narrowcast.frontends.torch.write.plan import Flow, planned
 from narrowcast.ir import Node, Outline, ancestors
 from narrowcast.ir.traits import computes
 from narrowcast.support.text import grouped_by
+from narrowcast.transforms.precision.engines import Engine
 from narrowcast.transforms.precision.narrowing import Narrowing
 from narrowcast.transforms.precision.recipe import Precision
 
@@ -30,8 +31,11 @@ class ModuleWriter:
     is_exact = False
     unit_reason = "hooks make a whole submodule wide, and it is in or beside one that must be"
     probe = operands_note = None
+    summed_narrow = frozenset[int]()
 
-    def __init__(self, module: torch.nn.Module, narrowing: Narrowing, engine: str | None) -> None:
+    def __init__(
+        self, module: torch.nn.Module, narrowing: Narrowing, engine: Engine | None
+    ) -> None:
         _check_writable(narrowing, engine)
         self._module, self.narrowing = module, narrowing
         self.program: Any = program_of(_without_dropout(module)).typed_for(narrowing)
@@ -123,7 +127,7 @@ class ModuleWriter:
         return written.original, self._code
 
 
-def _check_writable(narrowing: Narrowing, engine: str | None) -> None:
+def _check_writable(narrowing: Narrowing, engine: Engine | None) -> None:
     if narrowing.fmt not in HALVES:
         raise ArgumentError(
             f"expected f16 or bf16, in which PyTorch computes; got {narrowing.fmt}. "

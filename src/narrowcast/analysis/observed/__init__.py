@@ -1,0 +1,1 @@
+"""Whether rounding explains a real engine's values: what it could give, and how far they lie."""
