@@ -50,6 +50,7 @@ with default_mode():  # Modules compute constants as they load.
     from narrowcast.api.transformations.vmap import vmap
     from narrowcast.errors import Error, ToleranceError
     from narrowcast.formats import Format, finfo
+    from narrowcast.formats.units import MatrixUnit
     from narrowcast.ir import math_mode
     from narrowcast.support.threads import set_num_threads
 
@@ -67,6 +68,7 @@ __all__ = [
     "BlockArray",
     "Error",
     "Format",
+    "MatrixUnit",
     "ToleranceError",
     "arange",
     "asarray",

@@ -13,6 +13,7 @@ from narrowcast.analysis.verdict.tally import checked_tolerance
 from narrowcast.api.program import program_of
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import FormatLike
+from narrowcast.formats.units import AccumulatorLike
 from narrowcast.support.float_mode import in_default_mode
 
 
@@ -29,7 +30,7 @@ def convert(
     engine: str | None = None,
     keep: str | Iterable[str] = (),
     operands: FormatLike | None = None,
-    accumulate: FormatLike | None = None,
+    accumulate: AccumulatorLike | None = None,
     saturate: bool = False,
     autocast: bool = False,
     scheduler: Any = None,

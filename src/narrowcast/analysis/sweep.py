@@ -18,6 +18,7 @@ from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import Format, FormatLike
 from narrowcast.formats.blocks import find_block_format
+from narrowcast.formats.units import AccumulatorLike
 from narrowcast.ir import Graph, Node, subgraphs
 from narrowcast.ir.traits import computes
 from narrowcast.support.float_mode import in_default_mode
@@ -48,7 +49,7 @@ def sweep(
     keep: str | Iterable[str] = (),
     weights: Formats | None = None,
     operands: Formats | None = None,
-    accumulate: FormatLike | None = None,
+    accumulate: AccumulatorLike | None = None,
     saturate: bool = False,
     autocast: bool = False,
     scheduler: Any = None,

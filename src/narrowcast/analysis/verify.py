@@ -17,6 +17,7 @@ from narrowcast.api.program import program_of
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FormatLike
+from narrowcast.formats.units import AccumulatorLike
 from narrowcast.support.float_mode import in_default_mode
 
 
@@ -33,7 +34,7 @@ def verify(
     keep: str | Iterable[str] = (),
     weights: FormatLike | None = None,
     operands: FormatLike | None = None,
-    accumulate: FormatLike | None = None,
+    accumulate: AccumulatorLike | None = None,
     saturate: bool = False,
     autocast: bool = False,
     gradients: bool = False,

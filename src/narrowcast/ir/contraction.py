@@ -1,8 +1,9 @@
 """The one product, `dot`: every matrix product and every convolution.
 
-It has two attributes. `accumulator` is its rule of accumulation: the type in which its terms are
-added, in the written order. `prologue`, if it has one, says how its operands are read. Without one
-they are matrices, [..., m, k] and [..., k, n].
+Its rule of accumulation is `accumulator`, the type in which its terms are added, in the written
+order; or `unit`, a matrix unit with that accumulator, in the unit's own. `prologue`, if it has one,
+says how its operands are read. Without one they are matrices, [..., m, k] and [..., k, n], and on a
+unit a third operand may give the totals to start from.
 
 `Windows` only chooses elements, so a product has the same bits as its `written_out` form. Whatever
 knows only matrices takes that form, and nothing ever has to find a convolution among views.
@@ -17,7 +18,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from narrowcast.formats import DType, Format, storage
+from narrowcast.formats import FLOAT32, DType, Format, storage
+from narrowcast.formats.cards import UnitRule
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir.graph import Graph, Node, Shape, TensorType
 from narrowcast.ir.mode import math_mode
 from narrowcast.ir.primitives import (
@@ -29,6 +32,7 @@ from narrowcast.ir.primitives import (
     require,
     type_rule,
 )
+from narrowcast.ir.sizes import smallest, span
 
 T = TypeVar("T")
 
@@ -95,8 +99,15 @@ def _dot(
     *parameters: Node,
     accumulator: DType,
     prologue: Windows | Decoding | None = None,
+    unit: MatrixUnit | None = None,
 ) -> TensorType:
-    if isinstance(prologue, Decoding):
+    if unit:
+        fits = unit.takes(a.dtype, b.dtype) and unit.accumulator == accumulator
+        require(fits and not isinstance(prologue, Decoding), f"operands for {unit}", a, b)
+    if unit and not prologue:
+        totals = [(accumulator, (*a.shape[:-1], *b.shape[-1:]))]
+        require([x.type for x in parameters] in ([], totals), "totals to start from", *parameters)
+    elif isinstance(prologue, Decoding):
         a, b = _decoded(a, b, parameters, prologue)
     else:
         require(not parameters, "a decoding to go with parameters", *parameters)
@@ -152,6 +163,12 @@ def decoding_of(node: Node) -> Decoding | None:
     return prologue if isinstance(prologue, Decoding) else None
 
 
+def rule_of(node: Node) -> UnitRule | None:
+    """How `node` adds its terms, if it is a product on a matrix unit."""
+    unit: MatrixUnit | None = node.attributes.get("unit")
+    return unit.rule(node.inputs[0].dtype, node.inputs[1].dtype) if unit else None
+
+
 def factor_types(dot: Node) -> tuple[DType, DType]:
     """The types of the values that a product multiplies, once any codes are decoded."""
     a, b = dot.inputs[:2]
@@ -183,8 +200,30 @@ def written_out(dot: Node) -> Graph:
         b = make("reshape", b, shape=(*batch, depth, columns))
         a = make("reshape", filters, shape=(*batch[1:], rows, depth))
         a = make("broadcast", a, shape=(*batch, rows, depth)) if batch else a
-        product = make("dot", a, b, accumulator=dot["accumulator"])
+        attributes = {name: x for name, x in dot.attributes.items() if name != "prologue"}
+        product = make("dot", a, b, **attributes)
         return Graph((filters, image), (make("reshape", product, shape=dot.shape),))
+
+
+def in_slices(dot: Node) -> Graph:
+    """A product of matrices on a unit that splits its sums, as one product for each slice."""
+    unit, depth = dot["unit"], dot.inputs[0].shape[-1]
+    length, attributes = unit.slice_length(depth, dot.inputs[0].dtype), {**dot.attributes}
+    attributes["unit"] = unit.unsplit
+
+    def cut(x: Node, axis: int, start: int) -> Node:
+        ranges = [span(size) for size in x.shape]
+        ranges[axis] = span(smallest(length, depth - start), start)
+        return make("slice", x, ranges=tuple(ranges))
+
+    with math_mode(dot.mode):
+        a, b, *initial = inputs = tuple(placeholder(*operand.type) for operand in dot.inputs)
+        total, start = None, 0
+        while total is None or start < depth:
+            operands = cut(a, -1, start), cut(b, -2, start), *([] if total else initial)
+            partial = make("cast", make("dot", *operands, **attributes), dtype=FLOAT32)
+            total, start = make("add", total, partial) if total else partial, start + length
+        return Graph(inputs, (make("cast", total, dtype=dot.dtype),))
 
 
 def padded_first(dot: Node, axes: Container[int] | None = None) -> Graph:

@@ -1,6 +1,7 @@
 """Reductions, running totals, scatters and products, in the written order."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -85,7 +86,9 @@ def dot(a: Data, b: Data, *, accumulator: DType) -> Data:
     return total
 
 
-def convolve(filters: Data, image: Data, windows: Windows, *, accumulator: DType) -> Data:
+def convolve(
+    filters: Data, image: Data, windows: Windows, multiply: Callable[[Data, Data], Data]
+) -> Data:
     padding, strides, dilations, groups = windows
     rank, batch, count = len(strides), len(image), len(filters)
     padded = np.pad(image, [(0, 0), (0, 0), *padding])
@@ -96,5 +99,4 @@ def convolve(filters: Data, image: Data, windows: Windows, *, accumulator: DType
     terms = np.moveaxis(patches, space, range(-rank, 0))
     a = filters.reshape(groups, count // groups, depth)
     b = terms.reshape(batch, groups, depth, math.prod(places))
-    totals = dot(np.broadcast_to(a, (batch, *a.shape)), b, accumulator=accumulator)
-    return totals.reshape(batch, count, *places)
+    return multiply(np.broadcast_to(a, (batch, *a.shape)), b).reshape(batch, count, *places)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,18 @@ import numpy as np
 from narrowcast.formats import Data, storage
 from narrowcast.formats.rounding import decode, encode, round_to
 from narrowcast.ir import BUNDLES, ELEMENTWISE, Graph, Node, index_error
-from narrowcast.ir.contraction import Decoding, decoding_of, factor_types, matrix_sizes, windows_of
+from narrowcast.ir.contraction import (
+    Decoding,
+    decoding_of,
+    factor_types,
+    matrix_sizes,
+    rule_of,
+    windows_of,
+)
 from narrowcast.ir.primitives import result_types
 from narrowcast.reference.accumulation import convolve, cumulative, dot, reduce, scatter
 from narrowcast.reference.elementwise import elementwise
+from narrowcast.reference.units import unit_dot
 from narrowcast.support.limits import require_numbers
 
 
@@ -92,10 +101,14 @@ def _dot(node: Node, *operands: Data) -> Data:
     if decoding := decoding_of(node):
         operands = _decoded(decoding, *operands)
     precisions = (node.mode.precision(dtype, node.dtype) for dtype in factor_types(node))
-    a, b = (round_to(x, fmt) if fmt else x for x, fmt in zip(operands, precisions, strict=True))
-    if windows := windows_of(node):
-        return convolve(a, b, windows, accumulator=node.dtype)
-    return dot(a, b, accumulator=node.dtype)
+    a, b = (round_to(x, fmt) if fmt else x for x, fmt in zip(operands[:2], precisions, strict=True))
+    multiply = partial(dot, accumulator=node.dtype)
+    if rule := rule_of(node):
+        length = node["unit"].slice_length(matrix_sizes(node).depth, node.inputs[0].dtype)
+        initial = operands[2] if operands[2:] else None
+        multiply = partial(unit_dot, initial=initial, rule=rule, slice_length=length)
+    windows = windows_of(node)
+    return convolve(a, b, windows, multiply) if windows else multiply(a, b)
 
 
 def _decoded(decoding: Decoding, a: Data, b: Data, *parameters: Data) -> tuple[Data, Data]:

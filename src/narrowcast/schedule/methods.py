@@ -35,6 +35,8 @@ class ProductMethod(NamedTuple):
     decodes: bool = False
     """Whether it is for products of codes, and no others. Where no such row fits, the codes are
     decoded first."""
+    follows_units: bool = False
+    """Whether it is for products that name a matrix unit, and no others. It never sees a split."""
 
 
 def emitted_by(emitter: Any) -> Lowering:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from narrowcast.formats import DType, Format, promote, wide, widens
+from narrowcast.formats.cards import UnitRule
 from narrowcast.ir import Node, Windows
 from narrowcast.ir.contraction import (
     Decoding,
@@ -15,6 +16,7 @@ from narrowcast.ir.contraction import (
     decoding_of,
     factor_types,
     matrix_sizes,
+    rule_of,
     windows_of,
 )
 from narrowcast.targets import Target
@@ -46,6 +48,11 @@ class Product:
     @property
     def decoding(self) -> Decoding | None:
         return decoding_of(self.dot)
+
+    @property
+    def rule(self) -> UnitRule | None:
+        """How it must add, if it names a matrix unit."""
+        return rule_of(self.dot)
 
     @cached_property
     def sizes(self) -> MatrixSizes:
@@ -100,6 +107,12 @@ def kernel_plan(product: Product) -> ProductPlan:
     work = promote(*map(wide, rounded), wide(accumulator)) if is_float else accumulator
     types = product.stored, rounded, rounded, str(work), accumulator, product.result
     return ProductPlan(operation, "kernel", *types)
+
+
+def unit_plan(product: Product) -> ProductPlan:
+    """Our own kernel, with the bits of a matrix unit."""
+    plan = kernel_plan(product)
+    return plan._replace(inputs=factor_types(product.dot), compute=f"as {product.dot['unit']}")
 
 
 def decoding_plan(product: Product) -> ProductPlan:

@@ -23,7 +23,7 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
-from narrowcast.ir.contraction import windows_of, written_out
+from narrowcast.ir.contraction import in_slices, windows_of, written_out
 from narrowcast.schedule.decoding import decoding_forms
 from narrowcast.schedule.methods import ProductMethod
 from narrowcast.schedule.plans import Product, ProductPlan
@@ -55,8 +55,8 @@ def choose_method(product: Product, methods: Sequence[ProductMethod]) -> MethodC
 
 
 def _fitting(product: Product, methods: Sequence[ProductMethod]) -> list[ProductMethod]:
-    decodes = product.decoding is not None
-    return [method for method in methods if method.decodes == decodes and method.fits(product)]
+    kind = product.decoding is not None, product.rule is not None
+    return [x for x in methods if (x.decodes, x.follows_units) == kind and x.fits(product)]
 
 
 def plan_products(graph: Graph, methods: Sequence[ProductMethod], target: Target) -> PlannedGraph:
@@ -103,10 +103,14 @@ class _Planner:
 
     def product(self, original: Node, inputs: list[Node]) -> Node:
         dot = original.with_inputs(inputs)
+        if "unit" in dot.attributes and dot["unit"].split > 1:
+            return self._sliced(dot, original in self._varying)
         choice = self._choose(dot, original)
         if not windows_of(dot):
             dot = self._noted(dot, choice)
-            return self._with_codes(dot, original) if choice else dot
+            return (
+                self._with_codes(dot, original) if choice and "unit" not in dot.attributes else dot
+            )
 
         def rule(node: Node, operands: list[Node]) -> Node:
             new = node.with_inputs(operands, dot.source)
@@ -116,6 +120,17 @@ class _Planner:
 
         form = choice.methods[0].convolution if choice else written_out
         return replay(form(dot), inputs, rule)[0]
+
+    def _sliced(self, dot: Node, varies: bool) -> Node:
+        def rule(node: Node, operands: list[Node]) -> Node:
+            new = node.with_inputs(operands, dot.source)
+            if new.op != "dot":
+                return new
+            if varies:
+                self._varying.add(new)
+            return self.product(new, operands)
+
+        return replay((written_out if windows_of(dot) else in_slices)(dot), dot.inputs, rule)[0]
 
     def _with_codes(self, dot: Node, original: Node) -> Node:
         """The product of a constant's codes in place of `dot`, if it has some and a row fits."""
@@ -134,7 +149,7 @@ class _Planner:
     def _choose(self, dot: Node, original: Node) -> MethodChoice | None:
         if not all(operand.size for operand in dot.inputs):
             return None
-        a, b = map(_stored, dot.inputs)
+        a, b = map(_stored, dot.inputs[:2])
         if (windows := windows_of(dot)) and any(map(any, windows.padding)):
             b = dot.inputs[1].dtype  # A padded copy has the image's own type.
         result, is_constant = self._results.get(original, dot.dtype), original not in self._varying
@@ -142,9 +157,9 @@ class _Planner:
 
     def _noted(self, dot: Node, choice: MethodChoice | None) -> Node:
         if choice:
-            types = zip(dot.inputs, choice.plan.stored, choice.plan.rounded, strict=True)
+            types = zip(dot.inputs[:2], choice.plan.stored, choice.plan.rounded, strict=True)
             operands = (x if old == new else _rounded(x, new, dot) for x, old, new in types)
-            dot = replace(dot, inputs=tuple(operands))
+            dot = replace(dot, inputs=(*operands, *dot.inputs[2:]))
             self._choices[dot] = choice
         return dot
 

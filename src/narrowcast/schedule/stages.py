@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from narrowcast.formats import DType
 from narrowcast.ir import Node, Shape, Source
-from narrowcast.ir.contraction import matrix_sizes
+from narrowcast.ir.contraction import matrix_sizes, rule_of
 from narrowcast.schedule.access import Access, Buffer
 from narrowcast.schedule.plans import ProductPlan
 from narrowcast.schedule.terms import Term
@@ -73,7 +73,7 @@ class DotStage:
     emitter: Any = None
     """What its method gave the back end to carry it out with."""
     parameters: tuple[Access, ...] = ()
-    """The further operands of a product of codes."""
+    """The further operands of a product of codes, or the totals that a matrix unit starts from."""
 
     @property
     def shape(self) -> Shape:
@@ -86,6 +86,12 @@ class DotStage:
     @property
     def accumulator(self) -> DType:
         return self.dot.dtype
+
+    @property
+    def initial_type(self) -> DType | None:
+        """The stored type of the totals that a matrix unit starts from, if it has any."""
+        buffer = self.parameters[0].buffer if self.parameters and rule_of(self.dot) else None
+        return buffer.dtype if buffer else None
 
     @property
     def source(self) -> Source | None:

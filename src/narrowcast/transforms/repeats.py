@@ -26,7 +26,7 @@ def read_in_place(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: list[Node]) -> Node:
         new = node.with_inputs(inputs)
-        if node.op == "dot" and "prologue" not in node.attributes:
+        if node.op == "dot" and "prologue" not in node.attributes and len(inputs) == 2:
             form = forms.get(inputs[1])
             return _product(new, form) if form and form.is_copied else new
         if len(node.shape) >= 2 and node.size and (form := _form(new, forms)):

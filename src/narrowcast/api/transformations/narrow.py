@@ -7,6 +7,7 @@ from narrowcast.api.program import program_of
 from narrowcast.errors import ArgumentError, FormatError, OperandTypeError
 from narrowcast.formats import FLOAT32, Format, FormatLike, as_format
 from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat, find_block_format
+from narrowcast.formats.units import AccumulatorLike, MatrixUnit, find_unit
 from narrowcast.formats.weights import as_weight_format, is_integer_format
 from narrowcast.transforms.precision.narrowing import Narrowing
 
@@ -18,7 +19,7 @@ def narrow(
     keep: str | Iterable[str] = (),
     weights: FormatLike | None = None,
     operands: FormatLike | None = None,
-    accumulate: FormatLike | None = None,
+    accumulate: AccumulatorLike | None = None,
     saturate: bool = False,
     autocast: bool = False,
 ) -> Any:
@@ -31,8 +32,9 @@ def narrow(
     `keep` lists what stays wide: operator types, or globs over node names or `file:line`.
     `operands` is an 8-bit or block format, to which the operands of matrix products and
     convolutions are scaled and rounded; `"mxfp4:up"` rounds a block's scale up. `accumulate` is the
-    format in which sums and products add up. With `saturate`, a result that overflows becomes the
-    largest finite value. A block format as `fmt` stands for float32 with those operands.
+    format in which sums and products add up, or a `MatrixUnit` or its name, such as "h100", for the
+    products. With `saturate`, a result that overflows becomes the largest finite value. A block
+    format as `fmt` stands for float32 with those operands.
 
     `weights` is the format in which the weights of products and the tables of lookups are stored,
     such as "int4", "uint4:64", "int8:channel", "e4m3fn" or "nvfp4". It needs no `fmt`.
@@ -47,7 +49,7 @@ def narrow(
 def narrowing_of(
     fmt: FormatLike | None,
     keep: str | Iterable[str],
-    accumulate: FormatLike | None,
+    accumulate: AccumulatorLike | None,
     saturate: bool,
     operands: FormatLike | None = None,
     autocast: bool = False,
@@ -69,16 +71,31 @@ def narrowing_of(
     patterns = (keep,) if isinstance(keep, str) else tuple(keep)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise OperandTypeError(f"expected operator types or name patterns to keep; got {keep!r}")
-    accumulator = None if accumulate is None else as_format(accumulate)
+    fmt, factors = as_format(fmt), _operand_format(operands)
     return Narrowing(
-        as_format(fmt),
+        fmt,
         patterns,
-        accumulator,
+        _accumulator(accumulate, factors or fmt),
         bool(saturate),
-        _operand_format(operands),
+        factors,
         autocast=bool(autocast),
         weights=None if weights is None else as_weight_format(weights),
     )
+
+
+def _accumulator(
+    accumulate: AccumulatorLike | None, factors: Format | BlockFormat
+) -> Format | MatrixUnit | None:
+    unit = find_unit(accumulate)
+    if unit is None:
+        return None if accumulate is None else as_format(accumulate)
+    if isinstance(factors, BlockFormat):
+        raise FormatError(
+            f"expected operands with one scale each for {unit}, such as e4m3fn; got {factors}. "
+            "How cards add scaled blocks is not described"
+        )
+    unit.operand_format(factors)
+    return unit
 
 
 def _operand_format(name: FormatLike | None) -> Format | BlockFormat | None:

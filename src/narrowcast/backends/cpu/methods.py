@@ -6,12 +6,13 @@ from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier
 from narrowcast.backends.cpu.codegen.dot.pairs import Pairs
 from narrowcast.backends.cpu.codegen.dot.rows import CHAINS, FewRows, SingleRow
 from narrowcast.backends.cpu.codegen.dot.tiles import Tiles
+from narrowcast.backends.cpu.codegen.dot.units import EmulatedUnit
 from narrowcast.formats import BFLOAT16, FLOAT32, wide, widens
 from narrowcast.ir import Mode
 from narrowcast.ir.sizes import typical
 from narrowcast.schedule.codes import codes_of
 from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, Lowering, ProductMethod, emitted_by
-from narrowcast.schedule.plans import Product, ProductPlan, decoding_plan, kernel_plan
+from narrowcast.schedule.plans import Product, ProductPlan, decoding_plan, kernel_plan, unit_plan
 
 
 def _is_vector(product: Product) -> bool:
@@ -69,6 +70,9 @@ METHODS = (
         _by_rows(DecodedRow, DecodedTiles),
         decoding_plan,
         decodes=True,
+    ),
+    ProductMethod(
+        "emulated unit", lambda _: True, emitted_by(EmulatedUnit), unit_plan, follows_units=True
     ),
     DEPTHWISE,
     REDUCTION,

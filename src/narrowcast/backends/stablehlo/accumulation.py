@@ -12,6 +12,7 @@ from narrowcast.backends.stablehlo.elementwise import compute, converts_badly, w
 from narrowcast.backends.stablehlo.movement import clamped
 from narrowcast.backends.stablehlo.syntax import listed
 from narrowcast.backends.stablehlo.tensors import HloTensor
+from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BOOL, DType, Format, wide, widens
 from narrowcast.formats.dtypes import integer_limits
 from narrowcast.ir import Mode, Node, Shape, order
@@ -111,7 +112,12 @@ def _reduce_in_blocks(x: HloTensor, dtype: DType, combine: str, accumulator: DTy
     return _reduce_in_blocks(partials.reshape(*rows, blocks), accumulator, combine, accumulator)
 
 
-def dot(node: Node, a: HloTensor, b: HloTensor) -> HloTensor:
+def dot(node: Node, a: HloTensor, b: HloTensor, *_: HloTensor) -> HloTensor:
+    if unit := node.attributes.get("unit"):
+        raise UnsupportedError(
+            f"{node.source or 'a product'}: expected a format as accumulate, since StableHLO has "
+            f"no way to name a matrix unit; got {unit}. Every other target has its bits"
+        )
     function, accumulator, work = a.function, node.dtype, wide(node.dtype)
     batch, depth = len(node.shape) - 2, a.shape[-1]
     if not depth:

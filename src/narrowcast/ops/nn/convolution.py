@@ -8,13 +8,14 @@ import numpy as np
 
 from narrowcast.errors import ArgumentError, ShapeError
 from narrowcast.formats import BOOL, Format, FormatLike
+from narrowcast.formats.units import AccumulatorLike, find_unit
 from narrowcast.ir import Trait, Windows
 from narrowcast.ir.primitives import check_shape
-from narrowcast.ops.core import convert, full, integer, integers, primitive, widen
+from narrowcast.ops.core import common_type, convert, full, integer, integers, widen
 from narrowcast.ops.moving.padding import Widths, padded, windows
 from narrowcast.ops.moving.rearranging import flip
 from narrowcast.ops.moving.shapes import as_arrays, ravel, sizes_of, with_rank
-from narrowcast.ops.reducing.products import factors
+from narrowcast.ops.reducing.products import contract, factors
 from narrowcast.ops.reducing.reductions import sum_
 from narrowcast.trace import Tracer, operation
 
@@ -28,7 +29,7 @@ def conv(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-    accumulate: FormatLike | None = None,
+    accumulate: AccumulatorLike | None = None,
     dtype: FormatLike | None = None,
 ) -> Tracer:
     """Slide the filters `w` over `x`, as a network's layer does: the filters are not flipped.
@@ -43,14 +44,16 @@ def conv(
     rank = x.ndim - 2
     steps = integers(_for_each_axis(stride, rank, "stride"), "a stride")
     dilations = integers(_for_each_axis(dilation, rank, "dilation"), "a dilation")
-    x, w = as_arrays(x, w)
+    unit = find_unit(accumulate)
+    x, w = (x, w) if unit and unit.takes(x.dtype, w.dtype) else as_arrays(x, w)
+    default = common_type(x, w)
     if isinstance(x.dtype, Format) and not x.dtype.zero:
         x = widen(x)  # The padding needs a zero.
 
     prologue = Windows(tuple(_widths(padding, rank)), tuple(steps), tuple(dilations), groups)
     _check_room(x, w, prologue)
-    w, x, accumulator, result = factors(w, x, w.dtype if dtype is None else dtype, accumulate)
-    return convert(primitive("dot", w, x, accumulator=accumulator, prologue=prologue), result)
+    w, x, adding, result = factors(w, x, default if dtype is None else dtype, accumulate)
+    return convert(contract(adding, w, x, prologue=prologue), result)
 
 
 def _check_room(x: Tracer, w: Tracer, prologue: Windows) -> None:

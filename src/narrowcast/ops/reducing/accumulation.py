@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.errors import OperandTypeError, ShapeError
+from narrowcast.errors import ArgumentError, OperandTypeError, ShapeError
 from narrowcast.formats import (
     BOOL,
     FLOAT64,
@@ -24,6 +24,7 @@ from narrowcast.formats import (
     promote,
     wide,
 )
+from narrowcast.formats.units import AccumulatorLike, MatrixUnit, names_unit
 from narrowcast.ir.order import is_sequential
 from narrowcast.ops.core import (
     Axes,
@@ -53,10 +54,16 @@ class Accumulation(NamedTuple):
 
 
 def accumulation(
-    operand: DType, default: DType, dtype: FormatLike | None, accumulate: FormatLike | None
+    operand: DType, default: DType, dtype: FormatLike | None, accumulate: AccumulatorLike | None
 ) -> Accumulation:
     """Resolve `dtype=` and `accumulate=`. Without them, the result has the type `default`."""
     result = default if dtype is None else as_dtype(dtype)
+    if isinstance(accumulate, MatrixUnit) or (
+        isinstance(accumulate, str) and names_unit(accumulate)
+    ):
+        raise ArgumentError(
+            f"expected a format to add up in; got {accumulate}, which only adds products"
+        )
     if accumulate is not None:
         accumulator = as_dtype(accumulate)
     elif isinstance(result, Format):

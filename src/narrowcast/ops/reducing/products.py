@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.errors import ShapeError
-from narrowcast.formats import BOOL, INT64, DType, FormatLike
+from narrowcast.errors import ShapeError, UnsupportedError
+from narrowcast.formats import BOOL, INT64, DType, FormatLike, as_dtype
+from narrowcast.formats.units import AccumulatorLike, MatrixUnit, find_unit
 from narrowcast.ir import Trait
+from narrowcast.ir.order import is_sequential
 from narrowcast.ops.core import (
     common_shape,
     common_type,
@@ -33,23 +35,32 @@ from narrowcast.ops.moving.shapes import (
     with_rank,
 )
 from narrowcast.ops.reducing.accumulation import accumulation
+from narrowcast.ops.reducing.units import on_unit, read_by
 from narrowcast.trace import Tracer, operation
 
 
 @operation(np.matmul, np.linalg.matmul, traits=Trait.CONTINUOUS)
 def matmul(
-    a: Tracer, b: Tracer, *, dtype: FormatLike | None = None, accumulate: FormatLike | None = None
+    a: Tracer,
+    b: Tracer,
+    *,
+    dtype: FormatLike | None = None,
+    accumulate: AccumulatorLike | None = None,
+    initial: Tracer | None = None,
 ) -> Tracer:
     """The matrix product, added up in `accumulate` and rounded once to `dtype`.
 
     By default they are float32, or float64 if float32 cannot hold the operands, and the operands'
     type. An accumulator narrower than float32 adds left to right, and rounds at every step.
+    `accumulate` may also be a `MatrixUnit` or its name, such as "h100", for that card's bits.
+
+    The totals start from `initial`, rounded to the accumulator and stretched to the result's shape.
     """
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(
             f"expected shapes (..., m, k) and (..., k, n); got {a.shape} and {b.shape}"
         )
-    a, b, accumulator, result = factors(a, b, dtype, accumulate)
+    a, b, adding, result = factors(a, b, dtype, accumulate)
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     # A vector has no rows, or no columns, to give to the result.
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
@@ -60,17 +71,45 @@ def matmul(
     else:
         a = stretch(a, (*batch, *(a.shape[-2:-1] or (1,)), depth))
         b = stretch(b, (*batch, depth, columns))
-    return reshaped(convert(primitive("dot", a, b, accumulator=accumulator), result), shape)
+    if initial is not None and common_shape(initial.shape, shape) != shape:
+        raise ShapeError(f"expected initial totals that stretch to {shape}; got {initial.shape}")
+    totals = (*a.shape[:-1], columns)
+    start = [] if initial is None else [reshaped(stretch(initial, shape), totals)]
+    return reshaped(convert(contract(adding, a, b, *start), result), shape)
+
+
+def contract(
+    adding: DType | MatrixUnit, a: Tracer, b: Tracer, *initial: Tracer, **attributes: Any
+) -> Tracer:
+    """`dot`, in a type or on a unit. In a type, the product is added to the `initial` totals."""
+    if isinstance(adding, MatrixUnit):
+        return on_unit(adding, a, b, *initial, **attributes)
+    if initial and is_sequential(adding):
+        raise UnsupportedError(
+            f"expected a matrix unit, or float32 or wider, with initial totals; got {adding}"
+        )
+    total = primitive("dot", a, b, accumulator=adding, **attributes)
+    return primitive("add", convert(initial[0], adding), total) if initial else total
+
+
+class Factors(NamedTuple):
+    """The operands as `dot` takes them, its rule of accumulation, and the type of the result."""
+
+    a: Tracer
+    b: Tracer
+    adding: DType | MatrixUnit
+    result: DType
 
 
 def factors(
-    a: Tracer, b: Tracer, dtype: FormatLike | None, accumulate: FormatLike | None
-) -> tuple[Tracer, Tracer, DType, DType]:
-    """The operands as `dot` takes them, its accumulator, and the type that its result is given."""
+    a: Tracer, b: Tracer, dtype: FormatLike | None, accumulate: AccumulatorLike | None
+) -> Factors:
     common = common_type(a, b)
+    if unit := find_unit(accumulate):
+        return Factors(*read_by(unit, a, b), unit, common if dtype is None else as_dtype(dtype))
     operand, accumulator, result = accumulation(common, common, dtype, accumulate)
     a, b = (convert(convert(x, common), operand) for x in (a, b))
-    return a, b, INT64 if accumulator == BOOL else accumulator, result
+    return Factors(a, b, INT64 if accumulator == BOOL else accumulator, result)
 
 
 @operation(np.dot, traits=Trait.CONTINUOUS)

@@ -30,7 +30,8 @@ def batch_primitive(node: Node, operands: Sequence[BatchValue], size: int) -> Tr
     if node.op == "take":
         return _take(node["axis"], *operands)
     if node.op == "dot" and shares_right_operand(node, operands):
-        rows = primitive("dot", _merged(operands[0].tracer), operands[1].tracer, **node.attributes)
+        a, *initial = (_merged(x.whole(size)) for x in (operands[0], *operands[2:]))
+        rows = primitive("dot", a, operands[1].tracer, *initial, **node.attributes)
         return reshaped(rows, (size, *node.shape))
     x, *others = (operand.whole(size) for operand in operands)
     attributes = dict(node.attributes)

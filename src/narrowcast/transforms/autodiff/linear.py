@@ -11,23 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.formats import promote, wide
+from narrowcast.formats import BFLOAT16, FLOAT32, promote, wide
+from narrowcast.formats.format import TF32
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir import Node, Shape
 from narrowcast.ir.sizes import length_of, span
-from narrowcast.ops.core import convert, full, positions, primitive, reshaped, stretch
+from narrowcast.ops.core import convert, full, positions, primitive, reshaped, stretch, widen
 from narrowcast.ops.moving.shapes import flipped, moveaxis, ravel, sliced, swapaxes, transpose
 from narrowcast.ops.reducing.reductions import sum_
+from narrowcast.ops.reducing.units import on_unit
 from narrowcast.trace import Tracer
 from narrowcast.transforms.autodiff.changes import Changes, or_zeros, packed, total
 
 
 def apply_linear(node: Node, operands: Sequence[Tracer], tangents: Changes) -> Tracer:
     if node.op == "dot":
-        (a, b), (da, db) = operands, tangents
-        pairs = [(da, b), (a, db)]
-        return total(
-            [_dot(x, y, **node.attributes) for x, y in pairs if x is not None and y is not None]
-        )
+        (a, b, *_), (da, db, *of_initial) = operands, tangents
+        pairs = [(x, y) for x, y in [(da, b), (a, db)] if x is not None and y is not None]
+        return total([*(_dot(node, x, y) for x, y in pairs), *packed(of_initial)])
     work = promote(*(wide(g.dtype) for g in packed(tangents)))
     arguments = [convert(g, work) for g in map(or_zeros, tangents, operands)]
     if node.op in ("take", "scatter"):
@@ -69,8 +70,10 @@ def transpose_linear(node: Node, operands: Sequence[Tracer], position: int, g: T
             totals = primitive("cumulative", flipped(g, -1), combine="add", accumulator=g.dtype)
             return flipped(totals, -1)
     assert node.op == "dot", node
+    if position == 2:  # The totals that it starts from.
+        return g
     other = swapaxes(operands[1 - position], -1, -2)
-    return _dot(other, g) if position else _dot(g, other)
+    return _dot(node, other, g) if position else _dot(node, g, other)
 
 
 def unbroadcast(g: Tracer, shape: Shape) -> Tracer:
@@ -79,9 +82,18 @@ def unbroadcast(g: Tracer, shape: Shape) -> Tracer:
     return reshaped(sum_(g, axes) if axes else g, shape)
 
 
-def _dot(a: Tracer, b: Tracer, **attributes: Any) -> Tracer:
-    attributes["accumulator"] = promote(wide(a.dtype), wide(b.dtype))
-    return primitive("dot", a, b, **attributes)
+def _dot(origin: Node, a: Tracer, b: Tracer) -> Tracer:
+    """A product in the derivative of `origin`. A unit reads both factors in the format it read."""
+    attributes: dict[str, Any] = dict(origin.attributes)
+    if (unit := attributes.get("unit")) is None:
+        attributes["accumulator"] = promote(wide(a.dtype), wide(b.dtype))
+        return primitive("dot", a, b, **attributes)
+    fmt = origin.inputs[0].dtype
+    if fmt.itemsize == 1:  # With no scale of its own, a derivative would vanish in 8 bits.
+        unit, fmt = MatrixUnit(unit.name, instruction=unit.instruction, split=unit.split), BFLOAT16
+    elif fmt == TF32:
+        fmt = FLOAT32  # The unit has its own way from there.
+    return widen(on_unit(unit, convert(a, fmt), convert(b, fmt), **attributes))
 
 
 def _unslice(g: Tracer, axis: int, picked: range, size: int) -> Tracer:

@@ -13,6 +13,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, Format
 from narrowcast.formats.blocks import BlockFormat
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.formats.weights import WeightFormat
 from narrowcast.ir import Outline, Source
 from narrowcast.transforms.precision.recipe import Precision, Recipe
@@ -24,7 +25,7 @@ class Narrowing:
 
     fmt: Format
     keep: tuple[str, ...] = ()
-    accumulate: Format | None = None
+    accumulate: Format | MatrixUnit | None = None
     saturate: bool = False
     operands: Format | BlockFormat | None = None
     overrides: tuple[tuple[str | int, Precision | None], ...] = ()
@@ -43,7 +44,10 @@ class Narrowing:
         )
         if isinstance(operands, np.dtype):
             operands = Format(1, 6, specials="finite")
-        return [fmt for fmt in (self.fmt, self.accumulate, operands) if fmt]
+        if not isinstance(self.accumulate, MatrixUnit):
+            return [fmt for fmt in (self.fmt, self.accumulate, operands) if fmt]
+        factors = operands or self.accumulate.operand_format(self.fmt)
+        return list(dict.fromkeys((self.fmt, self.accumulate.accumulator, factors)))
 
     @property
     def precision(self) -> Precision:

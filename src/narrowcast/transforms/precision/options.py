@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from narrowcast.formats import Format
 from narrowcast.formats.blocks import BlockFormat
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir import (
     ARITHMETIC,
     Composite,
@@ -19,10 +20,11 @@ from narrowcast.ir import (
 from narrowcast.ir.contraction import windows_of, written_out
 from narrowcast.ops.blocks import round_to_blocks
 from narrowcast.ops.casts import cast
-from narrowcast.ops.core import convert, primitive, widen
+from narrowcast.ops.core import convert, format_of, primitive, widen
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.specials import isfinite
 from narrowcast.ops.gradients import stop_gradient
+from narrowcast.ops.reducing.products import contract
 from narrowcast.ops.reducing.reductions import max_
 from narrowcast.trace import Tracer
 from narrowcast.trace.operation import inside_body
@@ -57,7 +59,8 @@ def _rewritten(composite: Composite, precision: Precision) -> Composite:
         is_sum = node.op == "dot" or node.attributes.get("combine") == "add"
         if is_sum and isinstance(node.dtype, Format):
             with inside_body(), math_mode(node.mode):
-                return convert(_sum(node, list(map(Tracer, inputs)), precision), node.dtype).node
+                add_up = _product if node.op == "dot" else _sum
+                return convert(add_up(node, list(map(Tracer, inputs)), precision), node.dtype).node
         if precision.saturate and node.dtype == precision.fmt and node.op in (*ARITHMETIC, "cast"):
             return make(node.op, *inputs, **{**node.attributes, "saturate": True})
         return with_subgraphs(node, inputs, apply)
@@ -66,22 +69,33 @@ def _rewritten(composite: Composite, precision: Precision) -> Composite:
 
 
 def _sum(node: Node, operands: list[Tracer], precision: Precision) -> Tracer:
-    accumulator = precision.accumulate or node.dtype
+    accumulator = precision.accumulate if isinstance(precision.accumulate, Format) else node.dtype
     if node.op == "scatter":  # It adds in the type of its operands.
         x, indices, updates = operands
         x, updates = convert(x, accumulator), convert(updates, accumulator)
         return primitive("scatter", x, indices, updates, **node.attributes)
-    attributes = {**node.attributes, "accumulator": accumulator}
-    fmt = precision.operands
-    if node.op != "dot" or fmt is None or not all(x.size for x in operands):
-        return primitive(node.op, *operands, **attributes)
-    a, b = operands
+    return primitive(node.op, *operands, **{**node.attributes, "accumulator": accumulator})
+
+
+def _product(node: Node, operands: list[Tracer], precision: Precision) -> Tracer:
+    (a, b, *initial), fmt = operands, precision.operands
+    adding = precision.accumulate or node.attributes.get("unit") or node.dtype
+    prologue = {"prologue": node["prologue"]} if "prologue" in node.attributes else {}
+    if fmt is None or not (a.size and b.size):
+        if isinstance(precision.accumulate, MatrixUnit):  # Attention's weights are wide till now.
+            a, b = (_in_format(x, precision) for x in (a, b))
+        return contract(adding, a, b, *initial, **prologue)
     if isinstance(fmt, BlockFormat):  # Blocks lie along the axis that is summed.
-        return primitive(
-            "dot", round_to_blocks(a, fmt, -1), round_to_blocks(b, fmt, -2), **attributes
-        )
+        return contract(adding, round_to_blocks(a, fmt, -1), round_to_blocks(b, fmt, -2), *initial)
     (a, a_scale), (b, b_scale) = _scaled(a, fmt), _scaled(b, fmt)
-    return widen(primitive("dot", a, b, **attributes)) * (a_scale * b_scale)
+    total: Tracer = widen(contract(adding, a, b)) * (a_scale * b_scale)
+    return total + widen(initial[0]) if initial else total
+
+
+def _in_format(x: Tracer, precision: Precision) -> Tracer:
+    if precision.saturate and not precision.fmt.holds(format_of(x)):
+        return cast(x, precision.fmt, saturate=True)
+    return convert(x, precision.fmt)
 
 
 def _scaled(x: Tracer, fmt: Format) -> tuple[Tracer, Tracer]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from narrowcast.formats import Format
 from narrowcast.formats.blocks import BlockFormat
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.formats.weights import WeightFormat
 from narrowcast.ir import Graph, Node
 from narrowcast.ir.traits import only_moves, product_work, rounded_operands
@@ -40,7 +41,8 @@ class Precision:
     """Of its operands and its results."""
     operands: Format | BlockFormat | None = None
     """What the factors of its products are quantized to."""
-    accumulate: Format | None = None
+    accumulate: Format | MatrixUnit | None = None
+    """A unit is for its products alone, whose factors it reads in `operands` or else in `fmt`."""
     saturate: bool = False
     scales: tuple[float, float] | None = None
     """Fixed scales for its first two operands, which are then the only ones that are quantized."""
@@ -102,8 +104,11 @@ class Recipe:
             precision = replace(precision, packed=packed, packed_operands=found)
         if only_moves(composite):
             return precision if precision.weights or precision.packed else None
-        has_no_factors = precision.operands and not product_work(composite)
-        return replace(precision, operands=None, scales=None) if has_no_factors else precision
+        has_unit = isinstance(precision.accumulate, MatrixUnit)
+        if not (precision.operands or has_unit) or product_work(composite):
+            return precision
+        accumulate = None if has_unit else precision.accumulate
+        return replace(precision, operands=None, scales=None, accumulate=accumulate)
 
     def packs(self, node: Node) -> bool:
         """Whether a call reads a weight that is stored in a format of its own."""

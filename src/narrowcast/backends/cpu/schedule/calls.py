@@ -20,7 +20,7 @@ from narrowcast.backends.cpu.schedule.kernels import (
 )
 from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
-from narrowcast.ir.contraction import factor_types
+from narrowcast.ir.contraction import factor_types, rule_of
 from narrowcast.ir.sizes import derived, has_sizes, typical
 from narrowcast.schedule.access import Access
 from narrowcast.schedule.bodies import (
@@ -131,7 +131,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
     shape, (a, b, *tail) = simplify_axes(stage.shape, stage.accesses(), kept_last=2)
     *batch, rows, columns = shape
     assert a.buffer is not None and b.buffer is not None
-    codes = codes_of(stage.dot)
+    codes, rule = codes_of(stage.dot), rule_of(stage.dot)
     work: DType = stage.accumulator
     if isinstance(work, Format):
         factors = factor_types(stage.dot) if codes else (a.buffer.dtype, b.buffer.dtype)
@@ -141,7 +141,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
     if not codes and is_better_transposed(rows, columns, stage.depth, tile, tail):
         swap = [*range(len(batch)), -1, -2]
         b, a, *tail = (access.transposed(swap) for access in (a, b, *tail))
-        rows, columns = columns, rows
+        rows, columns, rule = columns, rows, rule and rule.transposed
 
     assert a.buffer is not None and b.buffer is not None
     panel_stride = width * b.strides[-1]
@@ -167,12 +167,15 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
         single_row=rows == 1,
         multiplier=stage.emitter,
         codes=codes,
+        rule=rule,
+        initial=stage.initial_type,
     )
     parts = -(-threads // math.prod(batch))
     block = task_size(kernel, rows, columns, target.tile_rows, parts)
     tasks = math.prod(batch) * -(-rows // block[0]) * -(-columns // block[1])
     numbers = (*batch, rows, columns, stage.depth, *block, panel_stride)
     each_term = 16 if order.is_sequential(stage.accumulator) else 1  # It rounds after each.
+    each_term = 4 if rule else each_term
     each_term *= _FEW_ROWS_COST if typical(rows) <= target.tile_rows else 1
     operations = math.prod(shape) * (stage.depth * each_term + len(kernel.body))
     return Call(

@@ -18,6 +18,7 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from narrowcast.formats import DType, storage
+from narrowcast.formats.cards import UnitRule
 from narrowcast.ir import order
 from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
 from narrowcast.schedule.codes import Codes
@@ -113,6 +114,10 @@ class DotKernel:
     """The class that emits its innermost loops, which its method names."""
     codes: Codes | None = None
     """If set, `b` is the bytes of packed codes, and their parameters are the last operands."""
+    rule: UnitRule | None = None
+    """If set, it adds as this matrix unit does."""
+    initial: DType | None = None
+    """If set, the last operand has this type, and holds the totals that the unit starts from."""
 
     @property
     def scratch_elements(self) -> tuple[int, int, int]:

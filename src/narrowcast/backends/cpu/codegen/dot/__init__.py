@@ -42,6 +42,7 @@ def emit_dot(entry: Worker, kernel: DotKernel) -> None:
                 top=top,
                 left=left,
                 first=first,
+                matrix=matrix,
             )
             product.pack_rows(block)
             product.multiply(block)

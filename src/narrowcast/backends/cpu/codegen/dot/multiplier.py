@@ -27,6 +27,8 @@ class Portion(NamedTuple):
     left: Value
     first: Value
     """The row, the column and the term of the whole product at which it starts."""
+    matrix: list[Value]
+    """Its indices in the batch."""
 
 
 class Multiplier(ABC):
