@@ -10,12 +10,13 @@ one loop.
 from collections.abc import Iterator
 
 from narrowcast.backends.gpu.codegen.thread import Thread
+from narrowcast.backends.gpu.codegen.units import emulate_unit
 from narrowcast.backends.gpu.schedule.kernels import GpuDotKernel, Side, TileOperand
 from narrowcast.backends.llvm.builder import Pointer, Variable
 from narrowcast.backends.llvm.entry import KernelOperand, unravel
 from narrowcast.backends.llvm.legalize import Element, from_memory, legalize, register_type
 from narrowcast.backends.llvm.rows import RowEmitter
-from narrowcast.backends.llvm.values import BIT, BYTE, Like, Value
+from narrowcast.backends.llvm.values import BIT, BYTE, F32, Like, Value
 from narrowcast.ir import order
 
 _PADDING = 4
@@ -35,7 +36,11 @@ def emit_dot(thread: Thread, kernel: GpuDotKernel) -> None:
     # Beyond the depth, a term is -0 * +0, which changes no sum.
     left = _Strip(thread, kernel, "a", kernel.a, a.at(matrix), height, depth, beyond=-0.0)
     right = _Strip(thread, kernel, "b", kernel.b, b.at(matrix), breadth, depth, beyond=0.0)
-    totals = _multiply(thread, kernel, left, right, depth)
+    if kernel.rule:
+        initial = _initial(thread, kernel, matrix, height, breadth)
+        totals = emulate_unit(builder, kernel, left, right, depth, initial)
+    else:
+        totals = _multiply(thread, kernel, left, right, depth)
 
     with builder.loop(0, tile.rows.each * tile.columns.each, kernel.lanes) as slot:
         row, column = height.at(slot // tile.columns.each), breadth.at(slot % tile.columns.each)
@@ -129,6 +134,15 @@ class _Strip:
         side = self.lines.side
         start = self.shared + self.lines.own + step * self.pitch
         return [(start + x).load(side.run) for x in range(0, side.size, side.run * side.threads)]
+
+
+def _initial(thread: Thread, kernel: GpuDotKernel, matrix: list[Value], *sides: _Lines) -> Value:
+    """What the one total of this thread starts from."""
+    if kernel.initial is None:
+        return thread.builder.constant(0, F32)
+    place = [(x.first + x.own).minimum(x.count - 1) for x in sides]
+    codes = thread.operand(kernel.initial).at([*matrix, *place]).pointer.load()
+    return from_memory(codes, kernel.initial)
 
 
 def _multiply(thread: Thread, kernel: GpuDotKernel, a: _Strip, b: _Strip, depth: Value) -> Pointer:

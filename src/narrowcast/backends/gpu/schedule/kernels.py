@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from narrowcast.formats import DType
+from narrowcast.formats.cards import UnitRule
 from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
 
 ALIGNMENT = 16
@@ -129,6 +130,10 @@ class GpuDotKernel:
     b: TileOperand
     accumulator: DType
     tile: Tile
+    rule: UnitRule | None = None
+    """If set, it adds as this matrix unit does."""
+    initial: DType | None = None
+    """If set, the last operand has this type, and holds the totals that the unit starts from."""
 
 
 GpuKernel = (

@@ -18,6 +18,7 @@ from narrowcast.backends.gpu.schedule.kernels import (
 from narrowcast.backends.gpu.schedule.vectors import dividing, widest_vector
 from narrowcast.formats import INT64
 from narrowcast.ir import Node, Shape, Source, order
+from narrowcast.ir.contraction import rule_of
 from narrowcast.schedule.access import Access, Buffer
 from narrowcast.schedule.bodies import (
     RunningKernel,
@@ -188,13 +189,13 @@ def _lower_reduce(stage: ReduceStage, target: Target) -> GpuLaunch:
 def _lower_dot(stage: DotStage, target: Target) -> GpuLaunch:
     shape, (a, b, *tail) = simplify_axes(stage.shape, stage.accesses(), kept_last=2)
     *batch, rows, columns = shape
-    swap = [*range(len(batch)), -1, -2]
+    swap, rule = [*range(len(batch)), -1, -2], rule_of(stage.dot)
     if columns == 1 and rows > 1:  # The transposed product has the same terms, along its rows.
         b, a, *tail = (access.transposed(swap) for access in (a, b, *tail))
-        rows, columns = columns, rows
+        rows, columns, rule = columns, rows, rule and rule.transposed
     shape, b = (*batch, rows, columns), b.transposed(swap)
 
-    tile, factors = tiles.choose(target, shape, stage.depth, a, b, stage.accumulator)
+    tile, factors = tiles.choose(target, shape, stage.depth, a, b, stage.accumulator, bool(rule))
     body = body_of(stage.term, tail, axis=-1)
     kernel = GpuDotKernel(
         rank=len(shape),
@@ -204,6 +205,8 @@ def _lower_dot(stage: DotStage, target: Target) -> GpuLaunch:
         b=factors[1],
         accumulator=stage.accumulator,
         tile=tile,
+        rule=rule,
+        initial=stage.initial_type,
     )
     grid, sources = tiles.count_tiles(shape, tile), sources_of(stage.term, stage.source)
     return GpuLaunch(kernel, grid, (*shape, stage.depth), [a, b, *tail], sources)

@@ -22,7 +22,13 @@ ENOUGH_BLOCKS = 128
 
 
 def choose(
-    target: Target, shape: Shape, depth: int, a: Access, b: Access, accumulator: DType
+    target: Target,
+    shape: Shape,
+    depth: int,
+    a: Access,
+    b: Access,
+    accumulator: DType,
+    emulates: bool,
 ) -> tuple[Tile, list[TileOperand]]:
     """Each operand is [..., lines, depth], so `b` is transposed."""
 
@@ -31,17 +37,17 @@ def choose(
         return [_factor(target, x, lines, depth, side, tile) for x, lines, side in sides]
 
     assert a.buffer is not None and b.buffer is not None
-    tile = _tile(shape, a.buffer.dtype, b.buffer.dtype, accumulator)
+    tile = _tile(shape, a.buffer.dtype, b.buffer.dtype, accumulator, emulates)
     if tile is LARGE and any(x.lanes < 8 for x in factors(tile)):
         tile = SHALLOW
     return tile, factors(tile)
 
 
-def _tile(shape: Shape, a: DType, b: DType, accumulator: DType) -> Tile:
+def _tile(shape: Shape, a: DType, b: DType, accumulator: DType, emulates: bool) -> Tile:
     *_, rows, columns = shape
     if rows == 1:
         return ROW
-    if order.is_sequential(accumulator):
+    if emulates or order.is_sequential(accumulator):
         return SMALL  # Each step rounds, in many instructions, so reading is not the cost.
     widest = max(storage(wide(dtype)).itemsize for dtype in (a, b, accumulator))
     for tile in (LARGE, MEDIUM) if widest <= 4 else (MEDIUM,):  # The sums must fit the registers.
