@@ -58,8 +58,8 @@ def verify(
     "kl", "cosine", "ranking", "boxes" or "spectrum", or a function of the narrow outputs, the wide
     ones, and optionally the sample. `outputs` has globs over the outputs to judge.
 
-    With an `engine`, such as "onnxruntime-cuda", a model's narrow run fuses, rounds and adds as that
-    engine does, and the verdict holds for it alone. `observed` has a real engine's outputs for the
+    With an `engine`, such as "onnxruntime-cuda", a model's narrow run fuses, rounds and adds as
+    that does, and the verdict holds for it alone. `observed` has a real engine's outputs for the
     samples, or is a function from a sample to them. Each is a list in the outputs' order, or a dict
     that may name inner values too. `Report.explained` says whether rounding accounts for them.
 

@@ -133,7 +133,7 @@ class Program(ABC):
         )
 
     def exposing(self, names: Sequence[str]) -> Program:
-        """The program whose bound runs give these values, inner ones too, if it has names for any."""
+        """The program whose bound runs give these values, if it has names for inner ones."""
         return self
 
     def writer(self, narrowing: Narrowing, engine: Engine | None) -> Writer:
@@ -177,8 +177,6 @@ class Writer(Protocol):
 
     is_exact: bool
     """Whether a written program has the bits of its trial. If so, a unit may also be split."""
-    summed_narrow: Set[int]
-    """The products that the engine adds up narrow, unless a precision asks for float32 sums."""
     unit_reason: str
     """Why an operation stays wide that is only in a unit with one that must."""
 
@@ -207,6 +205,10 @@ class Writer(Protocol):
     @property
     def units(self) -> Sequence[frozenset[int]]:
         """Disjoint sets of them, each of which should have a single type."""
+
+    @property
+    def summed_narrow(self) -> Set[int]:
+        """The products that the engine adds up narrow, unless a precision asks for float32 sums."""
 
     @property
     def constant_sizes(self) -> Mapping[Hashable, int]: ...

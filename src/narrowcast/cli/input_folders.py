@@ -108,15 +108,16 @@ class Finder:
         for path, found in zip(paths, names, strict=True):
             if found is None and not strays:
                 raise ArgumentError(
-                    f"expected a file of one array to be named after one of {list(self._types)[:16]}, "
-                    f"as in {next(iter(self._types), 'x')}{path.suffix}; got {path}"
+                    f"expected a file of one array to be named after one of "
+                    f"{list(self._types)[:16]}, as in {next(iter(self._types), 'x')}{path.suffix}; "
+                    f"got {path}"
                 )
             if found is None:
                 self._skipped(path)
             elif found in chosen:
                 raise ArgumentError(
-                    f"expected one file for the {self._noun} {found!r}; got {chosen[found]} and {path}. "
-                    "Give each sample a folder of its own"
+                    f"expected one file for the {self._noun} {found!r}; got {chosen[found]} and "
+                    f"{path}. Give each sample a folder of its own"
                 )
             else:
                 chosen[found] = path

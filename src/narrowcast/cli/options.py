@@ -87,6 +87,6 @@ ObservedPaths = Annotated[
     typer.Option(
         "--observed",
         metavar="PATH",
-        help="A real engine's outputs for the inputs, to see if rounding explains them. Repeatable.",
+        help="A real engine's outputs for the inputs: does rounding explain them? Repeatable.",
     ),
 ]

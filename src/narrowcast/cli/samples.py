@@ -37,7 +37,7 @@ def read_samples(paths: Sequence[Path] | None, model: Model) -> Iterator[Sample]
 
 
 def read_observed(paths: Sequence[Path], model: Model) -> Iterator[Sample]:
-    """An engine's outputs, and any inner values, for each sample. Its inputs may lie beside them."""
+    """An engine's outputs and inner values, for each sample. Its inputs may lie beside them."""
     inner = (
         x for node in model.source.body.nodes for x in node.outputs if isinstance(x, str) and x
     )
@@ -45,7 +45,8 @@ def read_observed(paths: Sequence[Path], model: Model) -> Iterator[Sample]:
     for where, values in Finder("output", types, model.outputs, _note).samples(paths):
         if unknown := [x for x in values if x not in types and x not in model.source.input_names]:
             raise ArgumentError(
-                f"{where}: expected values of the model, such as {model.outputs[:4]}; got {unknown[:4]}"
+                f"{where}: expected values of the model, such as {model.outputs[:4]}; "
+                f"got {unknown[:4]}"
             )
         yield {name: x for name, x in values.items() if name in types}
 

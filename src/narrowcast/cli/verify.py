@@ -46,7 +46,8 @@ def verify(
     if observed and not inputs:
         raise ArgumentError("expected --inputs, for which those of --observed are the outputs")
     engine_named(engine)  # A misspelt name is reported before any download.
-    keywords = judging.keywords(settings) | {"engine": engine}
+    keywords = judging.keywords(settings)
+    keywords["engine"] = engine
     model, reference = settings.load(), keywords["reference"]
     if html is not None:
         judging.check_destination(

@@ -22,10 +22,10 @@ from narrowcast.analysis.run.steps import Stepper, step_through
 from narrowcast.analysis.run.versions import CONTROL, NARROW, InKernel, Trial, held
 from narrowcast.errors import IndexRangeError
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Data, DType, Format
-from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir import Graph, Node, Trait
 from narrowcast.ir.traits import computes, is_elementwise
 from narrowcast.trace import Stored, stored
+from narrowcast.transforms.precision.engines import COARSEST_UNIT
 from narrowcast.transforms.precision.grouping import Grouping
 from narrowcast.transforms.precision.recipe import Kernel, Products
 
@@ -38,9 +38,6 @@ ORDERS = 3.0
 
 ULPS = 1.5
 """What another library's functions, and its fused multiply-adds, change in a float32 result."""
-
-UNIT = MatrixUnit("a100")
-"""Of the units that take all three formats, it cuts off the most."""
 
 _UNROUNDED = Kernel(None, is_open=True, products=Products(ignores_bytes=True))
 
@@ -160,25 +157,18 @@ class Ensemble:
 
     def _real_trial(self, node: Node) -> Trial:
         """A product that can go to a matrix unit does, since those drop bits that others keep."""
-        grouping = self._arithmetic.grouping
-        may_use_unit = not self._has_accumulator and (
-            not grouping or grouping.engine.has_matrix_units
-        )
-        if not (may_use_unit and node.op == "call" and node.source):
+        grouping, versions = self._arithmetic.grouping, self._versions
+        unit = grouping.engine.unit if grouping else COARSEST_UNIT
+        if self._has_accumulator or not (unit and node.op == "call" and node.source):
             return self._real
         found = self._real.get(node.source.id)
         harms, kernel = found if isinstance(found, InKernel) else (NARROW, Kernel())
-        precision = self._versions.recipe.precision_of(node)
-        is_taken = kernel.products.factors or self._versions.format_of(node) in (FLOAT16, BFLOAT16)
-        has_doubles = any(x.dtype == FLOAT64 for x in node.inputs)
-        if (
-            not is_taken
-            or has_doubles
-            or kernel.products.accumulate
-            or (precision and precision.operands)
-        ):
+        precision = versions.recipe.precision_of(node)
+        is_taken = kernel.products.factors or versions.format_of(node) in (FLOAT16, BFLOAT16)
+        is_settled = kernel.products.accumulate or (precision and precision.operands)
+        if is_settled or not is_taken or any(x.dtype == FLOAT64 for x in node.inputs):
             return self._real
-        products = kernel.products._replace(accumulate=UNIT)
+        products = kernel.products._replace(accumulate=unit)
         return {node.source.id: InKernel(harms, replace(kernel, products=products))}
 
     def _shaken(self, node: Node, value: Runs, unrounded: Stored, reordered: Stored) -> Runs:
@@ -238,8 +228,8 @@ class Ensemble:
         self._found[name] = of_floats(numbers, centre, [real, *map(as_numbers, stores)], fmt.max)
         # The engine may have gone on from the value as it was before it was stored.
         forced = numbers.astype(centre.dtype)
-        random = [forced] * len(self._gains)
-        return Runs(*[stored(forced)] * 2, self._around(random, _rounding(centre, fmt), forced))
+        onward = self._around([forced] * len(self._gains), _rounding(centre, fmt), forced)
+        return self.given(stored(forced))._replace(random=onward)
 
     def _storage(self, name: str, arrived: DType, own: Format) -> Format:
         """The coarsest format that the value has been through, on its way to the user."""

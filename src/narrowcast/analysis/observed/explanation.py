@@ -42,7 +42,8 @@ def explanation(
             progress(f"comparing the observed values of sample {number}")
             yield number, *pair
 
-    check, values, scores, doubtful = _Check(replace(comparison)), {}, [], None
+    check, scores, doubtful = _Check(replace(comparison)), [], None
+    values: dict[str, ObservedValue] = {}
     for task, found in map_(check, tasks()):
         scores.append(found.score)
         for value in found.values:
@@ -133,5 +134,5 @@ def _outputs(stepper: Stepper) -> list[str]:
 def _described(ensemble: Ensemble, number: int) -> Iterator[ObservedValue]:
     for name, distance in ensemble.distances().items():
         source = ensemble.maker(name).source
-        where = (source.name, source.op, source.layer) if source else (name, "", "")
-        yield ObservedValue(name, *where, number, *distance)
+        node, op, layer = (source.name, source.op, source.layer) if source else (name, "", "")
+        yield ObservedValue(name, node, op, layer, number, *distance)

@@ -6,7 +6,7 @@ from typing import Any
 
 from narrowcast.analysis.run.samples import SampleStore
 from narrowcast.analysis.run.steps import named
-from narrowcast.api.arrays.constructors import asarray
+from narrowcast.api.arrays.creation import asarray
 from narrowcast.errors import ArgumentError, Error, OperandTypeError
 from narrowcast.support.text import counted
 from narrowcast.trace import Stored, stored

@@ -67,7 +67,7 @@ def of_integers(observed: Data, centre: Data, runs: Sequence[Data]) -> Distance:
     size, strays = max(centre.size, 1), np.count_nonzero(is_stray)
     place = f"{strays} of its {size} elements differ where no rounding changed them"
     share = np.count_nonzero(observed != centre) / size
-    return Distance(share, usual / size, _ratio(strays, usual), place if strays else "")
+    return Distance(share, usual / size, _ratio(int(strays), usual), place if strays else "")
 
 
 def _ratio(size: float, radius: float) -> float:

@@ -218,7 +218,7 @@ def assumptions(
     unless = ", unless it is fused with the next" if current_mode().is_fast else ""
     clauses = [f"each operation rounds its operands and its result once{unless}"]
     clauses += [f"sums and products add up in {accumulator or 'float32 or wider'}"]
-    clauses += _of_engine(engine, is_asked=accumulator is not None) if engine else []
+    clauses += _of_engine(engine, is_asked=isinstance(accumulator, Format)) if engine else []
     if narrowing is None and not has_reference:
         clauses += ["the wide run is the same program and stored weights in float32"]
     if narrowing:

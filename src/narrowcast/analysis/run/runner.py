@@ -50,9 +50,7 @@ class Run:
 
     def wide(self) -> Any:
         """A narrow program is widened step by step, so that no output or split rounds a value."""
-        if (
-            self._runner.grouping and self.contents.is_quantized
-        ):  # Rounding to int8 is the engine's.
+        if self._runner.grouping and self.contents.is_quantized:  # Only an engine rounds to int8.
             exact = InKernel(WIDE, Kernel(products=Products(ignores_bytes=True)))
             return self.stepper.outputs(dict.fromkeys(self.stepper.bound.outline.sources, exact))
         if self.contents.formats or self._is_stepped:

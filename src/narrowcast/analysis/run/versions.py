@@ -121,8 +121,6 @@ class Versions:
         self.most_trips: int | None = None
         """After which a loop that decides its own end is stopped."""
         self.grouping = grouping
-        self.precisions = grouping.own if grouping and not narrowing else self.recipe.precisions
-        """Of the operations that are narrow, as far as that is known without a graph."""
 
     def on_engine(self, trial: Trial, grouping: Grouping | None = None) -> Trial:
         """The trial as the engine runs it, if there is one. What it leaves wide may undo a fusion.
@@ -132,19 +130,17 @@ class Versions:
         """
         if not (grouping := grouping or self.grouping):
             return trial
+        usual = self.recipe.precisions if self.narrowing else grouping.own
         given = {x: y.harms if isinstance(y, InKernel) else y for x, y in trial.items()}
         real = {x: y for x, y in given.items() if isinstance(y, Precision) or "rounding" in y}
         if len(real) < len(given):
             kernels = {
                 x: kernel if x in real else replace(kernel, products=Products())
-                for x, kernel in grouping.kernels(self.precisions).items()
+                for x, kernel in grouping.kernels(usual).items()
                 if x in given
             }
         else:
-            own = {
-                x: y if isinstance(y, Precision) else self.precisions.get(x)
-                for x, y in real.items()
-            }
+            own = {x: y if isinstance(y, Precision) else usual.get(x) for x, y in real.items()}
             kernels = grouping.kernels({x: y for x, y in own.items() if y})
         return given | {x: InKernel(given.get(x, WIDE), kernel) for x, kernel in kernels.items()}
 

@@ -10,6 +10,7 @@ from typing import Literal
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import BFLOAT16, FLOAT16, Format
 from narrowcast.formats.format import TF32
+from narrowcast.formats.units import MatrixUnit
 
 PatternKind = Literal["layer norm", "RMS norm", "inverse root", "scaled product"]
 """An inverse root is an RMS norm that divides 1 by its root, and multiplies by that."""
@@ -33,7 +34,8 @@ class Engine:
     """What it rounds the float32 factors of a product to."""
     accumulator: Format | None = None
     """Products of this format may add up in it too, unless casts to float32 surround them."""
-    has_matrix_units: bool = False
+    unit: MatrixUnit | None = None
+    """The matrix unit to assume where that matters, unless a card is named."""
     has_packed_kernels: bool = False
     """Whether it has `MatMulNBits` and its like. Otherwise it reads `DequantizeLinear`."""
     rounds_activations: bool = False
@@ -49,6 +51,9 @@ class Engine:
         """As it computes where its optimiser finds nothing, which a user cannot rule out."""
         return replace(self, widens_lone_kernels=False, fuses=frozenset())
 
+
+COARSEST_UNIT = MatrixUnit("a100")
+"""Of NVIDIA's units that take f16, bf16 and tf32, it rounds most often and keeps fewest bits."""
 
 BYTES_SETTING = "accuracy_level"
 """The attribute by which an operation allows an engine to round its activations to int8."""
@@ -92,7 +97,7 @@ ONNXRUNTIME_CUDA = Engine(
         ]
     ),
     factors=TF32,
-    has_matrix_units=True,
+    unit=COARSEST_UNIT,
     has_packed_kernels=True,
 )
 
@@ -101,7 +106,7 @@ TENSORRT = Engine(
     "That is the least that it promises of a strongly typed network; it was read, and never run.",
     factors=TF32,
     accumulator=FLOAT16,
-    has_matrix_units=True,
+    unit=COARSEST_UNIT,
 )
 
 ENGINES = {engine.name: engine for engine in (ONNXRUNTIME_CPU, ONNXRUNTIME_CUDA, TENSORRT)}

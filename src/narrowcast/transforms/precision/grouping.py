@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from narrowcast.formats import FLOAT32, Format
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.transforms.precision.engines import KERNEL_BLOCKS, Engine, PatternKind
 from narrowcast.transforms.precision.recipe import OUTSIDE, Kernel, Precision, Products
 
@@ -128,11 +129,16 @@ class Grouping(NamedTuple):
         if precision and precision.packed and part.has_weights:
             block = None if precision.packed.floats else precision.packed.size
         factors = engine.factors if fmt == fmt.wide else fmt if is_fused else None
-        is_scaled = precision and precision.operands and not precision.scales
-        is_unasked = precision and precision.accumulate is None and not is_scaled
         return Products(
             None if engine.widens else factors,
-            fmt if is_unasked and fmt == engine.accumulator else None,
+            self._narrow_sums(precision) if precision and fmt == engine.accumulator else None,
             block if engine.rounds_activations and block in KERNEL_BLOCKS else None,
             ignores_bytes=not engine.rounds_activations,
         )
+
+    def _narrow_sums(self, precision: Precision) -> MatrixUnit | None:
+        """Unless a format is asked for the sums, or the product is one of 8-bit codes."""
+        unit = precision.accumulate or self.engine.unit
+        if not isinstance(unit, MatrixUnit) or (precision.operands and not precision.scales):
+            return None
+        return replace(unit, accumulator=precision.fmt)

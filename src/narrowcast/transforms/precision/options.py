@@ -35,10 +35,10 @@ def in_kernel(composite: Composite, precision: Precision, kernel: Kernel | None)
     """`with_options`, and with what an engine does to the products."""
     if kernel is None:
         return with_options(composite, precision)
-    factors, accumulate, block, _ = kernel.products
+    factors, unit, block, _ = kernel.products
     if factors or block:
         composite = _with_factors(composite, factors, block)
-    accumulate = kernel.sums or accumulate or precision.accumulate
+    accumulate = kernel.sums or unit or precision.accumulate
     return with_options(composite, replace(precision, accumulate=accumulate))
 
 

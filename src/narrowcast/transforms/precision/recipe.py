@@ -82,7 +82,7 @@ class Products(NamedTuple):
 
     factors: Format | None = None
     """What it rounds float32 factors to."""
-    accumulate: Format | None = None
+    accumulate: MatrixUnit | None = None
     activation_block: int | None = None
     """If it rounds the first factor to int8: how many elements share a scale."""
     ignores_bytes: bool = False
@@ -97,7 +97,7 @@ class Kernel:
     """The operations whose results it reads without rounding them. None stands for all."""
     is_open: bool = False
     """Whether it leaves its results wide, for each reader to round or not."""
-    products: Products = Products()
+    products: Products = field(default_factory=Products)
     sums: Format | None = None
     """The format in which everything in it adds up, whatever its precision says."""
     joined: frozenset[int] = frozenset()
