@@ -12,6 +12,7 @@ operations since those before it, and a fault shows where it is and not downstre
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -193,7 +194,7 @@ class Ensemble:
             (other - centre) * (ORDERS * epsilon / 2.0**-FLOAT32.mantissa_bits),
             np.where(_looks_rounded(centre), centre * (ULPS * epsilon), 0),
         )
-        size = np.hypot.reduce(np.nan_to_num(errors, posinf=0, neginf=0))
+        size = reduce(np.hypot, (np.where(np.isfinite(x), x, 0) for x in errors))
         return Runs(stored(centre), stored(real), self._around(random, size, centre))
 
     def _agreed(self, value: Runs) -> Runs:

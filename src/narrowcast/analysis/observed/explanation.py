@@ -42,7 +42,7 @@ def explanation(
             progress(f"comparing the observed values of sample {number}")
             yield number, *pair
 
-    check, scores, doubtful = _Check(replace(comparison)), [], None
+    check, scores, doubtful = Check(replace(comparison)), [], None
     values: dict[str, ObservedValue] = {}
     for task, found in map_(check, tasks()):
         scores.append(found.score)
@@ -61,7 +61,7 @@ def explanation(
 
 
 @dataclass
-class _Check:
+class Check:
     """For any process to call with a sample."""
 
     comparison: Comparison
