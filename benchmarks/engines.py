@@ -106,7 +106,7 @@ def faults(name, folder):
             (value,) = observed(outputs)
             inner = observed(planted.in_onnxruntime(planted.exposing(faulty, names))(sample))
             first = next((x for x in inner if not x.explained), None)
-            later = [x for x in order[order.index(spoiled) :] if x in names]
+            later = [x for x in order[order.index(spoiled) :] if x in names or x in outputs]
             place = "not seen" if first is None else "named too early"
             if first and first.name in later:
                 place = f"named after {later.index(first.name)} more"

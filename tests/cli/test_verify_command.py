@@ -84,3 +84,19 @@ def test_a_terminal_gets_a_status_line(verify):
                 shown += chunk
         assert job.stdout.read().startswith(b"PASS")
     assert b"sample 1" in shown
+
+
+def test_an_engine_and_what_it_gave(verify):
+    x, w = (each.astype("f2").astype("f8") for each in (WEIGHT[0], WEIGHT))
+    Path("set").mkdir()
+    onnx.save_tensor(onnx.numpy_helper.from_array((x @ w).astype("f2")), "set/output_0.pb")
+    np.savez("wrong.npz", x=x, y=x @ w * 1.01)
+    np.savez("other.npz", z=x)
+    status, output, _ = verify("half.onnx --engine onnxruntime-cpu --observed set")
+    assert status == 0 and output.startswith("PASS in float16 on onnxruntime-cpu: ")
+    assert "--engine onnxruntime-cpu" in output and "rounding explains 1 of 1 value" in output
+    status, output, _ = verify("half.onnx --observed wrong.npz --json")
+    report = json.loads(output)
+    assert (status, report["passed"], report["explained"]) == (1, True, False)
+    status, _, errors = verify("half.onnx --observed other.npz")
+    assert status == 2 and "other.npz: expected values of the model" in errors

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import pairwise
 
 import huggingface_hub
 import onnx
@@ -27,7 +28,7 @@ def _photos(count):
 
 
 _plain = partial(_texts, names=("input_ids", "attention_mask"))
-_PAIRS = list(zip(TEXTS[4:], TEXTS[5:], strict=False))
+_PAIRS = list(pairwise(TEXTS[4:]))
 
 MODELS = {
     "minilm": (

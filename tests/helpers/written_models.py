@@ -16,6 +16,7 @@ from narrowcast.frontends.onnx.write.legality import Legality
 from narrowcast.frontends.onnx.write.proto_graph import ProtoGraph
 from narrowcast.frontends.onnx.write.units import find_units
 from narrowcast.frontends.onnx.write.writer import ModelWriter
+from narrowcast.transforms.precision.engines import engine_named
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 GENERATOR = np.random.default_rng(0)
@@ -34,7 +35,7 @@ def subgraph(nodes, inputs, outputs, constants=()):
 
 
 def writer_for(model, fmt, engine=None):
-    return ModelWriter(model, Narrowing(as_format(fmt)), engine)
+    return ModelWriter(model, Narrowing(as_format(fmt)), engine_named(engine))
 
 
 def rescalings(model, sample):
@@ -43,13 +44,14 @@ def rescalings(model, sample):
 
 
 def unwritable(model, fmt, engine=None):
-    return Legality(graph := ProtoGraph(model.source), fmt, engine).unwritable(find_units(graph))
+    graph = ProtoGraph(model.source)
+    return Legality(graph, fmt, engine_named(engine)).unwritable(find_units(graph))
 
 
 def narrowing_for(model, fmt, keep=(), kept_ids=(), operands=None, engine=None, peaks=None):
     """With what the writer asks for. `peaks` is one for all the operands, or a sample."""
     narrowing = narrowing_of(fmt, keep, None, False, operands)
-    writer = ModelWriter(model, narrowing, engine)
+    writer = ModelWriter(model, narrowing, engine_named(engine))
     if isinstance(peaks, dict):
         peaks = {name: np.abs(np.asarray(x)).max() for name, x in writer.probe(peaks).items()}
     elif peaks is not None:
@@ -59,7 +61,7 @@ def narrowing_for(model, fmt, keep=(), kept_ids=(), operands=None, engine=None, 
 
 
 def write(model, narrowing, engine=None):
-    return ModelWriter(model, narrowing, engine).write({}).original
+    return ModelWriter(model, narrowing, engine_named(engine)).write({}).original
 
 
 def file_of(model, narrowing, engine=None):

@@ -297,3 +297,15 @@ def test_without_dask(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(nc.Error, match=r"pip install '\.\[dask\]'"):
         nc.verify(model, SAMPLES, "f16", scheduler="pigeon://127.0.0.1:1")
+
+
+def test_an_engine_and_its_observed_values_go_to_the_workers(client):
+    model = nc.onnx.load(faulty_models.rms_norm())
+    options = {
+        "engine": "onnxruntime-cpu",
+        "observed": lambda x: [np.asarray(model(x)["y"]) * 1.01],
+    }
+    here, there = (
+        nc.verify(model, SAMPLES[4:6], "f16", scheduler=x, **options) for x in (None, client)
+    )
+    assert there.explained is False and (there.error, there.observed) == (here.error, here.observed)

@@ -11,6 +11,7 @@ import narrowcast as nc
 from narrowcast.analysis.compression.rounding import nearest
 from narrowcast.api.program import program_of
 from narrowcast.formats.weights import as_weight_format
+from narrowcast.transforms.precision.engines import engine_named
 
 IDS = {"ids": np.array([[3, 0, -1, 17]])}
 
@@ -33,7 +34,10 @@ def tied(depth, opset=11, weights=None):
 
 
 def packed(proto, fmt, engine=None):
-    packer, fmt = program_of(nc.onnx.load(proto)).packer(engine, ()), as_weight_format(fmt)
+    packer, fmt = (
+        program_of(nc.onnx.load(proto)).packer(engine_named(engine), ()),
+        as_weight_format(fmt),
+    )
     offered = (x for x in packer.weights if packer.offers(x, fmt, is_family=False))
     codes = {x.name: nearest(np.float32(packer.matrix(x)), fmt) for x in offered}
     program, size = packer.write(codes)

@@ -200,13 +200,16 @@ def outcome(kept: Set[int], remaining: Outcome, samples: int) -> str:
     return f"with {counted(len(kept), 'operation')} kept wide, as above, {which} {remaining}"
 
 
-def harmless(hazards: Iterable[Hazard], narrowing: Narrowing | None) -> list[str]:
+def harmless(
+    hazards: Iterable[Hazard], narrowing: Narrowing | None, engine: Engine | None
+) -> list[str]:
     """A note for each kind of overflow that is no finding. Harmless underflow is everywhere."""
+    where = f" on {engine}" if engine else ""
     large = (hazard for hazard in hazards if hazard.is_large and hazard.source.typing != "clamped")
     return [
         f"{first.source} {_event(first, narrowing)}"
         + (f" (likewise {len(repeats)} more {first.source.op})" if repeats else "")
-        + ("" if first.place == "constant" else "; the outputs do not show it")
+        + ("" if first.place == "constant" else f"; the outputs do not show it{where}")
         for first, *repeats in grouped_by(large, lambda each: (each.harm, each.source.op))
     ]
 

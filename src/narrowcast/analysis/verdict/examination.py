@@ -161,7 +161,7 @@ class Examination:
         trips = f"after {EVERY_TRIP_UNTIL} trips of a loop, operations were measured on only some"
         notes = [
             *report.notes,
-            *wording.harmless(hazards, narrowing),
+            *wording.harmless(hazards, narrowing, self.comparison.engine),
             *[trips] * seen.skipped_trips,
         ]
         masked = masks(self._outline, seen.operations)

@@ -10,9 +10,9 @@ from written_models import assert_same_bits, operators, opset, weight_types
 
 import narrowcast as nc
 from narrowcast.api.transformations.narrow import narrowing_of
-from narrowcast.frontends.onnx.write.engines import ENGINES
 from narrowcast.frontends.onnx.write.legality import check_writable
 from narrowcast.frontends.onnx.write.writer import ModelWriter
+from narrowcast.transforms.precision.engines import ENGINES
 
 FORMATS = ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp4", "mxfp4:up", "mxint8", "nvfp4"]
 

@@ -19,8 +19,10 @@ from paths import ROOT
 from written_models import file_of, narrowing_for, operators, write, writer_for
 
 import narrowcast as nc
+from narrowcast.api.program import program_of
 from narrowcast.formats import as_format
 from narrowcast.frontends.onnx.write.engines import TABLE, Engines, row_of
+from narrowcast.transforms.precision.engines import engine_named
 from narrowcast.transforms.precision.narrowing import Narrowing
 
 pytestmark = pytest.mark.slow
@@ -29,6 +31,12 @@ CUDA = "onnxruntime-cuda"
 FUSED = {
     *("LayerNormalization", "SimplifiedLayerNormalization", "FusedMatMul"),
     *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "SwiGLU", "Split"),
+}
+KERNELS = {
+    "layer norm": "LayerNormalization",
+    "RMS norm": "SimplifiedLayerNormalization",
+    "inverse root": "SimplifiedLayerNormalization",
+    "scaled product": "FusedMatMul",
 }
 
 
@@ -167,7 +175,7 @@ def test_every_operator_loads_and_every_row_is_true(fmt, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Engines, "lacking", lambda *_: [])
         forced = {name: write(x, narrowing_for(x, fmt)) for name, x in models.items()}
-    engines, rows, wrong = Engines(as_format(fmt), CUDA), {}, {}
+    engines, rows, wrong = Engines(as_format(fmt), engine_named(CUDA)), {}, {}
     for name, result in zip(forced, loaded(forced.values(), optimise=False), strict=True):
         file, (original,) = forced[name].source.bare, models[name].source.bare.graph.node
         op, row, opset = original.op_type, row_of(original), file.opset_import[0].version
@@ -185,3 +193,21 @@ def test_every_operator_loads_and_every_row_is_true(fmt, monkeypatch):
     print(f"\n{len(models)} files; {len(rows)} operators in {fmt}, {sum(rows.values())} taken")
     assert wrong == {}
     assert len(rows) >= 68
+
+
+@both_formats
+def test_a_verdict_assumes_no_fusion_that_the_provider_lacks(fmt):
+    """For each written-out layer: whole, and with any one node wide."""
+    models = [
+        write(model, narrowing_for(model, fmt, kept_ids=kept, engine=CUDA), CUDA)
+        for proto in map(between_products, LAYERS)
+        for model in [nc.onnx.load(proto)]
+        for kept in [(), *([x] for x in range(len(proto.graph.node)))]
+    ]
+    assumed = Counter()
+    for model, result in zip(models, loaded(models), strict=True):
+        grouping = program_of(model).grouping(engine_named(CUDA), None)
+        ours = Counter(KERNELS[x.kind] for x in grouping.fused(grouping.own))
+        assert ours <= fusions(result)
+        assumed += ours
+    assert assumed.keys() == set(KERNELS.values())

@@ -19,6 +19,7 @@ import narrowcast as nc
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.formats import BFLOAT16, FLOAT16
 from narrowcast.frontends.onnx.write.legality import check_writable
+from narrowcast.transforms.precision.engines import engine_named
 
 CPU, CUDA, TENSORRT = "onnxruntime-cpu", "onnxruntime-cuda", "tensorrt"
 X = {"x": (np.float32, [1, 4, 4, 4])}
@@ -118,7 +119,7 @@ def test_what_an_engine_lacks_altogether(fmt, operands, engine, message):
     narrowing = narrowing_of(fmt, (), None, False, operands)
     check_writable(narrowing)
     with pytest.raises(nc.Error, match=message):
-        check_writable(narrowing, engine)
+        check_writable(narrowing, engine_named(engine))
 
 
 @pytest.mark.parametrize("engine", [None, CPU, CUDA, TENSORRT])
