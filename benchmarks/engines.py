@@ -4,6 +4,7 @@
 on minilm and t5 alone.
 """
 
+import logging
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -119,6 +120,7 @@ def faults(name, folder):
 
 
 if __name__ == "__main__":
+    logging.disable(logging.INFO)  # The quantiser turns it on for everyone.
     parts = [x for x in (predictions, faults) if x.__name__ in sys.argv] or [predictions, faults]
     with tempfile.TemporaryDirectory() as temporary:
         for part in parts:

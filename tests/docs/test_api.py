@@ -27,6 +27,7 @@ INTERNAL = {
     "Conversion": "repair_text",
     "Compression": "by_format",
     "StoredWeight": "block",
+    "Observed": "finding lines",
 }
 
 
@@ -38,7 +39,9 @@ def instances():
     conversion = nc.convert(model, feeds, "f16")
     report, blocks = conversion.diagnosis, nc.quantize(np.ones(32), "mxfp4")
     compression = nc.compress(nc.onnx.load(uneven()), samples(2), weights="int8:64")
+    observed = nc.verify(model, feeds, observed=model).observed
     objects = [
+        *(observed, observed.values[0]),
         *(compression, compression.weights["loud"], compression.curve[0]),
         *(nc.asarray(1.0), blocks, blocks.format, nc.Format(5, 4), nc.finfo("bf16")),
         *(nc.jit(np.sum), model, model.inputs["x"], model.lower(feeds)),

@@ -1,6 +1,5 @@
 """Real models, in the files that onnxruntime's own tools make of them, with samples."""
 
-import logging
 from functools import partial
 from itertools import pairwise
 
@@ -66,7 +65,6 @@ FILES = {
 
 
 def written(name, kind, folder):
-    logging.getLogger("onnxruntime.quantization.matmul_nbits_quantizer").setLevel(logging.ERROR)
     path = folder / f"{name}.{list(FILES).index(kind)}.onnx"
     source = str(MODELS[name][0]())
     if kind == "int4, dequantized":  # The tool raises the opset, and upgrades no node.

@@ -96,7 +96,7 @@ def f16_accumulator(model, which=slice(None)):
 def _in_runs(model, product, weight):
     (x, _, *bias), (y,), (depth, width) = product.input, product.output, weight.dims
     runs = numpy_helper.to_array(weight).astype(np.float32).reshape(-1, 16, width)
-    constants = {"w": runs, "cut": [-1, depth // 16, 16], "z": np.zeros((depth, width), "f4")}
+    constants = {"runs": runs, "cut": [-1, depth // 16, 16], "null": np.zeros((depth, width), "f4")}
     model.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(value), f"{y}/{name}")
         for name, value in constants.items()
@@ -119,12 +119,12 @@ def _in_runs(model, product, weight):
         return helper.make_node(op, inputs, [f"{y}/{output}" if output else y], **attributes)
 
     return [
-        step("Cast", [x], "x", to=TensorProto.FLOAT),
-        step("MatMul", ["x", "z"], "zeros"),
+        step("Cast", [x], "wide", to=TensorProto.FLOAT),
+        step("MatMul", ["wide", "null"], "zeros"),
         step("Shape", ["zeros"], "shape"),
         step("Flatten", ["zeros"], "start", axis=-1),
-        step("Reshape", ["x", "cut"], "rows"),
-        step("Scan", ["start", "rows", "w"], "total", **scan),
+        step("Reshape", ["wide", "cut"], "rows"),
+        step("Scan", ["start", "rows", "runs"], "total", **scan),
         step("Reshape", ["total", "shape"], "shaped"),
         step("Cast", ["shaped"], "product", to=weight.data_type),
         step("Add" if bias else "Identity", ["product", *bias], None),

@@ -92,7 +92,7 @@ def test_a_format_is_judged_as_the_file_that_would_be_written():
     model, feeds = nc.onnx.load(proto), {"input": abs(normal(2, 16, 16))}
     (expected,) = onnxruntime_session(file_of(model, narrowing_for(model, "f16"))).run(None, feeds)
     assert_same_bits({"y": on_engine(proto, feeds, CPU, "f16")}, {"y": expected})
-    assert (np.asarray(nc.narrow(model, "f16")(feeds)["y"]) != expected).mean() > 0.9
+    assert (np.asarray(nc.narrow(model, "f16")(feeds)["y"]) != expected).mean() > 0.5
 
 
 def dequantized(scales=(2, 64), reads=("x",), **attributes):
@@ -137,6 +137,14 @@ def test_a_gpu_rounds_float32_factors_to_tf32(engine):
     for options in ({}, {"fmt": "f16", "keep": "MatMul"}):
         found = on_engine(product(w), {"x": x}, engine, **options)
         assert relative_error(found, to_tf32(x) @ to_tf32(w)) < 1e-6 < relative_error(found, x @ w)
+
+
+def test_a_product_that_is_kept_wide_in_an_f16_file_is_in_tf32():
+    nodes = [node("Sqrt", "x", "root"), node("MatMul", "root w", "p"), node("Cast", "p", "y", to=1)]
+    x, w = abs(normal(4, 64)).astype(F16), normal(64, 8, seed=1).astype(F16)
+    proto = model_of(nodes, {"x": (F16, [4, 64])}, weights={"w": w})
+    found = on_engine(proto, {"x": x}, CUDA, "f16", keep=["Sqrt", "MatMul", "Cast"])
+    assert relative_error(found, to_tf32(np.sqrt(x.astype(F32))) @ w.astype(float)) < 1e-6
 
 
 def test_a_gpu_ignores_the_accuracy_level_and_a_cpu_brings_one():

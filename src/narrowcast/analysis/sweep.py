@@ -75,8 +75,9 @@ def sweep(
     program, runs_on = program_of(f_or_model), engine_named(engine)
     common = comparison_of(program, None, metric, outputs, reference, runs_on)
     common = replace(common, surveys="ranges")
-    for narrowing in narrowings.values() if runs_on else ():  # Refused before anything has run.
-        replace(common, narrowing=narrowing).grouping  # noqa: B018
+    if runs_on:  # A format that it lacks is refused before anything has run.
+        for narrowing in narrowings.values():
+            program.grouping(runs_on, narrowing)
     tallies = {each: Tally(replace(common, narrowing=each)) for each in narrowings.values()}
     labels = {narrowing: label(key) for key, narrowing in narrowings.items()}
     with workbench(common, inputs, scheduler, progress) as (samples, map_):

@@ -65,7 +65,7 @@ def test_arithmetic_that_the_engine_lacks_is_refused(options, message):
 
 
 def test_only_a_model_has_an_engine():
-    with pytest.raises(nc.OperandTypeError, match=r"expected a model from narrowcast\.onnx\.load"):
+    with pytest.raises(TypeError, match=r"expected a model from narrowcast\.onnx\.load"):
         nc.verify(np.tanh, normal(4), "f16", engine=CUDA)
 
 
@@ -83,7 +83,7 @@ def deep_and_shallow():
 
 def test_convert_asks_tensorrt_for_float32_sums_only_where_they_matter():
     model, sample = nc.onnx.load(deep_and_shallow()), {"x": abs(normal(4, 8192))}
-    conversion = nc.convert(model, sample, "f16", engine=TENSORRT, tolerance=0.002)
+    conversion = nc.convert(model, sample, "f16", engine=TENSORRT, tolerance=0.002, metric="l2")
     assert not conversion.diagnosis.passed and conversion.report.passed
     assert (conversion.float32_sums, conversion.kept) == (["deep"], {})
     assert "float32 sums: 1 product, such as deep" in str(conversion)
@@ -96,7 +96,8 @@ def test_convert_asks_tensorrt_for_float32_sums_only_where_they_matter():
     assert {x.data_type for x in graph.initializer} == {TensorProto.FLOAT16}
     (found,) = onnxruntime_session(proto).run(None, sample)
     assert relative_error(found, model(sample)["y"]) < 0.002
-    assert nc.convert(model, sample, "f16", engine=CUDA, tolerance=0.002).float32_sums == []
+    for_cuda = nc.convert(model, sample, "f16", engine=CUDA, tolerance=0.002, metric="l2")
+    assert for_cuda.diagnosis.passed and not for_cuda.float32_sums
 
 
 def test_convert_leaves_narrow_what_the_cpu_provider_widens():

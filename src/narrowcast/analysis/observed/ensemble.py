@@ -23,6 +23,7 @@ from narrowcast.analysis.run.steps import Stepper, step_through
 from narrowcast.analysis.run.versions import CONTROL, NARROW, InKernel, Trial, held
 from narrowcast.errors import IndexRangeError
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Data, DType, Format
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir import Graph, Node, Trait
 from narrowcast.ir.traits import computes, is_elementwise
 from narrowcast.trace import Stored, stored
@@ -39,6 +40,9 @@ ORDERS = 3.0
 
 ULPS = 1.5
 """What another library's functions, and its fused multiply-adds, change in a float32 result."""
+
+_OLDEST_UNIT = MatrixUnit("v100")
+"""It takes only f16, and cuts off more of that than any later one."""
 
 _UNROUNDED = Kernel(None, is_open=True, products=Products(ignores_bytes=True))
 
@@ -169,6 +173,7 @@ class Ensemble:
         is_settled = kernel.products.accumulate or (precision and precision.operands)
         if is_settled or not is_taken or any(x.dtype == FLOAT64 for x in node.inputs):
             return self._real
+        unit = _OLDEST_UNIT if versions.format_of(node) == FLOAT16 else unit
         products = kernel.products._replace(accumulate=unit)
         return {node.source.id: InKernel(harms, replace(kernel, products=products))}
 

@@ -13,7 +13,7 @@ from narrowcast.analysis.measure.metric import as_rows
 from narrowcast.formats import Data
 
 SLACK = 1.5
-"""For the ways in which an engine's kernels are not ours. True outputs reach about 1.1."""
+"""For the ways in which an engine's kernels are not ours. True values come to about 1."""
 
 LOCAL = 8.0
 """The limit for one row or column. There are many, and each has few directions to vary in."""
@@ -32,6 +32,8 @@ class Distance(NamedTuple):
 
 def of_floats(observed: Data, centre: Data, runs: Sequence[Data], largest: float) -> Distance:
     """The first of `runs` rounds for real, and the others at random. Inf counts as `largest`."""
+    if not centre.size:
+        return Distance(0.0, 0.0, 0.0)
     may_be_nan = np.logical_or.reduce([np.isnan(x) for x in (centre, *runs)])
     if strays := np.count_nonzero(np.isnan(observed) & ~may_be_nan):
         return Distance(None, 0.0, math.inf, f"it has {strays} NaN where rounding gives none")

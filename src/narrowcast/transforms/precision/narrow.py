@@ -57,7 +57,9 @@ def narrow(graph: Graph, recipe: Recipe) -> Graph:
             if only_moves(node["composite"]):
                 return retraced(node, inputs)
             if node.source.id in recipe.kept and is_narrow(node) and not is_quantizer(node):
-                return widened_call(node, inputs)
+                if not kernel:
+                    return widened_call(node, inputs)
+                node = retraced(node, [_cast(x, wide_type(x.dtype), None) for x in node.inputs])
         if kernel and (kernel := kernel.of_call(node)):
             return kernel_call(node, inputs, kernel)
         restored = _in_types_of(node.inputs, inputs)
