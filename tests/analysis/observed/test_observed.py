@@ -80,6 +80,15 @@ def test_the_report_as_data_and_as_a_page(case, tmp_path):
     assert "<td>NO</td>" in (tmp_path / "page.html").read_text()
 
 
+def test_a_norm_that_is_folded_into_f16_weights_is_explained():
+    nodes = [node("Conv", "x w b", "c"), node("BatchNormalization", "c g b b g", "y")]
+    weights = {"w": normal(8, 8, 3, 3) / 6, "b": normal(8), "g": 1 + abs(normal(8, seed=1))}
+    weights = {name: x.astype(np.float16) for name, x in weights.items()}
+    proto = model_of(nodes, {"x": (np.float16, [1, 8, 8, 8])}, weights=weights)
+    model, sample = nc.onnx.load(proto), {"x": normal(1, 8, 8, 8).astype(np.float16)}
+    assert nc.verify(model, sample, engine=CPU, observed=planted.in_onnxruntime(proto)).explained
+
+
 W = normal(512, 24, seed=1)
 
 

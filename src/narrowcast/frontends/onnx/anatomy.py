@@ -69,6 +69,7 @@ class _Dissection:
             frozenset(readers | {OUTSIDE for name in results if name in self._outputs}),
             has_weights,
             self._block(operation) if has_weights else None,
+            self._folds(operation) or any(map(self._folds, graph.readers(operation))),
         )
 
     def _role(self, operation: ProtoNode) -> Literal["compute", "move", "cast", "copy"]:
@@ -85,6 +86,17 @@ class _Dissection:
         is_plain = attributes.get("alpha", 1) == attributes.get("beta", 1) == 1
         is_product = operation.proto.op_type in ("MatMul", "Gemm") and not attributes.get("transA")
         return is_product and is_plain and self._constants.is_fixed(operation.node.inputs[1])
+
+    def _folds(self, scaling: ProtoNode) -> bool:
+        """Whether an engine multiplies it into the weights of the product before it."""
+        graph, is_fixed, op = self._graph, self._constants.is_fixed, scaling.proto.op_type
+        if op not in ("BatchNormalization", "Mul") or not all(map(is_fixed, scaling.data[1:])):
+            return False
+        product = graph.writers.get(scaling.data[0])
+        ops = ("Conv",) if op == "Mul" else ("Conv", "MatMul")
+        if product is None or product.proto.op_type not in ops:
+            return False
+        return is_fixed(product.data[1]) and graph.readers(product) == [scaling]
 
     def _block(self, product: ProtoNode) -> int | None:
         """Where onnxruntime makes one `MatMulNBits` of a `DequantizeLinear` and its product."""

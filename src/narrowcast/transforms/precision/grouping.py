@@ -30,6 +30,12 @@ class Part(NamedTuple):
     """Whether it multiplies the last axis of its first operand by a constant matrix."""
     block: int | None = None
     """The size of that matrix's blocks, if another operation dequantizes it for this one alone."""
+    is_folded: bool = False
+    """Whether it is a product whose weights take in the scale that follows, or is that scale.
+
+    Engines work those weights out in the narrow format. Both count as rounding by themselves
+    instead, which makes an error of about that size.
+    """
 
 
 class Pattern(NamedTuple):
@@ -100,14 +106,15 @@ class Grouping(NamedTuple):
         engine, parts = self.engine, self.anatomy.parts
         narrow = {id_ for id_, fmt in formats.items() if fmt == engine.widens}
         casts = {x for x in narrow if parts[x].role == "cast"}
-        wide = {x for x in narrow - casts if parts[x].op not in engine.native}
+        others = {x for x in narrow - casts if not parts[x].is_folded}
+        wide = {x for x in others if parts[x].op not in engine.native}
 
         def is_lone(part: Part) -> bool:
             makers = part.makers - {OUTSIDE} if part.fmt else part.makers
             return bool(makers and part.readers) and makers | part.readers <= wide
 
         if engine.widens_lone_kernels:
-            wide |= {x for x in narrow - casts if is_lone(parts[x])}
+            wide |= {x for x in others if is_lone(parts[x])}
         bordering = {x for x in casts if not wide.isdisjoint(parts[x].makers | parts[x].readers)}
         joined = wide | bordering
 
