@@ -169,12 +169,14 @@ class Ensemble:
         found = self._real.get(node.source.id)
         harms, kernel = found if isinstance(found, InKernel) else (NARROW, Kernel())
         precision = versions.recipe.precision_of(node)
-        is_taken = kernel.products.factors or versions.format_of(node) in (FLOAT16, BFLOAT16)
+        floats = {x.dtype for x in node.inputs if isinstance(x.dtype, Format)}
+        types = {precision.fmt} if precision else floats
+        fmt = next((x for x in (FLOAT16, BFLOAT16) if types == {x}), kernel.products.factors)
         is_settled = kernel.products.accumulate or (precision and precision.operands)
-        if is_settled or not is_taken or any(x.dtype == FLOAT64 for x in node.inputs):
+        if is_settled or not fmt or FLOAT64 in types:
             return self._real
-        unit = _OLDEST_UNIT if versions.format_of(node) == FLOAT16 else unit
-        products = kernel.products._replace(accumulate=unit)
+        unit = _OLDEST_UNIT if fmt == FLOAT16 else unit
+        products = kernel.products._replace(factors=fmt, accumulate=unit)
         return {node.source.id: InKernel(harms, replace(kernel, products=products))}
 
     def _shaken(self, node: Node, value: Runs, unrounded: Stored, reordered: Stored) -> Runs:

@@ -121,7 +121,8 @@ def kernel_call(call: Node, inputs: Sequence[Node], kernel: Kernel) -> tuple[Nod
     if original.role == "cast" and kernel.joined and not is_quantizer(call):
         values = widened_call(call, operands)
     else:
-        fmt = next((x.dtype for x in call.inputs if isinstance(x.dtype, Format)), FLOAT32)
+        floats = (x.dtype for x in call.inputs if isinstance(x.dtype, Format))
+        fmt = kernel.products.factors or next(floats, FLOAT32)
         operands = _inside(call, operands, kernel, FLOAT16)
         composite = in_kernel(_traced_in(call, operands, kernel), Precision(fmt), kernel)
         values = results(make("call", *operands, composite=composite, source=call.source))
