@@ -1,7 +1,7 @@
 """`engine=` and `observed=` against onnxruntime's CPU provider, on real models.
 
-`python -m benchmarks.engines [predictions | faults] [MODEL...]`. The limits of `observed=` were set
-on minilm and t5 alone.
+`python -m benchmarks.engines [predictions | faults] [MODEL...] [FILE...]`, where a file is such as
+`f16`. The limits of `observed=` were chosen before any model but minilm and t5 had run.
 """
 
 import logging
@@ -26,6 +26,8 @@ import planted
 from engine_cases import MODELS, written
 
 SAMPLES = 4
+_WITHOUT_MATMUL = ("resnet", "distilgpt2")
+"""The quantiser finds nothing to pack in these."""
 
 
 def _l2(outputs, originals):
@@ -40,8 +42,8 @@ def _checker(model):
 
 
 def _files(name, kinds, folder) -> Iterator[tuple[str, onnx.ModelProto, nc.onnx.Model]]:
-    for kind in kinds:
-        if name != "resnet" or not kind.startswith("int4"):  # The tool packs only MatMul.
+    for kind in [x for x in kinds if x in sys.argv] or kinds:
+        if not (name in _WITHOUT_MATMUL and kind.startswith("int4")):
             path = written(name, kind, folder)
             yield kind, onnx.load(path), nc.onnx.load(path)
             path.unlink()

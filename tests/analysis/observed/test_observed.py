@@ -89,6 +89,14 @@ def test_a_norm_that_is_folded_into_f16_weights_is_explained():
     assert nc.verify(model, sample, engine=CPU, observed=planted.in_onnxruntime(proto)).explained
 
 
+def test_an_inner_value_may_overflow_only_as_it_is_dumped():
+    proto = model_of([node("Mul", "x x", "s"), node("Sqrt", "s", "y")], {"x": (np.float16, [64])})
+    sample = {"x": (300 * normal(64)).astype(np.float16)}
+    values = planted.in_onnxruntime(planted.exposing(proto, ["s"]))(sample)
+    assert np.isinf(values["s"]).any() and np.isfinite(values["y"]).all()
+    assert nc.verify(nc.onnx.load(proto), sample, engine=CPU, observed=values).explained
+
+
 W = normal(512, 24, seed=1)
 
 

@@ -234,10 +234,11 @@ class Ensemble:
         fmt = self._storage(name, observed.dtype, dtype)
         stores = self._around(random, _rounding(real, fmt), centre)[:RUNS]
         self._found[name] = of_floats(numbers, centre, [real, *map(as_numbers, stores)], fmt.max)
-        # The engine may have gone on from the value as it was before it was stored.
-        forced = numbers.astype(centre.dtype)
-        onward = self._around([forced] * len(self._gains), _rounding(centre, fmt), forced)
-        return self.given(stored(forced))._replace(random=onward)
+        # The engine may have gone on from the value as it was before it was rounded, or overflowed.
+        is_lost = np.isinf(numbers) & (abs(centre) > fmt.max / 2)
+        forced = [np.where(is_lost, x, numbers).astype(x.dtype) for x in (centre, real, *random)]
+        onward = self._around(forced[2:], _rounding(centre, fmt), forced[0])
+        return Runs(stored(forced[0]), stored(forced[1]), onward)
 
     def _storage(self, name: str, arrived: DType, own: Format) -> Format:
         """The coarsest format that the value has been through, on its way to the user."""
