@@ -26,6 +26,7 @@ INT8 = np.dtype(np.int8)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 UINT8 = np.dtype(np.uint8)
+UINT16 = np.dtype(np.uint16)
 UINT32 = np.dtype(np.uint32)
 UINT64 = np.dtype(np.uint64)
 

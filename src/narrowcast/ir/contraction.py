@@ -8,7 +8,8 @@ they are matrices, [..., m, k] and [..., k, n].
 knows only matrices takes that form, and nothing ever has to find a convolution among views.
 
 A `Decoding` gives the values of codes. Those are often another operation's result, so it is the
-planner that moves them into the product, and only for a back end that has a method for it.
+planner that moves them into the product, and only for a back end that has a method for it. So
+it is with `Patches`.
 """
 
 import math
@@ -79,6 +80,25 @@ class Decoding(NamedTuple):
         return f"Decoding(blocks of {self.size}: {'; '.join(rules)})"
 
 
+class Patches(NamedTuple):
+    """The prologue of a product whose first matrix is a view with more axes, and stays one.
+
+    That operand is [*batch, *rows, *terms], and the other [*batch, depth, columns].
+    """
+
+    rows: int
+    terms: int
+    """How many axes each has."""
+    by_column: bool = False
+    """Whether each column has a first matrix of its own, along a further last axis."""
+
+    def split(self, axes: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The batch's, the rows' and the terms', of the first operand's sizes or strides."""
+        end = len(axes) - self.by_column
+        first, middle = end - self.terms - self.rows, end - self.terms
+        return axes[:first], axes[first:middle], axes[middle:end]
+
+
 class MatrixSizes(NamedTuple):
     """Any product, as matrices: [*batch, rows, depth] times [*batch, depth, columns]."""
 
@@ -94,12 +114,16 @@ def _dot(
     b: Node,
     *parameters: Node,
     accumulator: DType,
-    prologue: Windows | Decoding | None = None,
+    prologue: Windows | Decoding | Patches | None = None,
 ) -> TensorType:
     if isinstance(prologue, Decoding):
         a, b = _decoded(a, b, parameters, prologue)
     else:
         require(not parameters, "a decoding to go with parameters", *parameters)
+    if isinstance(prologue, Patches):
+        batch, rows, terms = prologue.split(a.shape)
+        require(not prologue.by_column or a.shape[-1] == b.shape[-1], "the same columns", a, b)
+        a = placeholder(a.dtype, (*batch, math.prod(rows), math.prod(terms)))
     fits = accumulates(accumulator, a) and accumulates(accumulator, b)
     require(fits, f"operands to multiply in {accumulator}", a, b)
     if isinstance(prologue, Windows):
@@ -146,6 +170,11 @@ def windows_of(node: Node) -> Windows | None:
     return prologue if isinstance(prologue, Windows) else None
 
 
+def patches_of(node: Node) -> Patches | None:
+    prologue = node.attributes.get("prologue")
+    return prologue if isinstance(prologue, Patches) else None
+
+
 def decoding_of(node: Node) -> Decoding | None:
     """The prologue of `node`, if it is a product of codes."""
     prologue = node.attributes.get("prologue")
@@ -161,9 +190,9 @@ def factor_types(dot: Node) -> tuple[DType, DType]:
 
 
 def matrix_sizes(dot: Node) -> MatrixSizes:
-    first = dot.inputs[0].shape
+    first, second = dot.inputs[0].shape, dot.inputs[1].shape
     if not (windows := windows_of(dot)):
-        return MatrixSizes(dot.shape[:-2], first[-2], first[-1], dot.shape[-1])
+        return MatrixSizes(dot.shape[:-2], dot.shape[-2], second[-2], dot.shape[-1])
     batch = (dot.shape[0], windows.groups)
     sizes = first[0] // windows.groups, math.prod(first[1:]), math.prod(dot.shape[2:])
     return MatrixSizes(() if batch == (1, 1) else batch, *sizes)
@@ -176,7 +205,7 @@ def written_out(dot: Node) -> Graph:
     space, kernel = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
     with math_mode(dot.mode):
         filters, image = (placeholder(*operand.type) for operand in dot.inputs)
-        b = _padded(image, windows.padding)
+        b = zero_padded(image, windows.padding)
         for axis, step, dilation in zip(space, windows.strides, windows.dilations, strict=True):
             b = make("window", b, axis=axis, size=filters.shape[axis], step=step, dilation=dilation)
         b = make("transpose", b, axes=(0, 1, *kernel, *space))
@@ -197,13 +226,13 @@ def padded_first(dot: Node, axes: Container[int] | None = None) -> Graph:
     attributes = {**dot.attributes, "prologue": windows._replace(padding=left)}
     with math_mode(dot.mode):
         filters, image = (placeholder(*operand.type) for operand in dot.inputs)
-        product = make("dot", filters, _padded(image, tuple(copied)), **attributes)
+        product = make("dot", filters, zero_padded(image, tuple(copied)), **attributes)
     return Graph((filters, image), (product,))
 
 
-def _padded(image: Node, padding: tuple[tuple[int, int], ...]) -> Node:
+def zero_padded(image: Node, padding: Sequence[tuple[int, int]], first_axis: int = 2) -> Node:
     zero = constant(np.zeros((), storage(image.dtype)), image.dtype)
-    for axis, widths in enumerate(padding, start=2):
+    for axis, widths in enumerate(padding, start=first_axis):
         if any(widths):
             shapes = ((*image.shape[:axis], width, *image.shape[axis + 1 :]) for width in widths)
             before, after = (make("broadcast", zero, shape=shape) for shape in shapes)

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from narrowcast.formats import BOOL, INT64, DType
+from narrowcast.formats.dtypes import UINT8, UINT16
 from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, order
 from narrowcast.ir.primitives import is_in_place, result_types
 from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
 from narrowcast.schedule.decoding import coded_weights
-from narrowcast.schedule.placement import find_buffered, find_weights, is_free
+from narrowcast.schedule.placement import find_buffered, find_nested, find_weights, is_free
 from narrowcast.schedule.products import MethodChoice, PlannedGraph
 from narrowcast.schedule.stages import (
     BranchStep,
@@ -28,7 +29,7 @@ from narrowcast.schedule.stages import (
     SortStage,
     StageStep,
 )
-from narrowcast.schedule.terms import Term, counting, literal, load, loosened
+from narrowcast.schedule.terms import Term, counting, entry_of, literal, load, loosened
 
 
 def fuse(planned: PlannedGraph, strides: Sequence[Strides], keep_weights: bool) -> list[StageStep]:
@@ -53,11 +54,13 @@ class _Fusion:
         self.steps: list[StageStep] = []
         self.terms: dict[Node, Term] = {}
         self.bundles: dict[Node, list[Buffer]] = {}
+        self.nested: set[Node] = set()
 
     def run(self, graph: Graph, arguments: list[Term], outputs: list[Buffer]) -> list[StageStep]:
         weights = (find_weights(graph) if self.keep_weights else set()) | coded_weights(graph)
         nodes = ancestors(graph.outputs, stop=weights.__contains__)
         buffered = find_buffered(nodes, graph.outputs, weights)
+        self.nested = find_nested(nodes, graph.outputs, weights)
         homes = dict(zip(graph.outputs, outputs, strict=True))
         self.terms.update(zip(graph.inputs, arguments, strict=True))
         for node in nodes:
@@ -68,6 +71,8 @@ class _Fusion:
             elif node in weights or (node.op == "const" and node.size > 1):
                 weight = Buffer(node.dtype, node.size, "weight", weight=node)
                 self.terms[node] = load(whole(weight, node.shape))
+            elif node in self.nested:
+                continue
             elif is_in_place(node):
                 self.terms[node] = self._in_place(node)
             elif node in buffered:
@@ -134,10 +139,13 @@ class _Fusion:
         index = self.terms[indices].through(
             lambda x: x._replace(strides=(*[0] * len(before), *x.strides, *[0] * len(after)))
         )
+        is_table = access.strides == (1,) and index.op == "cast"
         access = access._replace(
             strides=(*before, *[0] * len(indices.shape), *after),
             lookup=(access.strides[axis], table.shape[axis]),
         )
+        if is_table and index.operands[0].dtype in (UINT8, UINT16):
+            return entry_of(access, index.operands[0], node.source).cast(node.dtype)
         return load(access, index, source=node.source).cast(node.dtype)
 
     def _in_memory(self, node: Node) -> Access:
@@ -171,8 +179,11 @@ class _Fusion:
         elif node.op == "concat":
             start, axis = 0, node["axis"]
             for part in node.inputs:
-                place = destination._replace(offset=start * destination.strides[axis])
-                if not (is_in_place(node) and part is node.inputs[0]):
+                offset = destination.offset + start * destination.strides[axis]
+                place = destination._replace(offset=offset)
+                if part in self.nested:
+                    self._compute_into(part, place)
+                elif not (is_in_place(node) and part is node.inputs[0]):
                     self._store(self.terms[part], part.shape, place, source=node.source)
                 start += part.shape[axis]
         else:

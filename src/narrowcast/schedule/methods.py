@@ -42,15 +42,20 @@ def emitted_by(emitter: Any) -> Lowering:
     return lambda stage: replace(stage, emitter=emitter)
 
 
+def is_plain(product: Product) -> bool:
+    """Whether its terms are the hardware's own fused multiply-adds of its operands as they are."""
+    if product.rounded != product.stored or product.accumulator not in (FLOAT32, FLOAT64):
+        return False
+    return all(widens(stored, product.accumulator) for stored in product.stored)
+
+
 def _is_small_depthwise(product: Product) -> bool:
     """Whether each channel has one short filter of its own. Copying its windows would cost most."""
     if not product.windows:
         return False
     count, within, *kernel = product.dot.inputs[0].shape
-    is_plain = product.rounded == product.stored and product.accumulator in (FLOAT32, FLOAT64)
-    is_plain &= all(widens(stored, product.accumulator) for stored in product.stored)
     is_depthwise = (count, within) == (product.windows.groups, 1)
-    return is_plain and is_depthwise and math.prod(kernel) <= MOST_TAPS
+    return is_plain(product) and is_depthwise and math.prod(kernel) <= MOST_TAPS
 
 
 def _term_by_term(stage: DotStage) -> MapStage:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from narrowcast.formats import INT64
 from narrowcast.ir import BUNDLES, ELEMENTWISE, VIEWS, Graph, Node, depends_on_sizes, is_widening
+from narrowcast.ir.primitives import is_in_place
 
 KERNEL_LIMIT = 400
 """The most operations in one kernel. LLVM's time grows faster than a kernel's size."""
@@ -90,6 +91,14 @@ def find_buffered(nodes: list[Node], outputs: tuple[Node, ...], weights: set[Nod
             new = _reader_of_operand(node, position, reader)
             readers[operand] = new if readers.get(operand, new) == new else None
     return buffered
+
+
+def find_nested(nodes: list[Node], outputs: tuple[Node, ...], weights: set[Node]) -> set[Node]:
+    """The concatenations that are written straight into another, as padding two axes makes."""
+    computed = [node for node in nodes if node not in weights]
+    reads = Counter([*outputs, *(operand for node in computed for operand in node.inputs)])
+    joins = {x for x in computed if x.op == "concat" and x.size and not is_in_place(x)}
+    return {part for join in joins for part in join.inputs if part in joins and reads[part] == 1}
 
 
 def _reader_of_operand(node: Node, position: int, reader: _Reader | None) -> _Reader | None:

@@ -24,6 +24,7 @@ from narrowcast.ir import (
     with_subgraphs,
 )
 from narrowcast.ir.contraction import windows_of, written_out
+from narrowcast.schedule.channels import Layouts
 from narrowcast.schedule.decoding import decoding_forms
 from narrowcast.schedule.methods import ProductMethod
 from narrowcast.schedule.plans import Product, ProductPlan
@@ -72,7 +73,7 @@ def plan_products(graph: Graph, methods: Sequence[ProductMethod], target: Target
                 return with_subgraphs(node, inputs, planned)
             if node.op == "dot":
                 return planner.product(node, inputs)
-            return planner.shared(node.with_inputs(inputs))
+            return planner.layouts.kept(planner.shared(node.with_inputs(inputs)))
 
         return rewrite(graph, rule)
 
@@ -96,6 +97,7 @@ class _Planner:
                 self._varying.add(node)
         self._has_windows = any(map(windows_of, graph.nodes))
         self._known: dict[object, Node] = {}
+        self.layouts = Layouts(self.shared)
 
     def shared(self, node: Node) -> Node:
         """Convolutions of one image share their copies of it, with their derivatives too."""
@@ -111,11 +113,11 @@ class _Planner:
         def rule(node: Node, operands: list[Node]) -> Node:
             new = node.with_inputs(operands, dot.source)
             if new.op != "dot":
-                return self.shared(new)
+                return self.layouts.kept(self.shared(new))
             return self._noted(new, choice or self._choose(new, original))  # Padding has terms too.
 
         form = choice.methods[0].convolution if choice else written_out
-        return replay(form(dot), inputs, rule)[0]
+        return self.layouts.mark(replay(form(dot), inputs, rule)[0])
 
     def _with_codes(self, dot: Node, original: Node) -> Node:
         """The product of a constant's codes in place of `dot`, if it has some and a row fits."""

@@ -80,6 +80,11 @@ class DotStage:
         return self.dot.shape
 
     @property
+    def items(self) -> int:
+        """The rows of all its matrices."""
+        return math.prod(self.shape[:-1])
+
+    @property
     def depth(self) -> int:
         return matrix_sizes(self.dot).depth
 

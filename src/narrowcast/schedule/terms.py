@@ -82,6 +82,12 @@ def load(access: Access, *index: Term, source: Source | None = None) -> Term:
     return Term("load", access.buffer.dtype, index, access=access, source=source)
 
 
+def entry_of(table: Access, code: Term, source: Source | None) -> Term:
+    """A `load` from a contiguous vector, at an unsigned index of up to 16 bits."""
+    assert table.buffer is not None
+    return Term("load", table.buffer.dtype, (code,), (("by_code", True),), table, source)
+
+
 def counting(start: int, strides: Strides) -> Term:
     return Term("position", INT64, access=Access(None, start, strides))
 

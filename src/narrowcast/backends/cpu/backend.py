@@ -11,11 +11,12 @@ from narrowcast.ir import Graph
 from narrowcast.schedule.access import Strides
 from narrowcast.targets import Target, host
 from narrowcast.transforms.repeats import read_in_place
+from narrowcast.transforms.tabulate import tabulate
 
 
 class CpuBackend(CompilerBackend):
     methods = METHODS
-    passes = (read_in_place,)
+    passes = (read_in_place, tabulate)
     takes_sizes = True
 
     def compile(

@@ -1,17 +1,30 @@
 """The CPU's methods for a product. The first row that fits is taken, and the last always does."""
 
+from dataclasses import replace
+
 from narrowcast.backends.cpu.codegen.dot.decoded import DecodedRow, DecodedTiles
 from narrowcast.backends.cpu.codegen.dot.integers import SHORTEST_RUN, IntegerRow, IntegerTiles
 from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier
 from narrowcast.backends.cpu.codegen.dot.pairs import Pairs
+from narrowcast.backends.cpu.codegen.dot.patches import Depthwise, PatchTiles
 from narrowcast.backends.cpu.codegen.dot.rows import CHAINS, FewRows, SingleRow
-from narrowcast.backends.cpu.codegen.dot.tiles import Tiles
+from narrowcast.backends.cpu.codegen.dot.tiles import FloatTiles
 from narrowcast.formats import BFLOAT16, FLOAT32, wide, widens
 from narrowcast.ir import Mode
+from narrowcast.ir.contraction import patches_of
 from narrowcast.ir.sizes import typical
+from narrowcast.schedule.channels import FEW_CHANNELS, channels_last
 from narrowcast.schedule.codes import codes_of
-from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, Lowering, ProductMethod, emitted_by
+from narrowcast.schedule.methods import (
+    DEPTHWISE,
+    REDUCTION,
+    Lowering,
+    ProductMethod,
+    emitted_by,
+    is_plain,
+)
 from narrowcast.schedule.plans import Product, ProductPlan, decoding_plan, kernel_plan
+from narrowcast.schedule.stages import DotStage
 
 
 def _is_vector(product: Product) -> bool:
@@ -51,6 +64,22 @@ def _integer_plan(product: Product) -> ProductPlan:
     return decoding_plan(product)._replace(inputs=product.stored, compute="int32 in blocks")
 
 
+def _fits_channels_last(product: Product) -> bool:
+    """Pairs need neighbouring terms in one word, which only a copy of the windows gives them."""
+    if not product.windows or product.is_constant or _fits_pairs(product) or not is_plain(product):
+        return False
+    (count, within, *_), groups = product.dot.inputs[0].shape, product.windows.groups
+    if not all(widens(x.dtype, product.accumulator) for x in product.dot.inputs):
+        return False
+    return within > 1 or typical(count if count == groups else count // groups) >= FEW_CHANNELS
+
+
+def _through_patches(stage: DotStage) -> DotStage | None:
+    """A filter of one position leaves a plain product, for the rows below."""
+    patches = patches_of(stage.dot)
+    return patches and replace(stage, emitter=Depthwise if patches.by_column else PatchTiles)
+
+
 def _by_rows(single_row: type[Multiplier], tiles: type[Multiplier]) -> Lowering:
     return lambda stage: emitted_by(single_row if stage.shape[0] == 1 else tiles)(stage)
 
@@ -70,10 +99,13 @@ METHODS = (
         decoding_plan,
         decodes=True,
     ),
+    ProductMethod(
+        "channels last", _fits_channels_last, _through_patches, convolution=channels_last
+    ),
     DEPTHWISE,
     REDUCTION,
     ProductMethod("single row", _is_vector, emitted_by(SingleRow)),
     ProductMethod("bf16 pairs", _fits_pairs, emitted_by(Pairs), _pairs_plan),
     ProductMethod("few rows", _has_few_rows, emitted_by(FewRows)),
-    ProductMethod("tiles", lambda product: True, emitted_by(Tiles)),
+    ProductMethod("tiles", lambda product: True, emitted_by(FloatTiles)),
 )

@@ -102,6 +102,15 @@ class Builder(InstructionWriter):
             yield index
             counter.set(index + step)
 
+    def unrolled_loop(self, length: Value, times: int) -> Iterator[tuple[Value, int]]:
+        """The body of a `for` over this is emitted for `times` steps from a first, then for one."""
+        whole = length & -times
+        with self.loop(0, whole, times) as first:
+            yield first, times
+        if times > 1:
+            with self.loop(whole, length) as first:
+                yield first, 1
+
     @contextmanager
     def subroutine(self, *used: Value | Pointer) -> Iterator[None]:
         """Put code in a function of its own, where it has every register to itself.

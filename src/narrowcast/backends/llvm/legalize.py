@@ -76,7 +76,9 @@ def _cast(
     dtype: DType,
     rounding: str = "nearest_even",
     saturate: bool = False,
+    nan_bits: int | None = None,
 ) -> Value:
+    """`nan_bits`, if known, is how many leading bits of its mantissa a NaN in `x` may use."""
     if not isinstance(dtype, Format):
         if dtype == BIT:
             return x.value.differs(0)
@@ -85,7 +87,8 @@ def _cast(
         return _wrapped(x.value.convert(register_type(dtype)), dtype)
     if widens(x.dtype, dtype) and not saturate:
         return x.value.convert(register_type(dtype))
-    how = RoundingRule(dtype, rounding, saturate, noise.value if noise else None)
+    is_plain = nan_bits is not None and nan_bits <= dtype.mantissa_bits
+    how = RoundingRule(dtype, rounding, saturate, noise and noise.value, plain_nans=is_plain)
     return (round_float if isinstance(x.dtype, Format) else round_integer)(x.value, how)
 
 

@@ -16,10 +16,14 @@ from narrowcast.backends.llvm.legalize import (
     register_type,
     to_memory,
 )
-from narrowcast.backends.llvm.values import Value
+from narrowcast.backends.llvm.values import I64, Value, width
+from narrowcast.formats import FLOAT32, FLOAT64, Format
+from narrowcast.ir import ARITHMETIC
 from narrowcast.schedule.bodies import Instruction, KernelBody
+from narrowcast.targets import Target
 
 _ROWS_AHEAD = 4
+ANY_NAN = FLOAT64.mantissa_bits
 
 
 class RowEmitter:
@@ -35,6 +39,7 @@ class RowEmitter:
         lanes: int | None = None,
         total: Callable[..., Value] | None = None,
         first_check: int = 0,
+        total_nan_bits: int = ANY_NAN,
     ) -> None:
         """`operands` are at the start of the run.
 
@@ -47,6 +52,7 @@ class RowEmitter:
         self.lanes = 1 if scalar else lanes or vector_lanes(entry) * vectors
         with_operand = [position for position, each in enumerate(body) if each.step]
         self.operands = dict(zip(with_operand, operands, strict=True))
+        self.nan_bits = _nan_bits(body, total_nan_bits, self.builder.target)
         self.uniform: dict[int, Value] = {}
         start = self.builder.constant(0)
         for position, (op, _, reads, _, step) in enumerate(() if scalar else body):
@@ -86,7 +92,10 @@ class RowEmitter:
             case "position":
                 return self._offsets(instruction, self.operands[position], start, None)
             case "load":
-                stored = self._load(instruction, self.operands[position], start, count, *inputs)
+                operand = self.operands[position]
+                if attributes:  # A table, whose index is a code.
+                    return from_memory(_entries(operand, inputs[0]), dtype)
+                stored = self._load(instruction, operand, start, count, *inputs)
                 return from_memory(stored, dtype)
             case "store":
                 self._store(instruction, self.operands[position], start, count, *inputs)
@@ -95,7 +104,8 @@ class RowEmitter:
                 return self._check_index(inputs[0], inputs[1], count)
         lanes = max(value.lanes for value in inputs)
         elements = [Element(values[read].spread(lanes), self.body[read].dtype) for read in reads]
-        return legalize(op, elements, dtype, **dict(attributes))
+        known = {"nan_bits": self.nan_bits[reads[0]]} if op == "cast" else {}
+        return legalize(op, elements, dtype, **dict(attributes), **known)
 
     def _offsets(
         self, instruction: Instruction, operand: KernelOperand, start: Value, count: Value | None
@@ -156,9 +166,27 @@ class RowEmitter:
         return (index < 0).select(index + size, index)
 
 
-def totals_at(pointer: Pointer, entry: Entry) -> Callable[[Value], Value]:
+def _nan_bits(body: KernelBody, total_nan_bits: int, target: Target) -> list[int]:
+    """For each instruction, within how many leading bits of the mantissa any NaN is marked.
+
+    A cast to a format that has those bits needs no guard for NaN.
+    """
+    if not target.propagates_nan:
+        return [ANY_NAN] * len(body)
+    bits: list[int] = []
+    for op, dtype, reads, attributes, _ in body:
+        own = dtype.mantissa_bits if isinstance(dtype, Format) else 0
+        if op in ARITHMETIC or op in ("cast", "select"):
+            own = min(own, max(bits[read] for read in reads))
+        elif op == "literal" and dtype == FLOAT32:
+            own *= attributes[0][1] & 0x7FFFFFFF > 0x7F800000
+        bits.append(max(min(own, total_nan_bits) if op == "product" else own, 1))
+    return bits
+
+
+def totals_at(pointer: Pointer, lanes: int) -> Callable[[Value], Value]:
     """A row's `total` that reads scratch, where whole vectors are always in bounds."""
-    return lambda start: (pointer + start).load(vector_lanes(entry))
+    return lambda start: (pointer + start).load(lanes)
 
 
 def vector_lanes(entry: Entry) -> int:
@@ -182,6 +210,14 @@ def _every_second(pointer: Pointer, lanes: int, count: Value | None) -> Value:
         return pointer.load(2 * lanes, count * 2 - 1).shuffle(range(0, 2 * lanes, 2))
     picks = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
     return pointer.load(lanes).shuffle(picks, (pointer + (lanes - 1)).load(lanes))
+
+
+def _entries(table: KernelOperand, codes: Value) -> Value:
+    """Arithmetic on 64-bit lanes, as other lookups need, would take longer than the loads."""
+    last = (table.lookup_size - 1).minimum(2 ** width(codes.dtype) - 1).convert(codes.dtype)
+    indices = codes.minimum(last)
+    entries = [table.pointer[index.convert(I64)] for index in indices.split()]
+    return Value.joined(entries) if codes.lanes > 1 else entries[0]
 
 
 def _lookup(operand: KernelOperand, index: Value | None) -> Value:

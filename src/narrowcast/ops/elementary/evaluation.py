@@ -9,19 +9,14 @@ elements as its format has codes looks its results up in a table, which the weig
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from functools import cache
-
-import numpy as np
 
 from narrowcast.formats import BFLOAT16, FLOAT32, FLOAT64, INT64, Format
-from narrowcast.ir import Node, constant
+from narrowcast.ir.tables import TABLE_BITS, every_code
 from narrowcast.ops.core import bitcast, common_float, convert, primitive
 from narrowcast.trace import Tracer
 
 SINGLE = (FLOAT32, BFLOAT16)
 """The formats for which most functions admit float32."""
-
-_TABLE_BITS = 16
 
 
 def evaluate(
@@ -36,13 +31,7 @@ def evaluate(
 
     if fmt in in_float32:
         return computed(x, FLOAT32)
-    if fmt.bits > _TABLE_BITS or x.size < 2**fmt.bits:
+    if fmt.bits > TABLE_BITS or x.size < 2**fmt.bits:
         return computed(x, FLOAT64)
-    table = computed(Tracer(_every_code(fmt)), FLOAT64)
+    table = computed(Tracer(every_code(fmt)), FLOAT64)
     return primitive("take", table, convert(bitcast(x, fmt.storage), INT64), axis=0)
-
-
-@cache
-def _every_code(fmt: Format) -> Node:
-    """One node for each format, so that the uses of a function share one table."""
-    return constant(np.arange(2**fmt.bits, dtype=fmt.storage), fmt)

@@ -3,6 +3,7 @@
 from narrowcast.backends.cpu.codegen.dot import emit_dot
 from narrowcast.backends.cpu.codegen.reduce import emit_reduce
 from narrowcast.backends.cpu.codegen.sort import emit_sort
+from narrowcast.backends.cpu.codegen.turning import emit_turning
 from narrowcast.backends.cpu.codegen.worker import Worker, prefetch_streams
 from narrowcast.backends.cpu.schedule.kernels import (
     CpuKernel,
@@ -10,6 +11,7 @@ from narrowcast.backends.cpu.schedule.kernels import (
     MapKernel,
     ReduceKernel,
     SortKernel,
+    TurningKernel,
 )
 from narrowcast.backends.llvm.builder import Builder
 from narrowcast.backends.llvm.rows import RowEmitter
@@ -24,6 +26,8 @@ def emit_kernel(kernel: CpuKernel, target: Target, name: str = "kernel") -> Buil
     match kernel:
         case MapKernel():
             _emit_map(entry, kernel)
+        case TurningKernel():
+            emit_turning(entry, kernel)
         case ReduceKernel():
             emit_reduce(entry, kernel)
         case RunningKernel():

@@ -119,4 +119,4 @@ class _Reduction:
             Instruction("product", accumulator, (), (), None),
             Instruction("store", accumulator, (0,), (), "next"),
         )
-        RowEmitter(self.entry, copy, [into], total=totals_at(scratch, self.entry)).run(run)
+        RowEmitter(self.entry, copy, [into], total=totals_at(scratch, lanes)).run(run)

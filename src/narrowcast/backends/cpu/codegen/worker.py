@@ -1,8 +1,8 @@
 """The start of every CPU kernel: its arguments, as `cpu/schedule/kernels.py` lays them out."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from narrowcast.backends.cpu.schedule.kernels import Frame
 from narrowcast.backends.llvm.builder import Builder
@@ -49,21 +49,46 @@ class Worker(Entry):
     def is_healthy(self) -> Value:
         return (self._frame + Frame.STATUS).atomic_load().equals(0)
 
-    @contextmanager
-    def rows(self, shape: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:
-        builder = self.builder
-        indices = [builder.variable(index) for index in unravel(self.begin, shape)]
-        left = builder.variable(self.end - self.begin)
-        with builder.repeat_while(lambda: left.get() > 0):
-            current = [index.get() for index in indices]
-            length = (shape[-1] - current[-1]).minimum(left.get())
-            yield current, length
-            left.set(left.get() - length)
-            carry = length
-            for index, value, size in reversed(list(zip(indices, current, shape, strict=True))):
-                wraps = value + carry >= size
-                index.set(wraps.select(0, value + carry))
-                carry = wraps.convert(value.dtype)
+    def rows(self, shape: Sequence[Value]) -> AbstractContextManager[tuple[list[Value], Value]]:
+        return runs(self.builder, shape, self.begin, self.end - self.begin)
+
+
+@contextmanager
+def runs(
+    builder: Builder, shape: Sequence[Value], first: Value, count: Value
+) -> Iterator[tuple[list[Value], Value]]:
+    """Loop over `count` elements of `shape` from the `first`, in runs along its last axis."""
+    indices = [builder.variable(index) for index in unravel(first, shape)]
+    left = builder.variable(count)
+    with builder.repeat_while(lambda: left.get() > 0):
+        current = [index.get() for index in indices]
+        length = (shape[-1] - current[-1]).minimum(left.get())
+        yield current, length
+        left.set(left.get() - length)
+        carry = length
+        for index, value, size in reversed(list(zip(indices, current, shape, strict=True))):
+            wraps = value + carry >= size
+            index.set(wraps.select(0, value + carry))
+            carry = wraps.convert(value.dtype)
+
+
+def run_repeatably(row_of: Callable[[int], RowEmitter], length: Value, lanes: int) -> None:
+    """Evaluate a row that reads nothing that it writes, two vectors at a time.
+
+    The last two overlap those before them, since most CPUs cannot mask narrow lanes in memory.
+    """
+    double, single = row_of(2 * lanes), row_of(lanes)
+    builder = double.builder
+
+    def overlapping() -> None:
+        with builder.loop(0, length, double.lanes) as start:
+            double.evaluate(start.minimum(length - double.lanes), None)
+
+    def masked() -> None:
+        with builder.loop(0, length, lanes) as start:
+            single.evaluate(start, (length - start).minimum(lanes))
+
+    builder.either(length >= double.lanes, overlapping, masked)
 
 
 def prefetch_streams(row: RowEmitter, start: Value) -> None:

@@ -8,30 +8,44 @@ from narrowcast.ir.sizes import derived, typical
 from narrowcast.schedule.access import Access, Buffer, Panels
 from narrowcast.schedule.bodies import count_gathers
 
-_TERMS_PER_GATHER = 64
-"""How many terms of a product take as long as gathering or scattering one element."""
+_TERMS_PER_GATHER, _TERMS_PER_TURN = 64, 6
+"""How many terms of a product take as long as gathering one element, or as transposing one."""
 
 
 def is_better_transposed(
-    rows: int, columns: int, depth: int, tile: tuple[int, int], tail: list[Access]
+    rows: int,
+    columns: int,
+    depth: int,
+    tile: tuple[int, int],
+    a: Access,
+    b: Access,
+    tail: list[Access],
 ) -> bool:
     """The transposed product has the same terms. It may fill its tiles better, but it scatters."""
     if 1 in (rows, columns):
         return rows > 1
-    gathers = count_gathers(tail, -2), count_gathers(tail, -1)
+    straight = count_gathers(tail, -1), _turns(a, -1), _turns(b, -1, is_second=True)
+    turned = count_gathers(tail, -2), _turns(b, -2), _turns(a, -2, is_second=True)
     # Only a short side fills its tiles so unevenly that it is worth a program for each answer.
     sides = (x if typical(x) <= tile[1] else typical(x) for x in (rows, columns))
-    return bool(derived(_is_cheaper_transposed, *sides, typical(depth), tile, *gathers))
+    return bool(derived(_is_cheaper_transposed, *sides, typical(depth), tile[1], turned, straight))
+
+
+def _turns(matrix: Access, axis: int, is_second: bool = False) -> bool:
+    """Whether packing it, with vectors along `axis`, takes a transposition on every run."""
+    is_packed = is_second and matrix.buffer is not None and matrix.buffer.kind == "weight"
+    return not is_packed and typical(matrix.strides[axis]) != 1
 
 
 def _is_cheaper_transposed(
-    rows: int, columns: int, depth: int, tile: tuple[int, int], turned: int, straight: int
+    rows: int, columns: int, depth: int, width: int, turned: Shape, straight: Shape
 ) -> bool:
-    def cost(height: int, breadth: int, gathers: int) -> int:
-        terms = -(-height // tile[0]) * tile[0] * -(-breadth // tile[1]) * tile[1] * depth
-        return terms + rows * columns * gathers * _TERMS_PER_GATHER
+    def cost(height: int, breadth: int, gathers: int, turns_a: int, turns_b: int) -> int:
+        terms = max(height + height % 2, kernels.SHORT_TILE) * -(-breadth // width) * width
+        terms += (height * turns_a + breadth * turns_b) * _TERMS_PER_TURN
+        return terms * depth + rows * columns * gathers * _TERMS_PER_GATHER
 
-    return cost(columns, rows, turned) < 0.95 * cost(rows, columns, straight)
+    return cost(columns, rows, *turned) < 0.95 * cost(rows, columns, *straight)
 
 
 def task_size(kernel: DotKernel, rows: int, columns: int, tile_rows: int, parts: int) -> Shape:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from narrowcast.backends.cpu.schedule.blocking import (
     as_panels,
@@ -12,17 +13,20 @@ from narrowcast.backends.cpu.schedule.blocking import (
     task_size,
 )
 from narrowcast.backends.cpu.schedule.kernels import (
+    BLOCK_ROWS,
+    SQUARE,
     CpuKernel,
     DotKernel,
     MapKernel,
     ReduceKernel,
     SortKernel,
+    TurningKernel,
 )
 from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
-from narrowcast.ir.contraction import factor_types
+from narrowcast.ir.contraction import factor_types, patches_of
 from narrowcast.ir.sizes import derived, has_sizes, typical
-from narrowcast.schedule.access import Access
+from narrowcast.schedule.access import Access, coalesce
 from narrowcast.schedule.bodies import (
     ADVANCES,
     Advance,
@@ -46,6 +50,8 @@ from narrowcast.targets import Target
 
 LONG_STREAM = 2**19
 """From this many elements, interleaving vectors is worth the longer compilation."""
+_LEAST_TURNED, _SHORTEST_TURNED = 4096, 8
+"""A smaller map, or a shorter side, gains nothing from being transposed in squares."""
 _FEW_ROWS_COST = 4
 """How much longer a term takes where each element of `b` comes from memory for a single tile."""
 _MAP_ADVANCES: Mapping[int, Advance] = {**ADVANCES, 2: "second"}
@@ -66,14 +72,17 @@ class Call:
     """The `check_index` nodes that it may report, in the order of its instructions."""
 
 
-def lower_stage(stage: Stage, target: Target, threads: int) -> Call:
+def lower_stage(stage: Stage, target: Target, threads: int, by_rows: bool = False) -> Call:
+    """With `by_rows`, a product's items are its rows, as those of the stages beside it are."""
     match stage:
+        case MapStage() if not by_rows and (axis := turning_axis(stage)) is not None:
+            return _lower_turning(stage, axis)
         case MapStage():
             return _lower_running(stage) if stage.order == "rows" else _lower_map(stage, target)
         case ReduceStage():
             return _lower_reduce(stage)
         case DotStage():
-            return _lower_dot(stage, target, threads)
+            return _lower_dot(stage, target, threads, by_rows)
         case SortStage():
             return _lower_sort(stage)
         case ScalarLoopStage():
@@ -90,6 +99,36 @@ def _lower_map(stage: MapStage, target: Target) -> Call:
     kernel = MapKernel(len(shape), body, lanes_may_collide, vectors)
     operations, checks = stage.items * len(kernel.body), (stage.check,) if stage.check else ()
     return Call(kernel, stage.items, shape, operands, operations, sources_of(stage.term), checks)
+
+
+def turning_axis(stage: Stage) -> int | None:
+    """Of a large map's coalesced axes, the one along which it should read what it would gather."""
+    if not isinstance(stage, MapStage) or stage.order != "any" or stage.check:
+        return None
+    if typical(stage.items) < _LEAST_TURNED:
+        return None
+    shape, (*reads, _) = simplify_axes(stage.shape, stage.accesses(), kept_last=0)
+    long = [axis for axis, size in enumerate(shape) if typical(size) >= _SHORTEST_TURNED]
+    if len(shape) - 1 not in long:
+        return None
+    return next((axis for axis in long[:-1] if any(_is_turned(x, axis) for x in reads)), None)
+
+
+def _is_turned(read: Access, axis: int) -> bool:
+    is_gathered = read.buffer is not None and not read.lookup and abs(typical(read.strides[-1])) > 2
+    return is_gathered and read.strides[axis] == 1
+
+
+def _lower_turning(stage: MapStage, axis: int) -> Call:
+    shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=0)
+    axes = [*(other for other in range(len(shape) - 1) if other != axis), axis, -1]
+    shape, operands = tuple(shape[x] for x in axes), [x.transposed(axes) for x in operands]
+    turned = tuple(at for at, read in enumerate(operands[:-1]) if _is_turned(read, -2))
+    as_read = [x._replace(strides=(1,)) if at in turned else x for at, x in enumerate(operands)]
+    kernel = TurningKernel(len(shape), body_of(stage.term, as_read, -1, _MAP_ADVANCES), turned)
+    squares = math.prod(shape[:-2]) * math.prod(-(-size // SQUARE) for size in shape[-2:])
+    operations = stage.items * (len(kernel.body) + 2 * len(turned))
+    return Call(kernel, squares, shape, operands, operations, sources_of(stage.term))
 
 
 def _is_long_stream(shape: Shape, operands: list[Access], code_size: int) -> bool:
@@ -127,8 +166,21 @@ def _lower_reduce(stage: ReduceStage) -> Call:
     )
 
 
-def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
-    shape, (a, b, *tail) = simplify_axes(stage.shape, stage.accesses(), kept_last=2)
+def _as_matrix(stage: DotStage) -> tuple[Access, list[Shape]]:
+    """The first operand. For patches, also the size and stride of each axis of rows and terms."""
+    if not (patches := patches_of(stage.dot)):
+        return stage.a, [(), ()]
+    (_, *sizes), (batch, *strides) = map(
+        patches.split, (stage.dot.inputs[0].shape, stage.a.strides)
+    )
+    merged = (coalesce((*x,), [(*y,)]) for x, y in zip(sizes, strides, strict=True))
+    axes = [tuple(chain(*zip(shape, steps, strict=True))) for shape, [steps] in merged]
+    return stage.a._replace(strides=(*batch, 0, 0)), axes
+
+
+def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> Call:
+    a, axes = _as_matrix(stage)
+    shape, (a, b, *tail) = simplify_axes(stage.shape, [a, *stage.accesses()[1:]], kept_last=2)
     *batch, rows, columns = shape
     assert a.buffer is not None and b.buffer is not None
     codes = codes_of(stage.dot)
@@ -138,7 +190,8 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
         work = promote(*map(wide, (*factors, work)))
     width = 2 * target.vector_bytes // max(storage(work).itemsize, 4)
     tile = target.tile_rows, width
-    if not codes and is_better_transposed(rows, columns, stage.depth, tile, tail):
+    may_turn = not (codes or by_rows or any(axes))
+    if may_turn and is_better_transposed(rows, columns, stage.depth, tile, a, b, tail):
         swap = [*range(len(batch)), -1, -2]
         b, a, *tail = (access.transposed(swap) for access in (a, b, *tail))
         rows, columns = columns, rows
@@ -164,14 +217,18 @@ def _lower_dot(stage: DotStage, target: Target, threads: int) -> Call:
         accumulator=stage.accumulator,
         work=work,
         width=width,
-        single_row=rows == 1,
+        single_row=not any(axes) and rows == 1,
         multiplier=stage.emitter,
         codes=codes,
+        by_rows=by_rows,
+        patch_axes=(len(axes[0]) // 2, len(axes[1]) // 2),
     )
     parts = -(-threads // math.prod(batch))
     block = task_size(kernel, rows, columns, target.tile_rows, parts)
     tasks = math.prod(batch) * -(-rows // block[0]) * -(-columns // block[1])
-    numbers = (*batch, rows, columns, stage.depth, *block, panel_stride)
+    if by_rows:
+        block, tasks = task_size(kernel, BLOCK_ROWS, columns, target.tile_rows, 1), stage.items
+    numbers = (*batch, rows, columns, stage.depth, *block, panel_stride, *axes[0], *axes[1])
     each_term = 16 if order.is_sequential(stage.accumulator) else 1  # It rounds after each.
     each_term *= _FEW_ROWS_COST if typical(rows) <= target.tile_rows else 1
     operations = math.prod(shape) * (stage.depth * each_term + len(kernel.body))

@@ -50,6 +50,10 @@ STRIP = 512
 """How many columns a reduction across rows works on at a time."""
 BLOCK_ROWS, BLOCK_COLUMNS, VECTOR_COLUMNS = 264, 512, 4096
 """The largest block of a product that one task computes, and of one with a single row."""
+SQUARE = 128
+"""The side of what a transposed map works on at a time."""
+SHORT_TILE = 4
+"""The rows of a register tile at the edge. With fewer, each sum would wait for its last term."""
 PADDING = 16
 """Added to the rows of scratch matrices, so that they do not all fall in one set of the cache."""
 
@@ -64,6 +68,20 @@ class MapKernel:
     """Whether it takes one element at a time, because one may read what the last has written."""
     vectors: int = 1
     """How many vectors it works on at once, so that their chains of dependent steps overlap."""
+
+
+@dataclass(frozen=True)
+class TurningKernel:
+    """A map that reads some operands transposed. An item is a square of its last two axes."""
+
+    rank: int
+    body: KernelBody
+    turned: tuple[int, ...]
+    """The operands that are contiguous along the last axis but one."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        return len(self.turned) * SQUARE * (SQUARE + 2 * PADDING) * 8
 
 
 @dataclass(frozen=True)
@@ -113,6 +131,11 @@ class DotKernel:
     """The class that emits its innermost loops, which its method names."""
     codes: Codes | None = None
     """If set, `b` is the bytes of packed codes, and their parameters are the last operands."""
+    by_rows: bool = False
+    """Whether an item is a whole row instead."""
+    patch_axes: tuple[int, int] = (0, 0)
+    """If `a` is patches, how many axes its rows and its terms have. The size and the stride of
+    each are further numbers."""
 
     @property
     def scratch_elements(self) -> tuple[int, int, int]:
@@ -127,8 +150,12 @@ class DotKernel:
         return sum(self.scratch_elements) * storage(self.work).itemsize
 
 
-CpuKernel = MapKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel
+CpuKernel = (
+    MapKernel | TurningKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel
+)
 
 
 def scratch_needed(kernel: CpuKernel) -> int:
-    return kernel.scratch_bytes if isinstance(kernel, ReduceKernel | DotKernel) else 0
+    return (
+        kernel.scratch_bytes if isinstance(kernel, TurningKernel | ReduceKernel | DotKernel) else 0
+    )

@@ -1,42 +1,28 @@
-"""Group stages into launches, so that those over the same rows read them from cache.
+"""Make a launch of each group of stages: its chunks, its threads, and what it keeps in scratch."""
 
-A launch divides each of its stages into the same number of units. A worker takes a chunk of units
-and runs every stage on it, so softmax and layer norm pass over memory once. That is right only if
-each unit reads nothing but its own part of what the launch has written.
-"""
-
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.calls import Call, lower_stage
-from narrowcast.ir import Shape, Source
-from narrowcast.ir.sizes import common_divisor, largest, smallest, typical
-from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
+from narrowcast.backends.cpu.schedule.groups import ENOUGH_UNITS, PRODUCT_ROWS, Group
+from narrowcast.ir import Source
+from narrowcast.ir.sizes import derived, largest, smallest
+from narrowcast.schedule.access import Buffer
 from narrowcast.schedule.arena import aligned
 from narrowcast.schedule.bodies import RunningKernel, as_scalar_loop
-from narrowcast.schedule.stages import (
-    BranchStep,
-    DotStage,
-    LoopStep,
-    MapStage,
-    ReduceStage,
-    Stage,
-    StageStep,
-)
+from narrowcast.schedule.stages import BranchStep, LoopStep, Stage, StageStep
 from narrowcast.schedule.tails import fuse_tails
 from narrowcast.schedule.work import Work, work_of
 from narrowcast.targets import Target
 
 CHUNK_ELEMENTS = 16384
 """A chunk's rows stay in the first two levels of cache from one stage to the next."""
-MOST_STAGES = 16
-SMALL_ELEMENTS = 1024
-"""Stages this small share a launch whatever they read."""
-ENOUGH_UNITS = 16
-"""A launch with fewer units than this is not divided further just to take in another stage."""
+PRODUCT_CHUNK_ELEMENTS = 2**17
+"""With products, more rows at a time matter more than the second level of cache."""
+MOST_PASSED = 8
+"""How many later groups one may wait for, so that it can take in a stage that comes after them."""
 OPERATIONS_PER_THREAD = 2**17
 """Less work than this is done before another thread could have joined in."""
 
@@ -67,59 +53,6 @@ class CpuLaunch:
 CpuStep = CpuLaunch | LoopStep[CpuLaunch] | BranchStep[CpuLaunch]
 
 
-class _Group:
-    """The stages of a launch, while it is being put together."""
-
-    def __init__(self, first: Stage) -> None:
-        self.stages = [first]
-        self.written = {first.destination.buffer}
-        self.units = 0 if isinstance(first, DotStage) else first.items
-        if isinstance(first, MapStage) and first.order == "serial":
-            self.units = 1
-        self.elements = math.prod(first.shape)  # In its largest stage.
-
-    def take(self, stage: Stage) -> bool:
-        """Add `stage` if it may join, and gains by it."""
-        if isinstance(stage, DotStage) or not self.units or len(self.stages) == MOST_STAGES:
-            return False
-        elements = largest(self.elements, math.prod(stage.shape))
-        if typical(elements) <= SMALL_ELEMENTS:
-            units = 1  # One worker runs the stages in order, so they may read anything.
-        else:
-            reads = [access for access in stage.accesses() if access.buffer in self.written]
-            if not (reads and _fills_buffer(stage) and _fills_buffer(self.stages[0])):
-                return False
-            units = common_divisor(self.units, stage.items, *(_rows(stage.shape, x) for x in reads))
-            if typical(units) < max(2, min(typical(self.units), ENOUGH_UNITS)):
-                return False
-        self.stages.append(stage)
-        self.written.add(stage.destination.buffer)
-        self.units, self.elements = units, elements
-        return True
-
-
-def _fills_buffer(stage: Stage) -> bool:
-    """Whether the stage writes all of a new buffer, in order."""
-    if not (
-        isinstance(stage, ReduceStage) or (isinstance(stage, MapStage) and not stage.overwrites)
-    ):
-        return False
-    shape = stage.shape if isinstance(stage, MapStage) else stage.shape[:-1]
-    buffer, _, strides, _ = stage.destination
-    in_order = strides[: len(shape)] == row_major(shape)
-    return in_order and buffer is not None and buffer.size == stage.items
-
-
-def _rows(shape: Shape, read: Access) -> int:
-    """Into how many equal parts the loop and the buffer divide, each part reading only its own."""
-    (rows, *sizes), [(row_stride, *strides)] = coalesce(shape, [read.strides])
-    reaches = [(size - 1) * stride for size, stride in zip(sizes, strides, strict=True)]
-    lowest = read.offset + sum(reach for reach in reaches if reach < 0)
-    highest = read.offset + sum(reach for reach in reaches if reach > 0)
-    covers = read.buffer is not None and rows * row_stride == read.buffer.size
-    return rows if covers and lowest >= 0 and highest < row_stride and not read.lookup else 1
-
-
 @dataclass(frozen=True)
 class LaunchPlanner:
     target: Target
@@ -127,27 +60,32 @@ class LaunchPlanner:
     uses: Counter[Buffer | None]
 
     def plan(self, steps: Sequence[StageStep]) -> list[CpuStep]:
-        planned: list[_Group | CpuStep] = []
+        planned: list[Group | CpuStep] = []
         for step in fuse_tails(steps, self.uses):
             if isinstance(step, LoopStep) and (whole := as_scalar_loop(step.body)):
-                planned.append(LoopStep(step.flag, [self._launch(_Group(whole))]))
+                planned.append(LoopStep(step.flag, [self._launch(Group(whole, self.threads))]))
             elif isinstance(step, LoopStep):
                 planned.append(LoopStep(step.flag, self.plan(step.body)))
             elif isinstance(step, BranchStep):
                 planned.append(
                     BranchStep(step.flag, self.plan(step.if_true), self.plan(step.if_false))
                 )
-            elif not (planned and isinstance(planned[-1], _Group) and planned[-1].take(step)):
-                planned.append(_Group(step))
-        return [self._launch(step) if isinstance(step, _Group) else step for step in planned]
+            elif not _join(planned, step):
+                planned.append(Group(step, self.threads))
+        return [self._launch(step) if isinstance(step, Group) else step for step in planned]
 
-    def _launch(self, group: _Group) -> CpuLaunch:
-        calls = [lower_stage(stage, self.target, self.threads) for stage in group.stages]
-        units, chunk = calls[0].items, 1
-        if group.units:
+    def _launch(self, group: Group) -> CpuLaunch:
+        is_alone = len(group.stages) == 1
+        calls = [lower_stage(x, self.target, self.threads, not is_alone) for x in group.stages]
+        if not group.units or (group.product and is_alone):
+            units, chunk = calls[0].items, 1
+        elif group.product:
+            units, sizes = group.units, group.product.shape[-2:]
+            chunk = derived(_rows_at_a_time, units, *sizes, self.threads, self.target.tile_rows)
+        else:
             units, chunk = group.units, largest(1, CHUNK_ELEMENTS * group.units // group.elements)
-        if group.units and len(calls) == 1:  # No later stage needs its rows in cache.
-            chunk = largest(chunk, smallest(8 * chunk, units // (ENOUGH_UNITS * self.threads)))
+            if is_alone:  # No later stage needs its rows in cache.
+                chunk = largest(chunk, smallest(8 * chunk, units // (ENOUGH_UNITS * self.threads)))
         for call in calls:
             if isinstance(call.kernel, kernels.ReduceKernel) and call.kernel.across:
                 chunk = largest(chunk, kernels.STRIP * units // call.items)
@@ -168,3 +106,30 @@ class LaunchPlanner:
         return CpuLaunch(
             calls, units, chunk, threads, local, scratch_bytes, work_of(group.stages, local)
         )
+
+
+def _join(planned: list[Group | CpuStep], stage: Stage) -> bool:
+    """Add `stage` to the last group, or to one of products that can be put off until now.
+
+    A model often computes attention's values, or a mask, between the stages of its scores.
+    """
+    passed: list[Group] = []
+    for group in reversed(planned[-MOST_PASSED:]):
+        if not isinstance(group, Group):
+            break
+        may_wait = group.product and group.units and all(map(group.may_follow, passed))
+        if (not passed or may_wait) and group.take(stage):
+            planned.append(planned.pop(-1 - len(passed)))
+            return True
+        passed.append(group)
+    return False
+
+
+def _rows_at_a_time(all_rows: int, rows: int, columns: int, threads: int, tile_rows: int) -> int:
+    """Whole matrices if they are small, and otherwise about equal parts of one."""
+    most = min(max(PRODUCT_CHUNK_ELEMENTS // columns, PRODUCT_ROWS), kernels.BLOCK_ROWS)
+    most = min(most, -(-all_rows // threads))
+    if rows <= most:
+        return rows * max(min(CHUNK_ELEMENTS // columns, most) // rows, 1)
+    parts = -(-rows // most)
+    return -(-rows // (parts * tile_rows)) * tile_rows

@@ -6,31 +6,33 @@ totals. Vectors always run across columns, so each result sees its terms in asce
 target. At the end, the tail reads the totals while they are still in cache.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Portion
 from narrowcast.backends.cpu.codegen.dot.sweep import Matrix
-from narrowcast.backends.cpu.codegen.worker import Worker
+from narrowcast.backends.cpu.codegen.worker import Worker, run_repeatably
 from narrowcast.backends.cpu.schedule.kernels import DotKernel
 from narrowcast.backends.llvm.entry import unravel
-from narrowcast.backends.llvm.rows import RowEmitter, totals_at
+from narrowcast.backends.llvm.rows import RowEmitter, totals_at, vector_lanes
+from narrowcast.backends.llvm.values import Value
 
 
 def emit_dot(entry: Worker, kernel: DotKernel) -> None:
     builder = entry.builder
-    *batch, rows, columns = entry.shape
+    columns = entry.shape[-1]
     depth, block_rows, block_columns, panel_stride = entry.numbers(4)
+    axes = [(size, stride) for size, stride in map(entry.numbers, [2] * sum(kernel.patch_axes))]
     a, b, tail = entry.operand(kernel.a[0]), entry.operand(kernel.b[0]), entry.operands(kernel.body)
     product = kernel.multiplier(
         entry,
         kernel,
-        Matrix(*kernel.a, a.strides[-1], a.strides[-2], kernel.width),
+        Matrix(*kernel.a, a.strides[-1], a.strides[-2], kernel.width, axes),
         Matrix(*kernel.b, b.strides[-1], b.strides[-2], kernel.width),
         panel_stride,
     )
-    grid = [*batch, (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1]
-    with builder.loop(entry.begin, entry.end) as task:
-        *matrix, down, across = unravel(task, grid)
-        top, left = down * block_rows, across * block_columns
-        height, breadth = (rows - top).minimum(block_rows), (columns - left).minimum(block_columns)
+    with _tasks(entry, kernel, block_rows, block_columns) as (matrix, top, height, left):
+        breadth = (columns - left).minimum(block_columns)
         with builder.loop(0, depth, product.depth) as first, builder.when(entry.is_healthy()):
             block = Portion(
                 a=a.at([*matrix, top, first]).pointer,
@@ -48,4 +50,32 @@ def emit_dot(entry: Worker, kernel: DotKernel) -> None:
         with builder.loop(0, height) as row:
             operands = [operand.at([*matrix, top + row, left]) for operand in tail]
             totals = product.totals + row * TOTALS_STRIDE
-            RowEmitter(entry, kernel.body, operands, total=totals_at(totals, entry)).run(breadth)
+
+            def tail_of(lanes: int) -> RowEmitter:
+                total, nan_bits = totals_at(totals, lanes), product.nan_bits
+                return RowEmitter(
+                    entry, kernel.body, operands, lanes=lanes, total=total, total_nan_bits=nan_bits
+                )
+
+            run_repeatably(tail_of, breadth, vector_lanes(entry))
+
+
+@contextmanager
+def _tasks(
+    entry: Worker, kernel: DotKernel, block_rows: Value, block_columns: Value
+) -> Iterator[tuple[list[Value], Value, Value, Value]]:
+    """Loop over this call's blocks. Gives the matrix, the top row, the height, the left column."""
+    builder, (*batch, rows, columns) = entry.builder, entry.shape
+    if kernel.by_rows:
+        with (
+            entry.rows([*batch, rows]) as ((*matrix, first), run),
+            builder.loop(0, run, block_rows) as done,
+            builder.loop(0, columns, block_columns) as left,
+        ):
+            yield matrix, first + done, (run - done).minimum(block_rows), left
+        return
+    grid = [*batch, (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1]
+    with builder.loop(entry.begin, entry.end) as task:
+        *matrix, down, across = unravel(task, grid)
+        top = down * block_rows
+        yield matrix, top, (rows - top).minimum(block_rows), across * block_columns

@@ -8,6 +8,7 @@ from narrowcast.backends.cpu.codegen.worker import Worker
 from narrowcast.backends.cpu.schedule.kernels import BLOCK_COLUMNS, BLOCK_ROWS, PADDING, DotKernel
 from narrowcast.backends.llvm.builder import Pointer
 from narrowcast.backends.llvm.legalize import Element, legalize, register_type
+from narrowcast.backends.llvm.rows import ANY_NAN
 from narrowcast.backends.llvm.values import Value
 from narrowcast.ir import order
 
@@ -47,6 +48,11 @@ class Multiplier(ABC):
         self.rows = self.builder.at(entry.scratch, self.work)
         self.panel = self.rows + rows
         self.totals = self.panel + panel
+
+    @property
+    def nan_bits(self) -> int:
+        """How many leading bits of its mantissa a NaN among the totals may use."""
+        return ANY_NAN
 
     @abstractmethod
     def multiply(self, block: Portion) -> None:

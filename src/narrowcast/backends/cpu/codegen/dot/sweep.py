@@ -4,7 +4,7 @@ This is all the packing that a product needs: `a` is swept into rows, `b` into p
 single row, `b` is swept straight into the accumulators.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from narrowcast.backends.cpu.schedule.kernels import Layout
 from narrowcast.backends.llvm.builder import Pointer
 from narrowcast.backends.llvm.legalize import from_memory
 from narrowcast.backends.llvm.values import Like, Value
-from narrowcast.formats import DType
+from narrowcast.formats import DType, storage
 from narrowcast.ir import order
 
 Visit = Callable[[Value, Value], None]
@@ -28,6 +28,12 @@ class Matrix:
     lane_stride: Value
     step_stride: Value
     lanes: int
+    axes: Sequence[tuple[Value, Value]] = ()
+    """For patches: the size and the stride of each axis of its rows, and then of its terms."""
+
+    @property
+    def code_bytes(self) -> int:
+        return storage(self.dtype).itemsize
 
     def sweep(self, corner: Pointer, valid: Value, steps: Value, visit: Visit) -> None:
         """Emit `visit(step, vector)` for each step in order. Only `valid` lanes are meaningful."""

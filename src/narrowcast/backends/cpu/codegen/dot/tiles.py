@@ -1,28 +1,61 @@
 """A matrix times a matrix, one register tile at a time, by fused multiply-add."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Multiplier, Portion
-from narrowcast.backends.llvm.values import Value
+from narrowcast.backends.cpu.codegen.worker import CACHE_LINE
+from narrowcast.backends.cpu.schedule.kernels import SHORT_TILE
+from narrowcast.backends.llvm.builder import Pointer
+from narrowcast.backends.llvm.legalize import from_memory
+from narrowcast.backends.llvm.values import Like, Value
+from narrowcast.formats import Format
 
 Update = Callable[[Value, Value, Value], Value]
 """From a packed element of `a`, a packed vector of `b` and a vector of sums, the new sums."""
+Factors = Callable[[Value], list[Value]]
+"""From a step, what each row of a tile multiplies `b` by."""
+
+_UNROLLED = 4
+_PACE_BITS = 8
+
+
+class _Band(NamedTuple):
+    """Rows that take tiles of one kind."""
+
+    first: Like
+    last: Like
+    tile_rows: int
+    read: Callable[[Value], Value]
+    """From a step, its vector of `b`."""
+    unrolled: int = 1
 
 
 class Tiles(Multiplier):
+    """Each panel of `b` is packed, and then every tile of rows passes over it."""
+
     terms_per_step = 1
     """How many terms of a sum one packed element holds."""
 
     def pack_rows(self, block: Portion) -> None:
         super().pack_rows(block)
-        # The last tile's spare rows are never read back, but stale subnormals would slow it.
-        builder, tile_rows = self.builder, self.builder.target.tile_rows
+        tile_rows = self.builder.target.tile_rows
         whole_tiles = (block.height + (tile_rows - 1)) // tile_rows * tile_rows
+        # The last tile's spare rows are never read back, but stale subnormals would slow it.
         with (
-            builder.loop(block.height, whole_tiles) as row,
-            builder.loop(0, block.steps, self.width) as start,
+            self.builder.loop(block.height, whole_tiles) as row,
+            self.builder.loop(0, block.steps, self.width) as start,
         ):
             self.pack_row(row, start, self.zero)
+
+    @property
+    def rows_read(self) -> tuple[Value | Pointer, ...]:
+        """All that `factors` reads."""
+        return (self.rows,)
+
+    def factors(self, top: Value, height: int) -> Factors:
+        rows = self.rows + top * self.stride
+        return lambda step: [(rows + step)[row * self.stride] for row in range(height)]
 
     def multiply(self, block: Portion) -> None:
         with self.builder.loop(0, block.breadth, self.width) as left:
@@ -35,24 +68,96 @@ class Tiles(Multiplier):
     def multiply_panel(self, block: Portion, left: Value) -> None:
         self.run_tiles(block, left, self.builder.target.tile_rows, self.fma)
 
-    def run_tiles(self, block: Portion, left: Value, tile_rows: int, update: Update) -> None:
-        builder, width = self.builder, self.width
+    def run_tiles(
+        self,
+        block: Portion,
+        left: Value,
+        tile_rows: int,
+        update: Update,
+        unpacked: Pointer | None = None,
+    ) -> None:
+        """With `unpacked`, a panel of the weight store, nothing has been packed yet."""
+        builder, upcoming = self.builder, self.next_panel(block, left)
         steps = (block.steps + (self.terms_per_step - 1)) // self.terms_per_step
-        upcoming = self.next_panel(block, left)
-        used = self.rows, self.panel, self.totals, upcoming, self.b.step_stride, left, steps
+        # The tiles share the asking for the next panel, so that none asks more than memory gives.
+        tiles = (block.height + (tile_rows - 1)) // tile_rows
+        pace = (tiles - 1 + (self.terms_per_step << _PACE_BITS)) // tiles
+        used = *self.rows_read, self.panel, unpacked or self.panel, self.totals, left, steps
+        for_prefetching = upcoming, self.b.step_stride, pace
         # In the midst of the whole kernel, LLVM sometimes spills the sums.
-        with (
-            builder.subroutine(*used, block.height, block.is_first),
-            builder.loop(0, block.height, tile_rows) as top,
-        ):
-            rows, corner = self.rows + top * self.stride, self.totals + top * TOTALS_STRIDE + left
-            totals = [corner + row * TOTALS_STRIDE for row in range(tile_rows)]
-            sums = [builder.variable(self.begin_sum(total, block)) for total in totals]
-            ahead = upcoming + (top // tile_rows % self.terms_per_step) * steps * self.b.step_stride
-            with builder.loop(0, steps) as step:
-                b_values, a_column = (self.panel + step * width).load(width), rows + step
-                for row, partial in enumerate(sums):
-                    partial.set(update(a_column[row * self.stride], b_values, partial.get()))
+        with builder.subroutine(*used, *for_prefetching, block.height, block.is_first):
+            asked = builder.variable(0)
+
+            def prefetch() -> None:
                 if self.b.layout in ("lanes", "panels"):
-                    (ahead + step * self.b.step_stride).prefetch()
-            self.end_sums(totals, [partial.get() for partial in sums], block)
+                    (upcoming + (asked.get() >> _PACE_BITS) * self.b.step_stride).prefetch()
+
+            for band in self._bands(block.height, tile_rows, unpacked):
+                with builder.loop(band.first, band.last, band.tile_rows) as top:
+                    corner = self.totals + top * TOTALS_STRIDE + left
+                    totals = [corner + row * TOTALS_STRIDE for row in range(band.tile_rows)]
+                    sums = [builder.variable(self.begin_sum(total, block)) for total in totals]
+                    factors = self.factors(top, band.tile_rows)
+                    for first, count in builder.unrolled_loop(steps, band.unrolled):
+                        for index in range(count):
+                            b_values = band.read(first + index)
+                            for factor, partial in zip(factors(first + index), sums, strict=True):
+                                partial.set(update(factor, b_values, partial.get()))
+                            if index % self._steps_between_prefetches() == 0:
+                                prefetch()
+                            asked.set(asked.get() + pace)
+                    self.end_sums(totals, [partial.get() for partial in sums], block)
+
+    def _steps_between_prefetches(self) -> int:
+        """Two tiles must be enough to ask for every line of a panel."""
+        step_bytes = self.width * self.b.code_bytes if self.b.layout == "panels" else CACHE_LINE
+        return max(2 * CACHE_LINE // (step_bytes * self.terms_per_step), 1)
+
+    def _bands(self, height: Value, tile_rows: int, unpacked: Pointer | None) -> list[_Band]:
+        """Narrow codes are decoded by the first tile, which has time for that between its terms."""
+        panel, bands, done = self.panel, [], 0
+
+        def decoded(step: Value) -> Value:
+            assert unpacked is not None
+            values = from_memory((unpacked + step * self.width).load(self.width), self.b.dtype)
+            self.pack_step(step, values)
+            return values.convert(self.work)
+
+        def packed(step: Value) -> Value:
+            return (panel + step * self.width).load(self.width)
+
+        if unpacked and self.b.dtype == self.kernel.work:
+            panel = unpacked.of(self.work)
+        elif unpacked:
+            bands, done = [_Band(0, tile_rows, tile_rows, decoded)], tile_rows
+        unrolled = 1 if self.sequential else _UNROLLED
+        if tile_rows <= SHORT_TILE:
+            return [*bands, _Band(done, height, tile_rows, packed, unrolled)]
+        tall = _rows_in_tall_tiles(height, tile_rows).maximum(done)
+        short = _Band(tall, height, SHORT_TILE, packed)
+        return [*bands, _Band(done, tall, tile_rows, packed, unrolled), short]
+
+
+class FloatTiles(Tiles):
+    """The panels of the weight store need no pass of their own."""
+
+    @property
+    def nan_bits(self) -> int:
+        factors = self.a.dtype, self.b.dtype
+        return max(x.mantissa_bits if isinstance(x, Format) else 0 for x in factors)
+
+    def multiply(self, block: Portion) -> None:
+        if self.b.layout != "panels":
+            super().multiply(block)
+            return
+        tile_rows = self.builder.target.tile_rows
+        with self.builder.loop(0, block.breadth, self.width) as left:
+            self.run_tiles(block, left, tile_rows, self.fma, self.panel_of(block, left))
+
+
+def _rows_in_tall_tiles(height: Value, tile_rows: int) -> Value:
+    """Short tiles take the others: eight rows are two of them, rather than two tall ones."""
+    rest = height % tile_rows
+    splits = (rest > 0) & (rest <= 2 * SHORT_TILE - tile_rows) & (height > tile_rows)
+    in_short_tiles = splits.select(rest + tile_rows, rest)
+    return (rest > SHORT_TILE).select(height, height - in_short_tiles)
