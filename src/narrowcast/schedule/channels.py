@@ -31,7 +31,7 @@ def channels_last(dot: Node) -> Graph:
         rank, groups, depth = len(kernel), windows.groups, within * math.prod(kernel)
         is_depthwise = count == groups > 1 == within
         is_pointwise = depth == within and groups == 1 and not any(map(any, windows.padding))
-        a = _moved(image, 1, -1) if is_pointwise else _wide_copy(image, dot)
+        a = _moved(image, 1, -1) if is_pointwise else _wide_copy(image, dot, is_depthwise)
         for axis, sizes in enumerate(zip(kernel, windows.strides, windows.dilations, strict=True)):
             size, step, dilation = sizes
             a = make("window", a, axis=1 + axis, size=size, step=step, dilation=dilation)
@@ -52,15 +52,15 @@ def channels_last(dot: Node) -> Graph:
         return Graph((filters, image), (_moved(_reshaped(product, *places, count), -1, 1),))
 
 
-def _wide_copy(image: Node, dot: Node) -> Node:
+def _wide_copy(image: Node, dot: Node, is_depthwise: bool) -> Node:
     """The padded image in the accumulator's type, from which a kernel can multiply directly."""
     padding, channels = dot["prologue"].padding, image.shape[1]
     image = make("cast", image, dtype=dot.dtype)
     if typical(channels) < FEW_CHANNELS:
         return _moved(make("concat", zero_padded(image, padding), axis=0), 1, -1)
-    spare = _SPARE * (typical(channels) % _CROWDED == 0)
+    spare = _SPARE * (typical(channels) % _CROWDED == 0 and not is_depthwise)
     padded = zero_padded(_moved(image, 1, -1), [*padding, (0, spare)], first_axis=1)
-    copy = make("concat", padded, axis=0)
+    copy = make("concat", padded, axis=0)  # Even with no padding, it is a copy.
     return make("slice", copy, ranges=tuple(map(span, (*copy.shape[:-1], channels))))
 
 

@@ -74,6 +74,12 @@ class DotStage:
     """What its method gave the back end to carry it out with."""
     parameters: tuple[Access, ...] = ()
     """The further operands of a product of codes."""
+    row_axes: Shape = ()
+    """If set, `term` has these axes in place of the rows of the one matrix."""
+
+    @property
+    def tail_shape(self) -> Shape:
+        return (*self.row_axes, self.shape[-1]) if self.row_axes else self.shape
 
     @property
     def shape(self) -> Shape:

@@ -30,7 +30,7 @@ def work_of(stages: Iterable[Stage], in_cache: Container[Buffer] = ()) -> Work:
         shape = max(stage.shape, shape, key=lambda sizes: math.prod(examples(sizes)))
         if isinstance(stage, DotStage):
             factors = stage.a, stage.b, *stage.parameters
-            loops = [(access, stage.shape) for access in stage.term.accesses()]
+            loops = [(access, stage.tail_shape) for access in stage.term.accesses()]
             loops += zip(factors, (x.shape for x in stage.dot.inputs), strict=True)
             shape, plan = (*stage.shape, stage.depth), stage.plan
             multiply_adds += math.prod(shape)

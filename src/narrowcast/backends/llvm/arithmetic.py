@@ -36,8 +36,8 @@ _HARDWARE: dict[str, Callable[..., Value]] = {
 _EXACT: dict[str, Callable[..., Value]] = {
     "negate": operator.neg,
     "absolute": abs,
-    "minimum": lambda a, b: a.minimum(b),
-    "maximum": lambda a, b: a.maximum(b),
+    "minimum": lambda a, b: _extreme(a, b, is_maximum=False),
+    "maximum": lambda a, b: _extreme(a, b, is_maximum=True),
     "remainder": lambda a, b: _remainder(a.convert(F64), b.convert(F64)).convert(a.dtype),
 }
 
@@ -68,6 +68,16 @@ def float_arithmetic(op: str, operands: list[Float], fmt: Format, saturate: bool
             return round_float(value, rounding)
     value, excess = _with_excess(op, operands)
     return round_float(value, RoundingRule(fmt, saturate=saturate, excess=excess))
+
+
+def _extreme(a: Value, b: Value, is_maximum: bool) -> Value:
+    """Beside a constant, one comparison gets NaN and the zeros right."""
+    x, limit = (a, b) if b.number is not None else (b, a)
+    if limit.number is None or math.isnan(limit.number):
+        return a.maximum(b) if is_maximum else a.minimum(b)
+    wins_ties = limit.number == 0 and (math.copysign(1, limit.number) > 0) == is_maximum
+    lower, higher = (x, limit) if is_maximum else (limit, x)
+    return (lower <= higher if wins_ties else lower < higher).select(limit, x)
 
 
 def _can_round_twice(op: str, fmt: Format, work: Format) -> bool:

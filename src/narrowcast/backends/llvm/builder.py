@@ -103,13 +103,14 @@ class Builder(InstructionWriter):
             counter.set(index + step)
 
     def unrolled_loop(self, length: Value, times: int) -> Iterator[tuple[Value, int]]:
-        """The body of a `for` over this is emitted for `times` steps from a first, then for one."""
+        """The body of a `for` over this is emitted `times` times in one loop, and once for the
+        rest. It gets the step, and which of those copies it is."""
         whole = length & -times
         with self.loop(0, whole, times) as first:
-            yield first, times
+            yield from ((first + copy, copy) for copy in range(times))
         if times > 1:
-            with self.loop(whole, length) as first:
-                yield first, 1
+            with self.loop(whole, length) as step:
+                yield step, 0
 
     @contextmanager
     def subroutine(self, *used: Value | Pointer) -> Iterator[None]:

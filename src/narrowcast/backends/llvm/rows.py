@@ -4,9 +4,12 @@ What is the same all along the run is computed once, as scalars. The rest is emi
 vector, or for the first `count` lanes of one; the other lanes never touch memory out of bounds.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
-from narrowcast.backends.llvm.builder import Pointer, first_lanes
+import numpy as np
+
+from narrowcast.backends.llvm.builder import Builder, Pointer, first_lanes
 from narrowcast.backends.llvm.entry import Entry, KernelOperand
 from narrowcast.backends.llvm.legalize import (
     Element,
@@ -17,7 +20,8 @@ from narrowcast.backends.llvm.legalize import (
     to_memory,
 )
 from narrowcast.backends.llvm.values import I64, Value, width
-from narrowcast.formats import FLOAT32, FLOAT64, Format
+from narrowcast.formats import FLOAT64, DType, Format
+from narrowcast.formats.rounding import decode
 from narrowcast.ir import ARITHMETIC
 from narrowcast.schedule.bodies import Instruction, KernelBody
 from narrowcast.targets import Target
@@ -80,9 +84,7 @@ class RowEmitter:
         inputs = [values[read] for read in reads]
         match op:
             case "literal":
-                return from_memory(
-                    self.builder.constant(attributes[0][1], memory_type(dtype)), dtype
-                )
+                return _literal(self.builder, attributes[0][1], dtype)
             case "product" | "running":
                 assert self.total is not None
                 elements = [
@@ -166,6 +168,17 @@ class RowEmitter:
         return (index < 0).select(index + size, index)
 
 
+def _literal(builder: Builder, bits: int, dtype: DType) -> Value:
+    """A finite float is a constant whose number later choices can read."""
+    if isinstance(dtype, Format) and math.isfinite(number := _number(bits, dtype)):
+        return builder.constant(number, register_type(dtype))
+    return from_memory(builder.constant(bits, memory_type(dtype)), dtype)
+
+
+def _number(bits: int, fmt: Format) -> float:
+    return float(decode(np.array(bits, fmt.storage), fmt))
+
+
 def _nan_bits(body: KernelBody, total_nan_bits: int, target: Target) -> list[int]:
     """For each instruction, within how many leading bits of the mantissa any NaN is marked.
 
@@ -178,8 +191,8 @@ def _nan_bits(body: KernelBody, total_nan_bits: int, target: Target) -> list[int
         own = dtype.mantissa_bits if isinstance(dtype, Format) else 0
         if op in ARITHMETIC or op in ("cast", "select"):
             own = min(own, max(bits[read] for read in reads))
-        elif op == "literal" and dtype == FLOAT32:
-            own *= attributes[0][1] & 0x7FFFFFFF > 0x7F800000
+        elif op == "literal" and isinstance(dtype, Format):
+            own *= math.isnan(_number(attributes[0][1], dtype))
         bits.append(max(min(own, total_nan_bits) if op == "product" else own, 1))
     return bits
 

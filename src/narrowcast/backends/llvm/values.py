@@ -214,7 +214,9 @@ class Value:
 
     def bitcast(self, dtype: Scalar) -> Value:
         if (dtype.kind == "f") == (self.dtype.kind == "f"):
-            return Value(self.builder, self.name, dtype, self.lanes)
+            return (
+                self if dtype == self.dtype else Value(self.builder, self.name, dtype, self.lanes)
+            )
         return self._cast("bitcast", dtype)
 
     def _cast(self, op: str, dtype: Scalar) -> Value:

@@ -1,5 +1,7 @@
 """How a product on the CPU is turned, cut into tasks, and packed. No choice here changes a bit."""
 
+import math
+
 from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.kernels import DotKernel, Layout
 from narrowcast.formats.dtypes import UINT8
@@ -10,6 +12,9 @@ from narrowcast.schedule.bodies import count_gathers
 
 _TERMS_PER_GATHER, _TERMS_PER_TURN = 64, 6
 """How many terms of a product take as long as gathering one element, or as transposing one."""
+_WEIGHTS_SHARED = 6
+"""A task of weights is this much wider than tall. Threads that divide the rows keep their own
+from one layer to the next, and share only what nobody writes."""
 
 
 def is_better_transposed(
@@ -53,27 +58,41 @@ def task_size(kernel: DotKernel, rows: int, columns: int, tile_rows: int, parts:
     if kernel.single_row and kernel.b[1] not in ("lanes", "panels"):
         return 1, kernel.width  # Each column is then read from its start to its end.
     most_columns = kernels.VECTOR_COLUMNS if kernel.single_row else kernels.BLOCK_COLUMNS
-    fixed = (most_columns, tile_rows, kernel.width)
+    fixed = (
+        most_columns,
+        tile_rows,
+        kernel.width,
+        _WEIGHTS_SHARED if kernel.b[1] == "panels" else 1,
+    )
     return tuple(derived(_task_side, axis, rows, columns, parts, *fixed) for axis in (0, 1))
 
 
 def _task_side(
-    axis: int, rows: int, columns: int, parts: int, most_columns: int, tile_rows: int, width: int
+    axis: int,
+    rows: int,
+    columns: int,
+    parts: int,
+    most_columns: int,
+    tile_rows: int,
+    width: int,
+    aspect: int,
 ) -> int:
     down, across = -(-rows // kernels.BLOCK_ROWS), -(-columns // most_columns)
 
-    def split(size: int, blocks: int, multiple: int) -> int:
-        return -(-size // (blocks * multiple)) * multiple
+    multiple = math.gcd(tile_rows, kernels.SHORT_TILE)
+
+    def split(size: int, blocks: int, unit: int) -> int:
+        return -(-size // (blocks * unit)) * unit
 
     while down * across < 4 * parts and down * across % parts:
-        height, breadth = split(rows, down, tile_rows), split(columns, across, width)
-        if breadth > width and (breadth >= height or height <= 2 * tile_rows):
+        height, breadth = split(rows, down, multiple), split(columns, across, width)
+        if breadth > width and (breadth >= aspect * height or height <= 2 * tile_rows):
             across += 1
         elif height > 2 * tile_rows:
             down += 1
         else:
             break
-    return split(columns, across, width) if axis else split(rows, down, tile_rows)
+    return split(columns, across, width) if axis else split(rows, down, multiple)
 
 
 def as_panels(b: Access, depth: int, columns: int, width: int, bits: int = 0) -> Access:

@@ -180,8 +180,13 @@ def _as_matrix(stage: DotStage) -> tuple[Access, list[Shape]]:
 
 def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> Call:
     a, axes = _as_matrix(stage)
-    shape, (a, b, *tail) = simplify_axes(stage.shape, [a, *stage.accesses()[1:]], kept_last=2)
-    *batch, rows, columns = shape
+    _, b, *tail = stage.accesses()
+    if stage.row_axes:
+        shape, (*batch, rows, columns) = stage.tail_shape, stage.shape
+        a, b = (x._replace(strides=(*[0] * (len(shape) - 2), *x.strides)) for x in (a, b))
+    else:
+        shape, (a, b, *tail) = simplify_axes(stage.shape, [a, b, *tail], kept_last=2)
+        *batch, rows, columns = shape
     assert a.buffer is not None and b.buffer is not None
     codes = codes_of(stage.dot)
     work: DType = stage.accumulator
@@ -190,11 +195,12 @@ def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> 
         work = promote(*map(wide, (*factors, work)))
     width = 2 * target.vector_bytes // max(storage(work).itemsize, 4)
     tile = target.tile_rows, width
-    may_turn = not (codes or by_rows or any(axes))
+    may_turn = not (codes or by_rows or any(axes) or stage.row_axes)
     if may_turn and is_better_transposed(rows, columns, stage.depth, tile, a, b, tail):
         swap = [*range(len(batch)), -1, -2]
         b, a, *tail = (access.transposed(swap) for access in (a, b, *tail))
         rows, columns = columns, rows
+        shape = (*batch, rows, columns)
 
     assert a.buffer is not None and b.buffer is not None
     panel_stride = width * b.strides[-1]
@@ -221,6 +227,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> 
         multiplier=stage.emitter,
         codes=codes,
         by_rows=by_rows,
+        splits_rows=bool(stage.row_axes),
         patch_axes=(len(axes[0]) // 2, len(axes[1]) // 2),
     )
     parts = -(-threads // math.prod(batch))
@@ -228,7 +235,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> 
     tasks = math.prod(batch) * -(-rows // block[0]) * -(-columns // block[1])
     if by_rows:
         block, tasks = task_size(kernel, BLOCK_ROWS, columns, target.tile_rows, 1), stage.items
-    numbers = (*batch, rows, columns, stage.depth, *block, panel_stride, *axes[0], *axes[1])
+    numbers = (*shape, stage.depth, *block, panel_stride, *axes[0], *axes[1])
     each_term = 16 if order.is_sequential(stage.accumulator) else 1  # It rounds after each.
     each_term *= _FEW_ROWS_COST if typical(rows) <= target.tile_rows else 1
     operations = math.prod(shape) * (stage.depth * each_term + len(kernel.body))

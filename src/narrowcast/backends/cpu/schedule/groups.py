@@ -80,11 +80,8 @@ class Group:
     def _goes_by_rows(self, dot: DotStage) -> bool:
         """Whether it is like attention's: a thin second matrix, and rows for every thread."""
         *batch, rows, columns = map(typical, dot.shape)
-        if (
-            dot.b.buffer is None
-            or dot.b.buffer.kind == "weight"
-            or "prologue" in dot.dot.attributes
-        ):
+        is_plain = not dot.row_axes and "prologue" not in dot.dot.attributes
+        if not is_plain or dot.b.buffer is None or dot.b.buffer.kind == "weight":
             return False
         is_thin = min(typical(dot.depth), columns) <= order.PRODUCT_BLOCK
         is_shared = math.prod(batch) * max(rows // PRODUCT_ROWS, 1) >= self._threads

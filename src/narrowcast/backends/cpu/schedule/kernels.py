@@ -133,6 +133,8 @@ class DotKernel:
     """If set, `b` is the bytes of packed codes, and their parameters are the last operands."""
     by_rows: bool = False
     """Whether an item is a whole row instead."""
+    splits_rows: bool = False
+    """Whether all its axes but the last are the rows of one matrix."""
     patch_axes: tuple[int, int] = (0, 0)
     """If `a` is patches, how many axes its rows and its terms have. The size and the stride of
     each are further numbers."""

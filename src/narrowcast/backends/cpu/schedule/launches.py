@@ -61,7 +61,7 @@ class LaunchPlanner:
 
     def plan(self, steps: Sequence[StageStep]) -> list[CpuStep]:
         planned: list[Group | CpuStep] = []
-        for step in fuse_tails(steps, self.uses):
+        for step in fuse_tails(steps, self.uses, splits_rows=True):
             if isinstance(step, LoopStep) and (whole := as_scalar_loop(step.body)):
                 planned.append(LoopStep(step.flag, [self._launch(Group(whole, self.threads))]))
             elif isinstance(step, LoopStep):

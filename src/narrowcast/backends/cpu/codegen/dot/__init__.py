@@ -6,12 +6,13 @@ totals. Vectors always run across columns, so each result sees its terms in asce
 target. At the end, the tail reads the totals while they are still in cache.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Portion
 from narrowcast.backends.cpu.codegen.dot.sweep import Matrix
-from narrowcast.backends.cpu.codegen.worker import Worker, run_repeatably
+from narrowcast.backends.cpu.codegen.worker import Worker, run_repeatably, runs
 from narrowcast.backends.cpu.schedule.kernels import DotKernel
 from narrowcast.backends.llvm.entry import unravel
 from narrowcast.backends.llvm.rows import RowEmitter, totals_at, vector_lanes
@@ -47,8 +48,8 @@ def emit_dot(entry: Worker, kernel: DotKernel) -> None:
             )
             product.pack_rows(block)
             product.multiply(block)
-        with builder.loop(0, height) as row:
-            operands = [operand.at([*matrix, top + row, left]) for operand in tail]
+        with _tail_rows(entry, kernel, matrix, top, height) as (row, place):
+            operands = [operand.at([*place, left]) for operand in tail]
             totals = product.totals + row * TOTALS_STRIDE
 
             def tail_of(lanes: int) -> RowEmitter:
@@ -74,8 +75,27 @@ def _tasks(
         ):
             yield matrix, first + done, (run - done).minimum(block_rows), left
         return
+    if kernel.splits_rows:
+        batch, rows = [rows.like(1)] * len(batch), math.prod(batch, start=rows)
     grid = [*batch, (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1]
     with builder.loop(entry.begin, entry.end) as task:
         *matrix, down, across = unravel(task, grid)
         top = down * block_rows
         yield matrix, top, (rows - top).minimum(block_rows), across * block_columns
+
+
+@contextmanager
+def _tail_rows(
+    entry: Worker, kernel: DotKernel, matrix: list[Value], top: Value, height: Value
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Loop over a block's rows. Gives each one's number in the block, and its indices."""
+    builder = entry.builder
+    if not kernel.splits_rows:
+        with builder.loop(0, height) as row:
+            yield row, [*matrix, top + row]
+        return
+    done = builder.variable(0)
+    with runs(builder, entry.shape[:-1], top, height) as ((*outer, first), length):
+        with builder.loop(0, length) as row:
+            yield done.get() + row, [*outer, first + row]
+        done.set(done.get() + length)

@@ -4,7 +4,7 @@ Nothing of `a` is packed. An element is at the offset of its row plus that of it
 scratch that would hold packed rows has a table of each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Portion
 from narrowcast.backends.cpu.codegen.dot.tiles import Factors, FloatTiles
@@ -34,7 +34,12 @@ class PatchTiles(FloatTiles):
 
     def factors(self, top: Value, height: int) -> Factors:
         windows = self._windows(top, height)
-        return lambda step: [window[self._terms[step]] for window in windows]
+
+        def elements(step: Value) -> Iterator[Value]:
+            offset = self._terms[step]
+            return (window[offset] for window in windows)
+
+        return elements
 
     def _windows(self, top: Value, height: int) -> list[Pointer]:
         return [self._image + self._places[top + row] for row in range(height)]

@@ -1,23 +1,22 @@
 """A matrix times a matrix, one register tile at a time, by fused multiply-add."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Multiplier, Portion
 from narrowcast.backends.cpu.codegen.worker import CACHE_LINE
-from narrowcast.backends.cpu.schedule.kernels import SHORT_TILE
+from narrowcast.backends.cpu.schedule.kernels import BLOCK_ROWS, SHORT_TILE
 from narrowcast.backends.llvm.builder import Pointer
 from narrowcast.backends.llvm.legalize import from_memory
-from narrowcast.backends.llvm.values import Like, Value
+from narrowcast.backends.llvm.values import BYTE, Like, Value
 from narrowcast.formats import Format
 
 Update = Callable[[Value, Value, Value], Value]
 """From a packed element of `a`, a packed vector of `b` and a vector of sums, the new sums."""
-Factors = Callable[[Value], list[Value]]
+Factors = Callable[[Value], Iterator[Value]]
 """From a step, what each row of a tile multiplies `b` by."""
 
 _UNROLLED = 4
-_PACE_BITS = 8
 
 
 class _Band(NamedTuple):
@@ -29,6 +28,20 @@ class _Band(NamedTuple):
     read: Callable[[Value], Value]
     """From a step, its vector of `b`."""
     unrolled: int = 1
+    packs: bool = False
+    """Whether it leaves what it read in the packed panel, for the other rows."""
+
+
+class _Lookahead(NamedTuple):
+    """How the tiles of one panel ask for the next."""
+
+    start: Pointer
+    pace: Value
+    """How far each step moves on."""
+    turns: int
+    """After this many tiles, they start again."""
+    every: int
+    """How many unrolled steps may share one request, or 0 for no requests."""
 
 
 class Tiles(Multiplier):
@@ -55,7 +68,7 @@ class Tiles(Multiplier):
 
     def factors(self, top: Value, height: int) -> Factors:
         rows = self.rows + top * self.stride
-        return lambda step: [(rows + step)[row * self.stride] for row in range(height)]
+        return lambda step: ((rows + step)[row * self.stride] for row in range(height))
 
     def multiply(self, block: Portion) -> None:
         with self.builder.loop(0, block.breadth, self.width) as left:
@@ -77,41 +90,39 @@ class Tiles(Multiplier):
         unpacked: Pointer | None = None,
     ) -> None:
         """With `unpacked`, a panel of the weight store, nothing has been packed yet."""
-        builder, upcoming = self.builder, self.next_panel(block, left)
+        builder = self.builder
         steps = (block.steps + (self.terms_per_step - 1)) // self.terms_per_step
-        # The tiles share the asking for the next panel, so that none asks more than memory gives.
-        tiles = (block.height + (tile_rows - 1)) // tile_rows
-        pace = (tiles - 1 + (self.terms_per_step << _PACE_BITS)) // tiles
+        ahead = self._lookahead(block, left, tile_rows)
         used = *self.rows_read, self.panel, unpacked or self.panel, self.totals, left, steps
-        for_prefetching = upcoming, self.b.step_stride, pace
         # In the midst of the whole kernel, LLVM sometimes spills the sums.
-        with builder.subroutine(*used, *for_prefetching, block.height, block.is_first):
-            asked = builder.variable(0)
-
-            def prefetch() -> None:
-                if self.b.layout in ("lanes", "panels"):
-                    (upcoming + (asked.get() >> _PACE_BITS) * self.b.step_stride).prefetch()
-
+        with builder.subroutine(*used, ahead.start, ahead.pace, block.height, block.is_first):
             for band in self._bands(block.height, tile_rows, unpacked):
                 with builder.loop(band.first, band.last, band.tile_rows) as top:
                     corner = self.totals + top * TOTALS_STRIDE + left
                     totals = [corner + row * TOTALS_STRIDE for row in range(band.tile_rows)]
                     sums = [builder.variable(self.begin_sum(total, block)) for total in totals]
                     factors = self.factors(top, band.tile_rows)
-                    for first, count in builder.unrolled_loop(steps, band.unrolled):
-                        for index in range(count):
-                            b_values = band.read(first + index)
-                            for factor, partial in zip(factors(first + index), sums, strict=True):
-                                partial.set(update(factor, b_values, partial.get()))
-                            if index % self._steps_between_prefetches() == 0:
-                                prefetch()
-                            asked.set(asked.get() + pace)
+                    turn = (top + (tile_rows - 1)) // tile_rows % ahead.turns
+                    share = ahead.start + turn * steps * ahead.pace
+                    for step, index in builder.unrolled_loop(steps, band.unrolled):
+                        b_values = band.read(step)
+                        for factor, partial in zip(factors(step), sums, strict=True):
+                            partial.set(update(factor, b_values, partial.get()))
+                        if band.packs:
+                            self.pack_step(step, b_values)
+                        if ahead.every and index % ahead.every == 0:
+                            (share + step * ahead.pace).prefetch()
                     self.end_sums(totals, [partial.get() for partial in sums], block)
 
-    def _steps_between_prefetches(self) -> int:
-        """Two tiles must be enough to ask for every line of a panel."""
-        step_bytes = self.width * self.b.code_bytes if self.b.layout == "panels" else CACHE_LINE
-        return max(2 * CACHE_LINE // (step_bytes * self.terms_per_step), 1)
+    def _lookahead(self, block: Portion, left: Value, tile_rows: int) -> _Lookahead:
+        """The tiles share a panel of weights evenly, so that none asks more than memory gives."""
+        start, terms = self.next_panel(block, left), self.terms_per_step
+        if self.b.layout != "panels":
+            return _Lookahead(start, self.b.step_stride, terms, every=self.b.layout == "lanes")
+        tiles = (block.height + (tile_rows - 1)) // tile_rows
+        step_bytes = self.b.step_stride * (self.b.code_bytes * terms)
+        every = max(2 * CACHE_LINE // (self.width * self.b.code_bytes * terms), 1)
+        return _Lookahead(start.of(BYTE), (step_bytes + tiles - 1) // tiles, BLOCK_ROWS, every)
 
     def _bands(self, height: Value, tile_rows: int, unpacked: Pointer | None) -> list[_Band]:
         """Narrow codes are decoded by the first tile, which has time for that between its terms."""
@@ -120,7 +131,6 @@ class Tiles(Multiplier):
         def decoded(step: Value) -> Value:
             assert unpacked is not None
             values = from_memory((unpacked + step * self.width).load(self.width), self.b.dtype)
-            self.pack_step(step, values)
             return values.convert(self.work)
 
         def packed(step: Value) -> Value:
@@ -129,7 +139,7 @@ class Tiles(Multiplier):
         if unpacked and self.b.dtype == self.kernel.work:
             panel = unpacked.of(self.work)
         elif unpacked:
-            bands, done = [_Band(0, tile_rows, tile_rows, decoded)], tile_rows
+            bands, done = [_Band(0, tile_rows, tile_rows, decoded, packs=True)], tile_rows
         unrolled = 1 if self.sequential else _UNROLLED
         if tile_rows <= SHORT_TILE:
             return [*bands, _Band(done, height, tile_rows, packed, unrolled)]
