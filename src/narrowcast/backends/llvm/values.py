@@ -219,6 +219,11 @@ class Value:
             )
         return self._cast("bitcast", dtype)
 
+    def reinterpret(self, dtype: Scalar) -> Value:
+        """The same bytes, as lanes of another width."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.builder.emit(f"bitcast {self.typed} to {type_text(dtype, lanes)}", dtype, lanes)
+
     def _cast(self, op: str, dtype: Scalar) -> Value:
         text = f"{op} {self.typed} to {type_text(dtype, self.lanes)}"
         return self.builder.emit(text, dtype, self.lanes)

@@ -91,8 +91,8 @@ def run_repeatably(row_of: Callable[[int], RowEmitter], length: Value, lanes: in
     builder.either(length >= double.lanes, overlapping, masked)
 
 
-def prefetch_streams(row: RowEmitter, start: Value) -> None:
-    """For each array that `row` reads in order, ask for one vector's worth further on.
+def prefetch_streams(row: RowEmitter, start: Value, lanes: int | None = None) -> None:
+    """For each array that `row` reads in order, ask for `lanes` further on, or one vector's worth.
 
     The hardware falls behind on several streams.
     """
@@ -102,5 +102,5 @@ def prefetch_streams(row: RowEmitter, start: Value) -> None:
         op, _, index, _, step = row.body[position]
         if op == "load" and step == "next" and not index:
             here = (operand.pointer + start).of(BYTE)
-            for line in range(0, row.lanes * operand.base.dtype.itemsize, CACHE_LINE):
+            for line in range(0, (lanes or row.lanes) * operand.base.dtype.itemsize, CACHE_LINE):
                 (here + (_BYTES_AHEAD + line)).prefetch()

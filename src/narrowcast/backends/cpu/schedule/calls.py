@@ -22,6 +22,7 @@ from narrowcast.backends.cpu.schedule.kernels import (
     SortKernel,
     TurningKernel,
 )
+from narrowcast.backends.cpu.schedule.short_forms import safe_range
 from narrowcast.formats import DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
 from narrowcast.ir.contraction import factor_types, patches_of
@@ -96,7 +97,9 @@ def _lower_map(stage: MapStage, target: Target) -> Call:
     body = body_of(stage.term, operands, -1, _MAP_ADVANCES)
     is_long = _is_long_stream(shape, operands, len(body)) and not stage.check
     vectors = target.interleave if is_long else 1
-    kernel = MapKernel(len(shape), body, lanes_may_collide, vectors)
+    is_repeatable = vectors > 1 and stage.order == "any" and not stage.overwrites
+    safe = safe_range(body, target.native_formats) if is_repeatable else None
+    kernel = MapKernel(len(shape), body, lanes_may_collide, vectors, safe)
     operations, checks = stage.items * len(kernel.body), (stage.check,) if stage.check else ()
     return Call(kernel, stage.items, shape, operands, operations, sources_of(stage.term), checks)
 

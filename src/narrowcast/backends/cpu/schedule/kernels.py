@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
 
+from narrowcast.backends.cpu.schedule.short_forms import SafeRange
 from narrowcast.formats import DType, storage
 from narrowcast.ir import order
 from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
@@ -68,6 +69,8 @@ class MapKernel:
     """Whether it takes one element at a time, because one may read what the last has written."""
     vectors: int = 1
     """How many vectors it works on at once, so that their chains of dependent steps overlap."""
+    safe_range: SafeRange | None = None
+    """Where it may round by short forms. It then reads nothing that it writes."""
 
 
 @dataclass(frozen=True)

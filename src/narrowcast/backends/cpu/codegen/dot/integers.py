@@ -16,7 +16,7 @@ import numpy as np
 from narrowcast.backends.cpu.codegen.dot.decoded import WORD, Decoder
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Portion
 from narrowcast.backends.llvm.builder import Pointer
-from narrowcast.backends.llvm.values import BYTE, F32, I32, Scalar, Value, type_text
+from narrowcast.backends.llvm.values import BYTE, F32, I32, Scalar, Value
 from narrowcast.formats.dtypes import INT8
 
 _I16, _U16 = np.dtype("int16"), np.dtype("uint16")
@@ -166,8 +166,10 @@ class IntegerTiles(_Integers):
 def _multiply_bytes(unsigned: Value, signed: Value) -> Value:
     """From two vectors of words, the 16-bit sum of the products of each two neighbouring bytes."""
     if unsigned.builder.target.multiplies_bytes:
-        return _x86("pmadd.ub.sw", "pmaddubs.w", _as(unsigned, BYTE), _as(signed, BYTE), _I16)
-    a, b = _as(unsigned, _U16), _as(signed, _I16)
+        return _x86(
+            "pmadd.ub.sw", "pmaddubs.w", unsigned.reinterpret(BYTE), signed.reinterpret(BYTE), _I16
+        )
+    a, b = unsigned.reinterpret(_U16), signed.reinterpret(_I16)
     return (a & 255).bitcast(_I16) * ((b << 8) >> 8) + (a >> 8).bitcast(_I16) * (b >> 8)
 
 
@@ -175,7 +177,7 @@ def _add_neighbours(sums: Value, factor: int) -> Value:
     """`factor` times the 32-bit sum of each two 16-bit lanes."""
     if sums.builder.target.multiplies_bytes:
         return _x86("pmadd.wd", "pmaddw.d", sums, sums.like(factor), I32)
-    words = _as(sums, I32)
+    words = sums.reinterpret(I32)
     return (((words << 16) >> 16) + (words >> 16)) * factor
 
 
@@ -187,10 +189,3 @@ def _x86(avx2: str, avx512: str, a: Value, b: Value, result: Scalar) -> Value:
     pairs = zip(a.split(lanes), b.split(lanes), strict=True)
     low, high = (builder.call(name, pair, result, lanes // 2) for pair in pairs)
     return low.shuffle(range(lanes), high)
-
-
-def _as(vector: Value, dtype: Scalar) -> Value:
-    """The same bytes, as lanes of another width."""
-    lanes = vector.lanes * vector.dtype.itemsize // dtype.itemsize
-    text = f"bitcast {vector.typed} to {type_text(dtype, lanes)}"
-    return vector.builder.emit(text, dtype, lanes)
