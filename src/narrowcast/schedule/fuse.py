@@ -18,7 +18,13 @@ from narrowcast.ir import ELEMENTWISE, Graph, Node, Shape, Source, ancestors, or
 from narrowcast.ir.primitives import is_in_place, result_types
 from narrowcast.schedule.access import Access, Buffer, Strides, row_major, whole
 from narrowcast.schedule.decoding import coded_weights
-from narrowcast.schedule.placement import find_buffered, find_nested, find_weights, is_free
+from narrowcast.schedule.placement import (
+    find_buffered,
+    find_nested,
+    find_wanted,
+    find_weights,
+    is_free,
+)
 from narrowcast.schedule.products import MethodChoice, PlannedGraph
 from narrowcast.schedule.stages import (
     BranchStep,
@@ -55,12 +61,14 @@ class _Fusion:
         self.terms: dict[Node, Term] = {}
         self.bundles: dict[Node, list[Buffer]] = {}
         self.nested: set[Node] = set()
+        self.wanted: dict[Node, int] = {}
 
     def run(self, graph: Graph, arguments: list[Term], outputs: list[Buffer]) -> list[StageStep]:
         weights = (find_weights(graph) if self.keep_weights else set()) | coded_weights(graph)
         nodes = ancestors(graph.outputs, stop=weights.__contains__)
         buffered = find_buffered(nodes, graph.outputs, weights)
         self.nested = find_nested(nodes, graph.outputs, weights)
+        self.wanted = find_wanted(nodes, graph.outputs)
         homes = dict(zip(graph.outputs, outputs, strict=True))
         self.terms.update(zip(graph.inputs, arguments, strict=True))
         for node in nodes:
@@ -170,10 +178,8 @@ class _Fusion:
             total = Term("running", node.dtype, (self.terms[node.inputs[0]],), combine)
             self._store(total, node.shape, destination, source=node.source, order="rows")
         elif node.op == "sort":
-            roomy = (*node.shape[:-1], 4 * node.shape[-1])
-            work = whole(Buffer(INT64, 4 * node.size), roomy)
-            self._store(self.terms[node.inputs[0]], node.shape, work)
-            self.steps.append(SortStage(node.shape, work, destination, node.source))
+            keys, count = self.terms[node.inputs[0]], self.wanted.get(node, node.shape[-1])
+            self.steps.append(SortStage(node.shape, keys, count, destination, node.source))
         elif node.op == "scatter":
             self._scatter(node, destination)
         elif node.op == "concat":

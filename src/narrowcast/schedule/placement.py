@@ -7,6 +7,7 @@ from typing import NamedTuple
 from narrowcast.formats import INT64
 from narrowcast.ir import BUNDLES, ELEMENTWISE, VIEWS, Graph, Node, depends_on_sizes, is_widening
 from narrowcast.ir.primitives import is_in_place
+from narrowcast.ir.sizes import largest, length_of, smallest
 
 KERNEL_LIMIT = 400
 """The most operations in one kernel. LLVM's time grows faster than a kernel's size."""
@@ -99,6 +100,18 @@ def find_nested(nodes: list[Node], outputs: tuple[Node, ...], weights: set[Node]
     reads = Counter([*outputs, *(operand for node in computed for operand in node.inputs)])
     joins = {x for x in computed if x.op == "concat" and x.size and not is_in_place(x)}
     return {part for join in joins for part in join.inputs if part in joins and reads[part] == 1}
+
+
+def find_wanted(nodes: list[Node], outputs: tuple[Node, ...]) -> dict[Node, int]:
+    """For each sort, how many of its first positions are read."""
+    wanted = {node: node.shape[-1] if node in outputs else 1 for node in nodes if node.op == "sort"}
+    for node in nodes if wanted else ():
+        for sort in wanted.keys() & node.inputs:
+            end = sort.shape[-1]
+            if node.op == "slice" and (picked := node["ranges"][-1]).step == 1:
+                end = smallest(end, picked.start + length_of(picked))
+            wanted[sort] = largest(wanted[sort], end)
+    return wanted
 
 
 def _reader_of_operand(node: Node, position: int, reader: _Reader | None) -> _Reader | None:

@@ -113,10 +113,11 @@ class DotStage:
 
 @dataclass(frozen=True, eq=False)
 class SortStage:
-    """Sorts rows. `work` has four times a row's length for each, with the keys first."""
+    """Gives the positions that sort each row of `keys`. Only the first `count` are ever read."""
 
     shape: Shape
-    work: Access
+    keys: Term
+    count: int
     destination: Access
     source: Source | None
 
@@ -125,7 +126,7 @@ class SortStage:
         return math.prod(self.shape[:-1])
 
     def accesses(self) -> list[Access]:
-        return [self.work, self.destination]
+        return [*self.keys.accesses(), self.destination]
 
 
 @dataclass(frozen=True, eq=False)

@@ -187,6 +187,11 @@ class Value:
             return self
         return self.builder.call(f"llvm.vector.reduce.or.{self.suffix}", [self], BIT)
 
+    def as_bits(self) -> Value:
+        """A mask as one word, with its first lane in the lowest bit."""
+        packed = self.builder.named(f"bitcast {self.typed} to i{self.lanes}")
+        return self.builder.emit(f"zext i{self.lanes} {packed} to i64", I64)
+
     def intrinsic(self, name: str, *others: Like) -> Value:
         operands = self.match(*others)
         first = operands[0]

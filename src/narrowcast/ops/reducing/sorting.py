@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from narrowcast.errors import ArgumentError, ShapeError, UnsupportedError
-from narrowcast.formats import FLOAT64, INT64, UINT64, Format
+from narrowcast.formats import FLOAT64, INT32, INT64, UINT32, UINT64, Format
 from narrowcast.ir import Trait
 from narrowcast.ops.core import (
     bitcast,
@@ -25,7 +25,7 @@ from narrowcast.ops.core import (
 from narrowcast.ops.elementwise.arithmetic import clip
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.elementwise.specials import isnan
-from narrowcast.ops.moving.shapes import moveaxis, ravel, with_rank
+from narrowcast.ops.moving.shapes import cut, moveaxis, ravel, with_rank
 from narrowcast.ops.reducing.accumulation import as_rows, with_axes
 from narrowcast.ops.reducing.reductions import max_, min_
 from narrowcast.trace import Indices, Operation, Tracer, operation
@@ -33,16 +33,29 @@ from narrowcast.trace import Indices, Operation, Tracer, operation
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 
 
-def sort_keys(x: Tracer) -> Tracer:
-    """An int64 for each element, in the same order. `~keys` gives the opposite order."""
+def sort_keys(x: Tracer, *, descending: bool = False) -> Tracer:
+    """An int64 for each element, in the same order or the opposite one.
+
+    It is widened last, so that a kernel can tell which keys are short.
+    """
     if x.dtype == UINT64:
-        return bitcast(x ^ 2**63, INT64)
-    if not isinstance(x.dtype, Format):
-        return convert(x, INT64)
-    # The bits of a float's magnitude grow with it.
-    x = widen(x)
-    magnitude = convert(bits_of(abs(x)), INT64)
-    return where(isnan(x), 2**63 - 1, where(x < 0, -magnitude, magnitude))
+        keys = bitcast(x ^ 2**63, INT64)
+    elif isinstance(x.dtype, Format):  # The bits of a float's magnitude grow with it.
+        x = widen(x)
+        magnitude = bits_of(abs(x))
+        keys = where(isnan(x), 2 ** (8 * x.itemsize - 1) - 1, where(x < 0, -magnitude, magnitude))
+    else:
+        keys = convert(x, INT64 if x.itemsize == 8 or x.dtype == UINT32 else INT32)
+    return convert(~keys if descending else keys, INT64)
+
+
+def first_in_order(x: Tracer, count: int, axis: int, *, descending: bool) -> tuple[Tracer, Tracer]:
+    """The `count` smallest or largest elements along `axis`, in order, and their positions."""
+    rows = moveaxis(x, axis, -1)
+    if not 0 <= count <= rows.shape[-1]:
+        raise ShapeError(f"expected k from 0 to the {rows.shape[-1]} of axis {axis}; got {count}")
+    indices = cut(primitive("sort", sort_keys(rows, descending=descending)), -1, 0, count)
+    return moveaxis(picked(rows, indices), -1, axis), moveaxis(indices, -1, axis)
 
 
 def picked(rows: Tracer, indices: Tracer) -> Tracer:

@@ -39,7 +39,7 @@ def emit_kernel(kernel: CpuKernel, target: Target, name: str = "kernel") -> Buil
         case DotKernel():
             emit_dot(entry, kernel)
         case SortKernel():
-            emit_sort(entry)
+            emit_sort(entry, kernel)
         case LoopKernel():
             emit_loop(entry, kernel)
     return builder

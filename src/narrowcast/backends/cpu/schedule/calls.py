@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
+
+from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.blocking import (
     as_panels,
     is_better_transposed,
@@ -23,11 +26,11 @@ from narrowcast.backends.cpu.schedule.kernels import (
     TurningKernel,
 )
 from narrowcast.backends.cpu.schedule.short_forms import safe_range
-from narrowcast.formats import DType, Format, promote, storage, wide
+from narrowcast.formats import INT32, INT64, DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
 from narrowcast.ir.contraction import factor_types, patches_of
-from narrowcast.ir.sizes import derived, has_sizes, typical
-from narrowcast.schedule.access import Access, coalesce
+from narrowcast.ir.sizes import derived, has_sizes, largest, smallest, typical
+from narrowcast.schedule.access import Access, Buffer, coalesce, whole
 from narrowcast.schedule.bodies import (
     ADVANCES,
     Advance,
@@ -53,6 +56,8 @@ LONG_STREAM = 2**19
 """From this many elements, interleaving vectors is worth the longer compilation."""
 _LEAST_TURNED, _SHORTEST_TURNED = 4096, 8
 """A smaller map, or a shorter side, gains nothing from being transposed in squares."""
+_SHORT_KEYS = [np.dtype(name) for name in ("bool", "int8", "uint8", "int16", "uint16", "int32")]
+_FEWEST_SORTED = 64
 _FEW_ROWS_COST = 4
 """How much longer a term takes where each element of `b` comes from memory for a single tile."""
 _MAP_ADVANCES: Mapping[int, Advance] = {**ADVANCES, 2: "second"}
@@ -149,10 +154,19 @@ def _lower_running(stage: MapStage) -> Call:
 
 
 def _lower_sort(stage: SortStage) -> Call:
-    shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
-    operations = math.prod(shape) * derived(int.bit_length, shape[-1]) * 64
-    sources = (stage.source,) if stage.source else ()
-    return Call(SortKernel(len(shape)), stage.items, shape, operands, operations, sources)
+    keys, (*leading, length) = stage.keys, stage.shape
+    is_short = keys.op == "cast" and keys.operands[0].dtype in _SHORT_KEYS
+    is_packed = is_short and length <= 2**kernels.PACKED_POSITION_BITS
+    keys = keys.operands[0].cast(INT32) if is_packed else keys
+    capacity = smallest(length, largest(3 * stage.count, _FEWEST_SORTED))
+    room, accesses = capacity + kernels.SORT_SLACK, [*keys.accesses(), stage.destination]
+    if not (in_scratch := capacity <= kernels.SORTED_IN_SCRATCH):
+        accesses.append(whole(Buffer(INT64, stage.items * 4 * room), (*leading, 4 * room)))
+    shape, operands = simplify_axes(stage.shape, accesses, kept_last=1)
+    kernel = SortKernel(len(shape), body_of(keys, operands, axis=-1), is_packed, in_scratch)
+    each_row = length * len(kernel.body) + capacity * derived(int.bit_length, capacity) * 32
+    numbers, sources = (*shape, stage.count, capacity, room), sources_of(keys, stage.source)
+    return Call(kernel, stage.items, numbers, operands, stage.items * each_row, sources)
 
 
 def _lower_reduce(stage: ReduceStage) -> Call:

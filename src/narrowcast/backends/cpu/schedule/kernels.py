@@ -53,6 +53,9 @@ BLOCK_ROWS, BLOCK_COLUMNS, VECTOR_COLUMNS = 264, 512, 4096
 """The largest block of a product that one task computes, and of one with a single row."""
 SQUARE = 128
 """The side of what a transposed map works on at a time."""
+SORTED_IN_SCRATCH, SORT_SLACK, PACKED_POSITION_BITS = 4096, 48, 29
+"""The most entries that a sort keeps in scratch, how many more whole vectors may touch, and the
+bits that a 32-bit key leaves for its position in a float64."""
 SHORT_TILE = 4
 """The rows of a register tile at the edge. With fewer, each sum would wait for its last term."""
 PADDING = 16
@@ -89,9 +92,22 @@ class TurningKernel:
 
 @dataclass(frozen=True)
 class SortKernel:
-    """An item is a row. The operands are its work space and its destination."""
+    """An item is a row. `body` gives its keys, and the next operand is its destination.
+
+    Its own numbers are how many positions are wanted, how many entries it gathers before it sorts
+    them, and its room for entries. Its work space has four words for each of those.
+    """
 
     rank: int
+    body: KernelBody
+    is_packed: bool
+    """Whether a key and its position share a word."""
+    in_scratch: bool
+    """If not, its last operand is a work space for each row."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * (SORTED_IN_SCRATCH + SORT_SLACK) * 8 * self.in_scratch
 
 
 @dataclass(frozen=True)
@@ -161,6 +177,4 @@ CpuKernel = (
 
 
 def scratch_needed(kernel: CpuKernel) -> int:
-    return (
-        kernel.scratch_bytes if isinstance(kernel, TurningKernel | ReduceKernel | DotKernel) else 0
-    )
+    return 0 if isinstance(kernel, MapKernel | RunningKernel | LoopKernel) else kernel.scratch_bytes

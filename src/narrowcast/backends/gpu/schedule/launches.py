@@ -18,7 +18,7 @@ from narrowcast.backends.gpu.schedule.kernels import (
 from narrowcast.backends.gpu.schedule.vectors import dividing, widest_vector
 from narrowcast.formats import INT64
 from narrowcast.ir import Node, Shape, Source, order
-from narrowcast.schedule.access import Access, Buffer
+from narrowcast.schedule.access import Access, Buffer, whole
 from narrowcast.schedule.bodies import (
     RunningKernel,
     body_of,
@@ -35,7 +35,7 @@ from narrowcast.schedule.stages import (
     SortStage,
     Stage,
 )
-from narrowcast.schedule.terms import Term
+from narrowcast.schedule.terms import Term, counting, load
 from narrowcast.schedule.work import Work, work_of
 from narrowcast.targets import Target
 
@@ -147,25 +147,25 @@ def _lower_scatter(stage: MapStage) -> GpuLaunch:
 def _lower_sort(stage: SortStage, target: Target) -> list[GpuLaunch]:
     """The work space is two halves that take turns, each with keys and then their positions."""
     length, sources = stage.shape[-1], (stage.source,) if stage.source else ()
+    work = whole(Buffer(INT64, 4 * math.prod(stage.shape)), (*stage.shape[:-1], 4 * length))
 
     def quarter(number: int) -> Access:
-        return stage.work._replace(offset=stage.work.offset + number * length)
+        return work._replace(offset=number * length)
 
-    def store(op: str, source: Access, destination: Access) -> list[GpuLaunch]:
-        value = Term(op, INT64, access=source)
+    def store(value: Term, destination: Access) -> list[GpuLaunch]:
         term = Term("store", INT64, (value,), access=destination, source=stage.source)
         return _lower_map(MapStage(stage.shape, term), target)
 
-    counting = Access(None, 0, (*[0] * (len(stage.shape) - 1), 1))
-    launches, passes = store("position", counting, quarter(1)), (length - 1).bit_length()
-    for number in range(passes):
+    positions = counting(0, (*[0] * (len(stage.shape) - 1), 1))
+    launches = store(stage.keys, quarter(0)) + store(positions, quarter(1))
+    for number in range(passes := (length - 1).bit_length()):
         halves = [quarter(2 * (each % 2)) for each in (number, number + 1)]
         shape, operands = simplify_axes(stage.shape, halves, kept_last=1)
         numbers = (*shape, 2**number)
         launches.append(
             GpuLaunch(MergeKernel(len(shape)), _blocks(shape), numbers, operands, sources)
         )
-    return launches + store("load", quarter(2 * (passes % 2) + 1), stage.destination)
+    return launches + store(load(quarter(2 * (passes % 2) + 1)), stage.destination)
 
 
 def _lower_reduce(stage: ReduceStage, target: Target) -> GpuLaunch:

@@ -11,12 +11,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from narrowcast.errors import ShapeError
 from narrowcast.formats import BOOL, DType, Format, wide
 from narrowcast.frontends.onnx.operators.arguments import Integers, single
 from narrowcast.frontends.onnx.read.registry import operator
 from narrowcast.ir import Trait
-from narrowcast.ops.core import Axes, convert, normalize_axis, primitive, size_value, widen
+from narrowcast.ops.core import Axes, convert, normalize_axis, size_value, widen
 from narrowcast.ops.elementary import log
 from narrowcast.ops.moving.padding import padded
 from narrowcast.ops.moving.rearranging import flip
@@ -25,7 +24,7 @@ from narrowcast.ops.nn.layers import logsumexp
 from narrowcast.ops.reducing import reductions
 from narrowcast.ops.reducing.cumulative import running
 from narrowcast.ops.reducing.norms import vector_norm
-from narrowcast.ops.reducing.sorting import argmax, argmin, picked, sort_keys
+from narrowcast.ops.reducing.sorting import argmax, argmin, first_in_order
 from narrowcast.trace import Tracer
 
 
@@ -132,9 +131,4 @@ def top_k(
     x: Tracer, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tracer, Tracer]:
     """The result is always sorted, and NaN counts as the largest value."""
-    rows, k = moveaxis(x, axis, -1), single(k, "k")
-    if not 0 <= k <= rows.shape[-1]:
-        raise ShapeError(f"expected k from 0 to the {rows.shape[-1]} of axis {axis}; got {k}")
-    keys = sort_keys(rows)
-    indices = cut(primitive("sort", ~keys if largest else keys), -1, 0, k)
-    return moveaxis(picked(rows, indices), -1, axis), moveaxis(indices, -1, axis)
+    return first_in_order(x, single(k, "k"), axis, descending=bool(largest))

@@ -9,11 +9,11 @@ from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BOOL, INT64, DType
 from narrowcast.frontends.torch.operators.registry import Axes, aten
 from narrowcast.ir import Trait
-from narrowcast.ops.core import convert, full, normalize_axis, reshaped
+from narrowcast.ops.core import convert, full, reshaped
 from narrowcast.ops.elementwise.arithmetic import maximum, minimum, sqrt
 from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.moving.indexing import scatter, take_along_axis
-from narrowcast.ops.moving.shapes import cut, ravel, squeeze, with_rank
+from narrowcast.ops.moving.shapes import ravel, squeeze, with_rank
 from narrowcast.ops.nn import layers
 from narrowcast.ops.reducing import cumulative, reductions, sorting, statistics
 from narrowcast.trace import Operation, Tracer
@@ -131,8 +131,7 @@ def log_softmax(x: Tracer, dim: int) -> Tracer:
 def argsort(
     x: Tracer, stable: bool | None = None, dim: int = -1, descending: bool = False
 ) -> Tracer:
-    keys = sorting.sort_keys(x)
-    return sorting.argsort(~keys if descending else keys, dim)
+    return sorting.argsort(sorting.sort_keys(x, descending=descending), dim)
 
 
 @aten("sort", traits=Trait.CHOICE)
@@ -147,8 +146,7 @@ def sort(
 def topk(
     x: Tracer, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tracer, Tracer]:
-    order = cut(argsort(x, True, dim, largest), normalize_axis(dim, x.ndim), 0, k)
-    return take_along_axis(x, order, dim), order
+    return sorting.first_in_order(x, k, dim, descending=largest)
 
 
 @aten("histc")
