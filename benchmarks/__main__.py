@@ -10,6 +10,7 @@ from benchmarks import (
     modules,
     order,
     products,
+    selection,
 )
 from narrowcast.support.threads import thread_count
 from narrowcast.targets import host
@@ -19,13 +20,15 @@ SECTIONS = {
     "chains": elementwise.chains,
     "custom": elementwise.custom_formats,
     "functions": elementwise.functions,
-    "cache": elementwise.in_cache,
+    "transposed": elementwise.transposed,
+    "selection": selection.selection,
     "matmul": products.matmul,
     "matvec": products.matrix_vector,
     "gradient": gradients.network_gradient,
     "loop": gradients.compensated_sum,
     "minilm": models.minilm,
     "models": models.larger_models,
+    "mobilenet": models.mobilenet,
     "bert": modules.bert,
     "diagnosis": modules.diagnosis,
     "language": language.smollm2,

@@ -42,12 +42,11 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def compare(title, ours, peers, expected, *, tolerance=None, mark=None, exact_peers=False):
-    """Time `ours` against the fastest of `peers`.
+def compare(title, ours, peers, expected, *, tolerance=None, mark=None):
+    """Time `ours` against the fastest of `peers`, and return the ratio.
 
     Our result must have the bits of `expected`, or be within `tolerance` of it in relative L2.
-    A peer's difference is printed beside its time. With `exact_peers`, one that differs is not
-    counted as the fastest.
+    A peer's difference is printed beside its time.
     """
     contenders, expected = {"narrowcast": ours, **peers}, as_float64(expected)
     measure = changed_share if tolerance is None else relative_error
@@ -55,7 +54,7 @@ def compare(title, ours, peers, expected, *, tolerance=None, mark=None, exact_pe
     if not errors["narrowcast"] <= (tolerance or 0):
         raise SystemExit(f"{title}: narrowcast's result is wrong, by {errors['narrowcast']:.3g}")
     seconds = median_seconds(contenders)
-    fastest = min((x for x in peers if not (exact_peers and errors[x])), key=seconds.get)
+    fastest = min(peers, key=seconds.get)
     ratio = seconds[fastest] / seconds["narrowcast"]
     verdict = "" if mark is None else f" (mark {mark}x: {'met' if ratio >= mark else 'MISSED'})"
     print(f"{title}: {ratio:.2f}x {fastest}{verdict}")
@@ -65,3 +64,4 @@ def compare(title, ours, peers, expected, *, tolerance=None, mark=None, exact_pe
         else:
             difference = f"error {errors[name]:.2g}"
         print(f"    {name:<24}{seconds[name] * 1e3:10.3f} ms   {difference}", flush=True)
+    return ratio

@@ -1,16 +1,21 @@
 """What gets fused, what gets stored, and what is shared."""
 
+import re
+
 import numpy as np
 import pytest
 from bits import assert_same_bits
 
 import narrowcast as nc
 from narrowcast.api.compiling.families import strides_of
-from narrowcast.backends.cpu.schedule.kernels import DotKernel
+from narrowcast.backends.cpu.schedule.kernels import DotKernel, TurningKernel
 from narrowcast.backends.cpu.schedule.program import schedule
 from narrowcast.driver.pipeline import prepare
 from narrowcast.schedule.placement import KERNEL_LIMIT
 from narrowcast.targets import TARGETS, host
+
+WIDE_FILTERS = np.ones((32, 8, 3, 3), np.float32)
+WIDE_FILTERS.flags.writeable = False
 
 
 def plan(function, *arguments):
@@ -116,12 +121,42 @@ def test_an_unknown_target_lists_the_known_ones():
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
 @pytest.mark.parametrize("fmt", ["bf16", "e4m3fn"])
 def test_a_product_keeps_its_sums_in_registers(fmt, target):
-    x = nc.asarray(np.ones((64, 64)), fmt)
-    blocks = nc.jit(lambda a, b: a.T @ b).lower(x, x, target=target).asm.split("\n.LBB")
-    [tile] = [
-        block.split("\tjl\t")[0]
-        for block in blocks
-        if "prefetcht1" in block and "fmadd231" in block
-    ]
-    assert tile.count("fmadd231") >= 12
-    assert "%rsp" not in tile
+    x, image, filters = (nc.asarray(np.ones(x), fmt) for x in [(64, 64), *[(32, 8, 3, 3)] * 2])
+    with_weights = nc.narrow(lambda image: nc.conv(image, WIDE_FILTERS, padding=1), fmt)
+    programs = [(lambda a, b: a.T @ b, x, x), (nc.conv, image, filters), (with_weights, image)]
+    for function, *arguments in programs:
+        blocks = nc.jit(function).lower(*arguments, target=target).asm.split("\n.LBB")
+        loops = (re.split(r"\tj[a-z]+\t", block)[0] for block in blocks)
+        tiles = [loop for loop in loops if loop.count("fmadd231") >= 8]
+        assert max(tile.count("fmadd231") for tile in tiles) >= 12
+        assert not [x for tile in tiles for x in tile.splitlines() if "mm" in x and "%rsp" in x]
+
+
+def attention(query, key, value):
+    return nc.softmax(query @ key.mT / 8) @ (value * 2)
+
+
+def test_attention_is_one_launch_whose_memory_grows_with_the_length():
+    short, long = (plan(attention, *[ones(4, length, 64)] * 3) for length in (2048, 8192))
+    assert [len(launch.calls) > 1 for launch in long.launches] == [False, True]
+    for program, length in ((short, 2048), (long, 8192)):
+        assert program.arena_bytes == 4 * length * 64 * 2
+    assert long.launches[1].scratch_bytes < 4 * short.launches[1].scratch_bytes < 2**24
+
+
+def test_convolutions_keep_channels_last_and_copy_no_windows():
+    def layers(x, w):
+        for _ in range(3):
+            x = np.maximum(nc.conv(x, w, padding=1), 0)
+        return x
+
+    image, filters = (np.ones(shape, np.float32) for shape in [(1, 32, 60, 60), (32, 32, 3, 3)])
+    program = plan(layers, image, filters)
+    kinds = [type(call.kernel) for launch in program.launches for call in launch.calls]
+    assert (kinds.count(TurningKernel), kinds.count(DotKernel)) == (2, 3)
+    assert program.arena_bytes < 3.3 * image.nbytes
+
+
+def test_the_first_few_of_a_sort_are_selected():
+    (launch, *_) = plan(lambda x: np.argsort(x)[:40], ones(50_000)).launches
+    assert launch.calls[0].kernel.in_scratch

@@ -51,7 +51,7 @@ def fuse_tails(
 
 def _with_tail(dot: DotStage, reader: MapStage) -> DotStage | None:
     tail = _as_tail(reader, dot)
-    return tail and replace(dot, term=tail)
+    return replace(dot, term=tail) if tail else None
 
 
 def _as_tail(stage: MapStage, dot: DotStage) -> Term | None:

@@ -32,12 +32,19 @@ AVX2 = replace(
     cpu="x86-64-v3",
     vector_bytes=32,
     tile_rows=6,
+    unrolled_steps=4,
     multiplies_bytes=True,
     has_fma=True,
     native_formats=(FLOAT32, FLOAT16),
 )
 AVX512 = replace(
-    AVX2, name="x86-64-v4", cpu="x86-64-v4", vector_bytes=64, tile_rows=8, interleave=4
+    AVX2,
+    name="x86-64-v4",
+    cpu="x86-64-v4",
+    vector_bytes=64,
+    tile_rows=8,
+    unrolled_steps=1,
+    interleave=4,
 )
 NEON = Target(
     name="aarch64",

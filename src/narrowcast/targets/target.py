@@ -23,6 +23,8 @@ class Target:
     """Formats below float64 that the hardware rounds to with exactly our bits: float32, and those
     that it converts to and from float32. Any other format is rounded by the general methods."""
     control_register: Literal["mxcsr", "fpcr", "fpscr", "fcsr"] | None
+    unrolled_steps: int = 1
+    """How many steps of a register tile one trip of its loop takes."""
     propagates_nan: bool = True
     """Whether a NaN result is an operand's NaN or the plain quiet one, and never has new bits."""
     native_from_float64: tuple[Format, ...] = ()

@@ -1,6 +1,7 @@
 """Run random programs with every buffer against an inaccessible page. A stray access crashes."""
 
 import ctypes
+import itertools
 import math
 import mmap
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "helpers"))
 
+from kernel_programs import MAKERS
 from random_programs import random_program
 
 import narrowcast as nc
@@ -47,6 +49,9 @@ for module, name, replacement in [
 seeds = range(60)
 for seed in seeds:
     program, arguments = random_program(seed, guarded_copy)
+    nc.jit(program)(*arguments)
+for maker, seed in itertools.product(MAKERS, range(8)):
+    program, arguments = maker(seed, guarded_copy)
     nc.jit(program)(*arguments)
 
 # Products and convolutions whose sizes leave ragged tiles, and every second element up to the last.

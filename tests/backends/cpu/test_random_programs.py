@@ -9,7 +9,7 @@ from bits import assert_same_bits, run_on, runnable_targets
 from random_programs import random_program
 
 import narrowcast as nc
-from narrowcast.backends.cpu.schedule import calls, launches
+from narrowcast.backends.cpu.schedule import calls, groups, launches
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def pedantic_and_finely_divided(monkeypatch):
     monkeypatch.setattr(launches, "OPERATIONS_PER_THREAD", 64)
     monkeypatch.setattr(launches, "CHUNK_ELEMENTS", 300)
     monkeypatch.setattr(calls, "LONG_STREAM", 600)
-    monkeypatch.setattr(launches, "SMALL_ELEMENTS", 40)
+    monkeypatch.setattr(groups, "SMALL_ELEMENTS", 40)
     with nc.math_mode("pedantic"):
         yield
 

@@ -56,7 +56,7 @@ def scale_and_add(x: Value, power_of_two: float, addend: Like) -> Value:
     return x.intrinsic("fmuladd", power_of_two, addend)
 
 
-def _extension(fmt: Format, target: Target) -> Format | None:
+def extension_of(fmt: Format, target: Target) -> Format | None:
     """The widest format that the hardware converts, and that `fmt` is a prefix of.
 
     So bfloat16 is always a shift away from float32, and LLVM is never asked to widen it.
@@ -67,7 +67,7 @@ def _extension(fmt: Format, target: Target) -> Format | None:
 
 def decode(code: Value, fmt: Format) -> Value:
     carrier, floats = fmt.wide, scalar_of(fmt.wide)
-    if hardware := _extension(fmt, code.builder.target):
+    if hardware := extension_of(fmt, code.builder.target):
         padded = code.convert(hardware.storage) << (hardware.bits - fmt.bits)
         return padded.bitcast(scalar_of(hardware)).convert(floats)
     if fmt in code.builder.target.saturating_formats:
@@ -115,7 +115,7 @@ def _finite_value(aligned: Value, fmt: Format) -> Value:
 
 def encode(value: Value, fmt: Format) -> Value:
     carrier = fmt.wide
-    if hardware := _extension(fmt, value.builder.target):
+    if hardware := extension_of(fmt, value.builder.target):
         padded = value.convert(scalar_of(hardware)).bitcast(hardware.storage)
         return (padded >> (hardware.bits - fmt.bits)).convert(fmt.storage)
     if fmt in value.builder.target.saturating_formats and not fmt.has_inf:

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from bits import assert_same_bits
 from c_programs import MACHINES, call_from_c, can_run
+from kernel_programs import MAKERS
 from random_programs import random_program
 from target_programs import CASES, FORMATS, awkward
 
 import narrowcast as nc
+from narrowcast.backends.cpu.schedule import calls as lowering
 from narrowcast.targets import CPUS
 
 EMULATED_IN_CI = ["x86-64", "aarch64", "aarch64+bf16", "ppc64le", "riscv64"]
@@ -63,6 +65,18 @@ def check_programs(target, programs, folder):
 def test_random_programs(target, count, tmp_path):
     first = count * (1000 + list(MACHINES).index(target))
     programs = {f"seed {seed}": random_program(seed) for seed in range(first, first + count)}
+    check_programs(target, programs, tmp_path)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", [runnable(name) for name in EMULATED_IN_CI[1:]])
+def test_the_special_kernels(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(lowering, "LONG_STREAM", 256)
+    seed = EMULATED_IN_CI.index(target)
+    programs = {maker.__name__: maker(seed) for maker in MAKERS}
+    for fmt in ("bf16", nc.Format(6, 9)):
+        operands = [awkward(fmt, 5000, seed=seed) for seed in range(2)]
+        programs[fmt] = lambda a, b: [(a * b + a) * (a - b)], operands
     check_programs(target, programs, tmp_path)
 
 

@@ -20,7 +20,7 @@ from narrowcast.backends.llvm.values import F32, I32, Scalar, Value, type_text
 from narrowcast.formats import BFLOAT16, FLOAT32, Format
 from narrowcast.formats.dtypes import UINT16, UINT32
 
-_HARDWARE = {
+_HARDWARE: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,

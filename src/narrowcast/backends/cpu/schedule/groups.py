@@ -31,9 +31,9 @@ class Group:
         self.stages, self._threads = [first], threads
         self.written = {first.destination.buffer}
         self.units = first.items
-        if isinstance(first, DotStage) and not self._goes_by_rows(first):
-            self.units = 0
-        elif turning_axis(first) is not None:
+        """Zero if its one stage is cut into tasks of its own kind."""
+        in_blocks = isinstance(first, DotStage) and not self._goes_by_rows(first)
+        if in_blocks or turning_axis(first) is not None:
             self.units = 0
         elif isinstance(first, MapStage) and first.order == "serial":
             self.units = 1

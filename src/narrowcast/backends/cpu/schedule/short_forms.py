@@ -1,7 +1,7 @@
 """Which chains of `+ - *` may round by shorter forms, and for which range of their inputs.
 
-The forms do not handle overflow, Inf or NaN, and the shortest does not handle a product among the
-subnormals, nor -0. From bounds on the inputs, this proves that no step of a chain meets any of those.
+No form handles overflow, Inf or NaN, and the shortest handles neither a product among the
+subnormals nor -0. From bounds on the inputs, this proves that no step of a chain meets those.
 """
 
 from functools import lru_cache
@@ -15,6 +15,8 @@ SUMS, EXACT = ("add", "subtract"), ("negate", "absolute")
 _USEFUL_EXPONENTS = range(40, 19, -1)
 """Data would often stray from a range narrower than 2**-20 to 2**20."""
 _LEAST_USEFUL = 3
+_MOST_PRECISION = 11
+"""Float32 has over twice this, so a product is exact in it, and a sum may be rounded twice."""
 
 
 class SafeRange(NamedTuple):
@@ -49,7 +51,7 @@ def safe_range(body: KernelBody, native: tuple[Format, ...]) -> SafeRange | None
     fmt, steps = body[-1].dtype, [body[position] for position in varying(body)]
     if not isinstance(fmt, Format) or fmt.storage.itemsize != 2 or fmt in native:
         return None
-    if not (fmt.has_negative_zero and fmt.subnormals and 2 <= fmt.precision <= 12):
+    if not (fmt.has_negative_zero and fmt.subnormals and 2 <= fmt.precision <= _MOST_PRECISION):
         return None
     for op, dtype, reads, attributes, step in steps:
         is_stream = step == "next" and (op, len(reads)) in (("load", 0), ("store", 1))
@@ -101,9 +103,7 @@ def _holds(body: KernelBody, safe: SafeRange) -> bool:
         quantum, high = min(quanta), max(highs) + (op in SUMS)
         if op == "multiply":
             quantum, high = of_input if safe.low is None else (sum(quanta), sum(highs))
-        # Rounding a sum twice is harmless with over twice the precision, or if it is exact at first.
-        is_short = 2 * fmt.precision < FLOAT32.precision or high - quantum <= FLOAT32.precision
-        if high > highest or (safe.low is not None and quantum < lowest) or not is_short:
+        if high > highest or (safe.low is not None and quantum < lowest):
             return False
         bounds[position] = quantum, high
     return True

@@ -7,6 +7,7 @@ from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Multip
 from narrowcast.backends.cpu.codegen.worker import CACHE_LINE
 from narrowcast.backends.cpu.schedule.kernels import BLOCK_ROWS, SHORT_TILE
 from narrowcast.backends.llvm.builder import Pointer
+from narrowcast.backends.llvm.codes import extension_of
 from narrowcast.backends.llvm.legalize import from_memory
 from narrowcast.backends.llvm.values import BYTE, Like, Value
 from narrowcast.formats import Format
@@ -15,8 +16,6 @@ Update = Callable[[Value, Value, Value], Value]
 """From a packed element of `a`, a packed vector of `b` and a vector of sums, the new sums."""
 Factors = Callable[[Value], Iterator[Value]]
 """From a step, what each row of a tile multiplies `b` by."""
-
-_UNROLLED = 4
 
 
 class _Band(NamedTuple):
@@ -140,7 +139,7 @@ class Tiles(Multiplier):
             panel = unpacked.of(self.work)
         elif unpacked:
             bands, done = [_Band(0, tile_rows, tile_rows, decoded, packs=True)], tile_rows
-        unrolled = 1 if self.sequential else _UNROLLED
+        unrolled = 1 if self.sequential else self.builder.target.unrolled_steps
         if tile_rows <= SHORT_TILE:
             return [*bands, _Band(done, height, tile_rows, packed, unrolled)]
         tall = _rows_in_tall_tiles(height, tile_rows).maximum(done)
@@ -149,7 +148,7 @@ class Tiles(Multiplier):
 
 
 class FloatTiles(Tiles):
-    """The panels of the weight store need no pass of their own."""
+    """Most panels of the weight store need no pass of their own."""
 
     @property
     def nan_bits(self) -> int:
@@ -157,12 +156,17 @@ class FloatTiles(Tiles):
         return max(x.mantissa_bits if isinstance(x, Format) else 0 for x in factors)
 
     def multiply(self, block: Portion) -> None:
-        if self.b.layout != "panels":
+        if self.b.layout != "panels" or not self._decodes_quickly():
             super().multiply(block)
             return
         tile_rows = self.builder.target.tile_rows
         with self.builder.loop(0, block.breadth, self.width) as left:
             self.run_tiles(block, left, tile_rows, self.fma, self.panel_of(block, left))
+
+    def _decodes_quickly(self) -> bool:
+        """Any other decoding would need the registers that hold a tile's sums."""
+        fmt = self.b.dtype
+        return not isinstance(fmt, Format) or extension_of(fmt, self.builder.target) is not None
 
 
 def _rows_in_tall_tiles(height: Value, tile_rows: int) -> Value:
