@@ -49,7 +49,7 @@ def sweep(
     keep: str | Iterable[str] = (),
     weights: Formats | None = None,
     operands: Formats | None = None,
-    accumulate: AccumulatorLike | None = None,
+    accumulate: AccumulatorLike | Iterable[AccumulatorLike] | None = None,
     saturate: bool = False,
     autocast: bool = False,
     scheduler: Any = None,
@@ -59,13 +59,13 @@ def sweep(
 
     The options are `verify`'s, but no causes are looked for. A block format among `formats` stands
     for float32 with those operands. With several `operands`, every pair is tried, under the key
-    `(format, operands)`. Likewise with several `weights`, which come last in the key. With no
-    `formats`, the key is the weights' format alone.
+    `(format, operands)`. Likewise with several `weights`, and then several `accumulate`, such as
+    cards, which come last in the key. With no `formats`, the key starts with the weights' format.
     """
-    patterns = _listed(keep)
+    patterns, variants = _listed(keep), map(_listed, (formats, operands, weights, accumulate))
     narrowings = {
-        key: narrowing_of(fmt, patterns, accumulate, saturate, rounded, autocast, stored)
-        for key, fmt, rounded, stored in _variants(*map(_listed, (formats, operands, weights)))
+        key: narrowing_of(fmt, patterns, adding, saturate, rounded, autocast, stored)
+        for key, fmt, rounded, stored, adding in _variants(*variants)
     }
     if not narrowings:
         raise ArgumentError("expected at least one format, such as ['bf16', 'f16']; got none")
@@ -113,15 +113,16 @@ def label(key: Any) -> str:
 
 
 def _variants(
-    formats: list[Any], operands: list[Any], weights: list[Any]
-) -> Iterator[tuple[Any, Any, Any, Any]]:
+    formats: list[Any], operands: list[Any], weights: list[Any], sums: list[Any]
+) -> Iterator[tuple[Any, Any, Any, Any, Any]]:
     """Each with its key, which has the format, and whatever else there are several of."""
     for fmt in formats or [None] * bool(weights):
         own = [] if find_block_format(fmt) else operands
-        for rounded, stored in itertools.product(own or [None], weights or [None]):
+        choices = own or [None], weights or [None], sums or [None]
+        for rounded, stored, adding in itertools.product(*choices):
             key = [fmt] * bool(formats) + [rounded] * (len(own) > 1)
-            key += [stored] * (len(weights) > 1 or not formats)
-            yield tuple(key) if len(key) > 1 else key[0], fmt, rounded, stored
+            key += [stored] * (len(weights) > 1 or not formats) + [adding] * (len(sums) > 1)
+            yield tuple(key) if len(key) > 1 else key[0], fmt, rounded, stored, adding
 
 
 def _listed(values: Any) -> list[Any]:

@@ -43,14 +43,15 @@ def peak(plan: ProductPlan, device: str) -> float:
         return sum(totals[1:], totals[0])
 
     def product(a: Any, b: Any) -> Any:
-        return matmul(a, b, accumulate=plan.accumulator, dtype=plan.result)
+        return matmul(a, b, accumulate=plan.unit or plan.accumulator, dtype=plan.result)
 
     def chains_at(side: int) -> tuple[int, float]:
         x = _ones((side, side), plan.accumulator, device)
         return x.size * _CHAINS * (_LINKS + 2), _seconds(chains, x)
 
     def product_at(side: int) -> tuple[int, float]:
-        return side**3, _seconds(product, *(_ones((side, side), x, device) for x in plan.rounded))
+        types = plan.inputs if plan.unit else plan.rounded
+        return side**3, _seconds(product, *(_ones((side, side), x, device) for x in types))
 
     terms = _TERMS_PER_INSTRUCTION.get(plan.compute)
     return max(_best_rate(product_at), terms * _best_rate(chains_at) if terms else 0)

@@ -26,7 +26,11 @@ Weights = Annotated[
     typer.Option(metavar="F", help="The weights' own format, such as int4, uint4:64 or nvfp4."),
 ]
 Accumulate = Annotated[
-    str | None, typer.Option(metavar="F", help="The format in which sums and products add up.")
+    str | None,
+    typer.Option(
+        metavar="F",
+        help="The format in which sums and products add up, or a card such as h100.",
+    ),
 ]
 Saturate = Annotated[
     bool, typer.Option("--saturate", help="Overflow gives the largest value, not Inf or NaN.")

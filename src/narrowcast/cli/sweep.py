@@ -31,11 +31,11 @@ def sweep(
 ) -> None:
     """Run a model in each of several formats: the error, the verdict and the weights' size.
 
-    Here --operands and --weights may be lists too, and every combination is tried.
+    Here --operands, --weights and --accumulate may be lists too, and every combination is tried.
     """
     keywords = judging.keywords(settings)
     model = settings.load()
-    lists = {"operands": listed(settings.operands), "weights": listed(settings.weights)}
+    lists = {x: listed(getattr(settings, x)) for x in ("operands", "weights", "accumulate")}
     narrowing: dict[str, Any] = settings.narrowing | lists
     with progress_shown() as progress:
         samples = read_samples(inputs, keywords["reference"] or model)

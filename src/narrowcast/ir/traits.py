@@ -40,6 +40,11 @@ def primitives_in(composite: Composite) -> frozenset[str]:
     return frozenset(found)
 
 
+def uses_unit(graph: Graph) -> bool:
+    """Whether some product in it runs on a matrix unit."""
+    return any("unit" in x.attributes or any(map(uses_unit, subgraphs(x))) for x in graph.nodes)
+
+
 def is_elementwise(composite: Composite) -> bool:
     """Whether no element of its results is computed from several of one operand."""
     return primitives_in(composite).isdisjoint(("reduce", "dot", "cumulative", "sort", "loop"))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from narrowcast.formats import DType, Format, promote, wide, widens
 from narrowcast.formats.cards import UnitRule
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir import Node, Windows
 from narrowcast.ir.contraction import (
     Decoding,
@@ -85,6 +86,8 @@ class ProductPlan(NamedTuple):
     accumulator: DType
     result: DType
     """What the engine writes. Our kernel runs its tail on the accumulator, whatever this is."""
+    unit: MatrixUnit | None = None
+    """The matrix unit whose bits it has, if the product names one."""
 
     @property
     def is_vendor(self) -> bool:
@@ -111,8 +114,8 @@ def kernel_plan(product: Product) -> ProductPlan:
 
 def unit_plan(product: Product) -> ProductPlan:
     """Our own kernel, with the bits of a matrix unit."""
-    plan = kernel_plan(product)
-    return plan._replace(inputs=factor_types(product.dot), compute=f"as {product.dot['unit']}")
+    plan, unit = kernel_plan(product), product.dot["unit"]
+    return plan._replace(inputs=factor_types(product.dot), compute=f"as {unit}", unit=unit)
 
 
 def decoding_plan(product: Product) -> ProductPlan:

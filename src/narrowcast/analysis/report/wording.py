@@ -13,6 +13,7 @@ from narrowcast.analysis.diagnose.risks import Risk
 from narrowcast.analysis.report.records import Finding, Kind, Operation
 from narrowcast.formats import Format
 from narrowcast.formats.rounding import round_to
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir import Source, current_mode
 from narrowcast.support.text import counted, grouped_by, most_common
 from narrowcast.transforms.precision.narrowing import Narrowing
@@ -175,7 +176,7 @@ def _remedy(cause: Cause, others: list[Operation], narrowing: Narrowing | None) 
         return f"{remedy}; or use a constant that {cause.operation.fmt} holds."
     if not isinstance(fault, Hazard):
         return f"{remedy}; or use a format with more mantissa bits."
-    if fault.place == "inside" and narrowing and narrowing.accumulate:
+    if fault.place == "inside" and narrowing and narrowing.accumulator:
         return f"{remedy}; or accumulate in a wider format."
     return f"{remedy}; or scale the values {'down' if fault.is_large else 'up'} before it."
 
@@ -196,11 +197,20 @@ def harmless(hazards: Iterable[Hazard], narrowing: Narrowing | None) -> list[str
     ]
 
 
+def _adding(accumulator: Format | MatrixUnit | None) -> str:
+    if not isinstance(accumulator, MatrixUnit):
+        return f"sums and products add up in {accumulator or 'float32 or wider'}"
+    return (
+        f"products add up as the matrix unit {accumulator} does, from their first term to their "
+        "last, and other sums in float32 or wider"
+    )
+
+
 def assumptions(narrowing: Narrowing | None, has_reference: bool) -> str:
     accumulator = narrowing.accumulate if narrowing else None
     unless = ", unless it is fused with the next" if current_mode().is_fast else ""
     clauses = [f"each operation rounds its operands and its result once{unless}"]
-    clauses += [f"sums and products add up in {accumulator or 'float32 or wider'}"]
+    clauses += [_adding(accumulator)]
     if narrowing is None and not has_reference:
         clauses += ["the wide run is the same program and stored weights in float32"]
     if narrowing:

@@ -39,7 +39,9 @@ class NarrowedModule(torch.nn.Module):  # type: ignore[misc]
         self._captures, self._programs = captures or Captures(), Programs()
 
     def extra_repr(self) -> str:
-        return f"{self.narrowing.fmt}{', autocast' * self.narrowing.autocast}"
+        accumulate = self.narrowing.accumulate
+        adding = f", accumulate={accumulate}" if accumulate else ""
+        return f"{self.narrowing.fmt}{adding}{', autocast' * self.narrowing.autocast}"
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run((args, kwargs), has_effects=True)

@@ -44,10 +44,16 @@ class Narrowing:
         )
         if isinstance(operands, np.dtype):
             operands = Format(1, 6, specials="finite")
-        if not isinstance(self.accumulate, MatrixUnit):
-            return [fmt for fmt in (self.fmt, self.accumulate, operands) if fmt]
-        factors = operands or self.accumulate.operand_format(self.fmt)
-        return list(dict.fromkeys((self.fmt, self.accumulate.accumulator, factors)))
+        if isinstance(self.accumulate, MatrixUnit) and self.fmt == FLOAT32:
+            operands = operands or self.accumulate.operand_format(self.fmt)
+        return [fmt for fmt in (self.fmt, self.accumulator, operands) if fmt]
+
+    @property
+    def accumulator(self) -> Format | None:
+        """The format that was asked for to add up in, unless that is a unit's usual one."""
+        if isinstance(self.accumulate, MatrixUnit):
+            return None if self.accumulate.accumulator == FLOAT32 else self.accumulate.accumulator
+        return self.accumulate
 
     @property
     def precision(self) -> Precision:

@@ -1,6 +1,8 @@
 """A program that is already narrow, as its wide self: what `verify` compares it with."""
 
-from narrowcast.formats import DType, Format
+from dataclasses import replace
+
+from narrowcast.formats import FLOAT32, DType, Format
 from narrowcast.ir import (
     Graph,
     Node,
@@ -13,6 +15,7 @@ from narrowcast.ir import (
     subgraphs,
     with_subgraphs,
 )
+from narrowcast.ir.traits import uses_unit
 
 
 def widen(graph: Graph) -> Graph:
@@ -62,7 +65,15 @@ def _rule(node: Node, inputs: list[Node]) -> Rewritten:
         return with_subgraphs(node, inputs, wide_throughout)
     if node.op == "cast" and isinstance(node.dtype, Format):
         return in_type(inputs[0], node.dtype.wide)
+    if "unit" in node.attributes:
+        return _without_unit(node, *inputs)
     return make(node.op, *inputs, source=node.source, **node.attributes)
+
+
+def _without_unit(dot: Node, a: Node, b: Node, *initial: Node) -> Node:
+    prologue = {"prologue": dot["prologue"]} if "prologue" in dot.attributes else {}
+    product = make("dot", a, b, accumulator=FLOAT32, **prologue)
+    return make("add", *initial, product) if initial else product
 
 
 def widened_call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
@@ -77,7 +88,10 @@ def widened_call(call: Node, inputs: list[Node]) -> tuple[Node, ...]:
         return (in_type(inputs[0], first.dtype.wide),)
     if Trait.READS_FORMAT in composite.traits:
         inputs = [in_type(new, old.dtype) for new, old in zip(inputs, call.inputs, strict=True)]
-    retraced = composite.retrace(tuple(x.dtype for x in inputs))
+    if uses_unit(composite.body):  # Traced again, it would be in tf32, if the card has that.
+        retraced = replace(composite, body=wide_throughout(composite.body))
+    else:
+        retraced = composite.retrace(tuple(x.dtype for x in inputs))
     values = results(make("call", *inputs, composite=retraced, source=call.source))
     return tuple(in_type(x, wide_type(x.dtype)) for x in values)
 
