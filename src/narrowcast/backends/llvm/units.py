@@ -5,7 +5,7 @@ every product of two operands exactly, unless it is out of range.
 
 Aligning a term is scaling it by a power of two and converting it to an integer. That is done in
 float32 and int32. Only if some lane's exponent is extreme, or has Inf or NaN behind it, or its sum
-overflows, is the block done again in float64.
+might overflow, is the block done again in float64.
 """
 
 import math
@@ -44,7 +44,8 @@ Pairs = Callable[[Like], tuple[Factor, Factor]]
 def factor(value: Value, rule: UnitRule, side: int) -> Factor:
     """An element of the first operand or the second, as the unit reads it."""
     fmt = rule.counted_in[side]
-    return Factor(_flushed(value, fmt) if rule.style == "tree" else value, _exponent(value, fmt))
+    exponent = (abs(value) < math.inf).select(_exponent(value, fmt), _OF_SPECIAL)
+    return Factor(_flushed(value, fmt) if rule.style == "tree" else value, exponent)
 
 
 def add_block(rule: UnitRule, pairs: Pairs, total: Value) -> Value:
@@ -92,13 +93,12 @@ def _aligned(rule: UnitRule, group: _Group, total: Value) -> Value:
     largest = group.exponent.maximum(_exponent(total, rule.accumulator))
     exponent = largest.maximum(max(rule.lowest_exponent, _LOWEST))
     scale = _power_of_two(bits - exponent, F32)
-    steps, is_unusual = (total * scale).convert(I32), _is_extreme(largest)
-    may_overflow = 4 * len(rule.groups[0]) + 2 >= 2 ** (31 - bits)
-    for part in group.quick_sums(scale):
-        before, steps = steps, steps + part
-        if may_overflow:  # A choice, since LLVM gives no value to the sums of an extreme lane.
-            wrapped = ((steps ^ before) & (steps ^ part) | abs(steps)) < 0
-            is_unusual = is_unusual.select(True, wrapped)
+    sums, is_unusual = group.quick_sums(scale), _is_extreme(largest)
+    steps = reduce(operator.add, sums, (total * scale).convert(I32))
+    if 4 * len(rule.groups[0]) + 2 >= 2 ** (31 - bits):
+        room = (2**31 - 2 ** (bits + 1)) // len(sums)
+        # A choice and not an `or`, since LLVM gives the sums of an extreme lane no value.
+        is_unusual = is_unusual.select(True, reduce(Value.maximum, map(abs, sums)) > room)
     result = builder.variable(_round_steps(rule, steps, _power_of_two(exponent - bits, F32)))
 
     with builder.when(is_unusual.any()):
@@ -182,9 +182,9 @@ def _flushed(x: Value, fmt: Format = FLOAT32) -> Value:
 
 
 def _exponent(x: Value, fmt: Format) -> Value:
+    """That of Inf and NaN is 128, which is extreme."""
     exponent = (bits_of(abs(x)) >> FLOAT32.mantissa_bits) - FLOAT32.bias
-    usual = x.equals(0).select(_OF_ZERO, exponent.maximum(fmt.min_exponent))
-    return (exponent > FLOAT32.max_exponent).select(_OF_SPECIAL, usual)
+    return x.equals(0).select(_OF_ZERO, exponent.maximum(fmt.min_exponent))
 
 
 def _steps_of(x: Value) -> Value:
