@@ -48,11 +48,20 @@ def factor(value: Value, rule: UnitRule, side: int) -> Factor:
     return Factor(_flushed(value, fmt) if rule.style == "tree" else value, exponent)
 
 
-def add_block(rule: UnitRule, pairs: Pairs, total: Value) -> Value:
-    """The float32 `total` after the next `rule.block` terms."""
+def largest_exponents(rule: UnitRule, pairs: Pairs) -> list[Value]:
+    """Of each group's products. They need no total, and so can be found ahead."""
+    groups = [] if rule.style == "tree" else rule.groups
+    exponents = ((a.exponent + b.exponent for a, b in map(pairs, group)) for group in groups)
+    return [reduce(Value.maximum, each) for each in exponents]
+
+
+def add_block(rule: UnitRule, pairs: Pairs, largest: list[Value], total: Value) -> Value:
+    """The float32 `total` after the next block of terms, which have these `largest_exponents`."""
     if rule.style == "tree":
         return _tree(rule, pairs, total)
-    groups = [_Group(rule, pairs, number) for number in range(len(rule.groups))]
+    groups = [
+        _Group(rule, pairs, x, y.convert(I32)) for x, y in zip(rule.groups, largest, strict=True)
+    ]
     if rule.style == "staged":
         return _staged(rule, groups, total)
     if rule.style == "aligned":
@@ -62,26 +71,26 @@ def add_block(rule: UnitRule, pairs: Pairs, total: Value) -> Value:
     return legalize("add", operands, rule.accumulator)
 
 
-class _Group:
+class _Group(NamedTuple):
     """Products that are aligned together."""
 
-    def __init__(self, rule: UnitRule, pairs: Pairs, number: int) -> None:
-        self._rule, self._pairs, self._positions = rule, pairs, rule.groups[number]
-        exponents = (a.exponent + b.exponent for a, b in map(pairs, self._positions))
-        self.exponent = reduce(Value.maximum, exponents).convert(I32)
+    rule: UnitRule
+    pairs: Pairs
+    positions: list[int]
+    exponent: Value
 
     def quick_sums(self, scale: Value) -> list[Value]:
         """The aligned products, as sums too short to overflow: a product is under 4 * 2**E."""
-        pairs, most = map(self._pairs, self._positions), 2 ** (29 - self._rule.grid_bits)
+        pairs, most = map(self.pairs, self.positions), 2 ** (29 - self.rule.grid_bits)
         terms = [(a.value * b.value * scale).convert(I32) for a, b in pairs]
         return [reduce(operator.add, terms[at : at + most]) for at in range(0, len(terms), most)]
 
     def careful_sum(self, scale: Value, limit: float) -> tuple[Value, Value]:
         """The same in one float64, and in float32 the sum of the products from `limit` up."""
-        builder, run = _builder_of(scale), self._rule.run or self._rule.block
+        builder, run = _builder_of(scale), self.rule.run or self.rule.block
         total, special = (builder.variable(scale.like(0).convert(x)) for x in (F64, F32))
-        with builder.loop(0, len(self._positions)) as index:
-            a, b = self._pairs(index + index // run * run + self._positions[0])
+        with builder.loop(0, len(self.positions)) as index:
+            a, b = self.pairs(index + index // run * run + self.positions[0])
             term, beyond = _cut(a.value.convert(F64) * b.value.convert(F64), scale, limit)
             total.set(total.get() + term)
             special.set(special.get() + beyond)

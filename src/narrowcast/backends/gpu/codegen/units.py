@@ -3,12 +3,13 @@
 The product kernel brings the operands through shared memory, with zeros beyond the depth.
 """
 
+import functools
 from typing import Protocol
 
 from narrowcast.backends.gpu.codegen.builder import GpuBuilder
 from narrowcast.backends.gpu.schedule.kernels import GpuDotKernel
 from narrowcast.backends.llvm.builder import Pointer
-from narrowcast.backends.llvm.units import Factor, add_block, factor
+from narrowcast.backends.llvm.units import Factor, add_block, factor, largest_exponents
 from narrowcast.backends.llvm.values import F32, Like, Value
 
 
@@ -27,8 +28,8 @@ def emulate_unit(
     rule, steps, total = kernel.rule, kernel.tile.depth, builder.stack(F32, 1)
     assert rule is not None and steps % rule.block == rule.promotion % steps == 0
 
-    def pair(step: Value) -> tuple[Factor, Factor]:
-        (x,), (y,) = a.runs(step), b.runs(step)
+    def pair(block: Value, at: Like) -> tuple[Factor, Factor]:
+        (x,), (y,) = a.runs(block + at), b.runs(block + at)
         return factor(x, rule, 0), factor(y, rule, 1)
 
     total.store(initial + 0.0)
@@ -42,7 +43,8 @@ def emulate_unit(
             a.fetch(first + steps)
             b.fetch(first + steps)
             with builder.loop(0, (depth - first).minimum(steps), rule.block) as block:
-                partial.set(add_block(rule, lambda at: pair(block + at), partial.get()))
+                pairs = functools.partial(pair, block)
+                partial.set(add_block(rule, pairs, largest_exponents(rule, pairs), partial.get()))
             builder.barrier()
         total.store(total.load() + partial.get() if rule.promotion else partial.get())
     return total

@@ -4,6 +4,8 @@ Packing finds each element's exponent once. A row then takes one block at a time
 Each block waits for the last one's total, so a few rows take turns.
 """
 
+from functools import partial
+
 import numpy as np
 
 from narrowcast.backends.cpu.codegen.dot.multiplier import TOTALS_STRIDE, Multiplier, Portion
@@ -11,7 +13,7 @@ from narrowcast.backends.cpu.codegen.dot.sweep import Matrix
 from narrowcast.backends.cpu.codegen.worker import Worker
 from narrowcast.backends.cpu.schedule.kernels import DotKernel
 from narrowcast.backends.llvm.builder import Pointer
-from narrowcast.backends.llvm.units import Factor, add_block, factor
+from narrowcast.backends.llvm.units import Factor, add_block, factor, largest_exponents
 from narrowcast.backends.llvm.values import F32, I32, Like, Value, type_text
 
 _SHORT = np.dtype("int16")
@@ -89,13 +91,24 @@ class EmulatedUnit(Multiplier):
         with builder.loop(0, count) as row:
             start = self.zero if promotes else (totals + row * TOTALS_STRIDE).load(width)
             (sums + row * width).store(start)
-        with builder.loop(0, steps, self.rule.block) as first, builder.loop(0, count) as row:
-            line, partial = rows + row * self.stride, sums + row * width
-            new = add_block(self.rule, lambda at: self._pair(line, first, at), partial.load(width))
-            partial.store(new)
+        with builder.loop(0, steps, self.rule.block) as first:
+            self._add_block(rows, first, sums, count)
         with builder.loop(0, count) as row:
             total, new = totals + row * TOTALS_STRIDE, (sums + row * width).load(width)
             total.store(total.load(width) + new if promotes else new)
+
+    def _add_block(self, rows: Pointer, first: Value, sums: Pointer, count: Value) -> None:
+        """The exponents get a loop of their own, so that the products need not wait for them."""
+        builder, width, rule = self.builder, self.width, self.rule
+        ahead = builder.stack(_SHORT, len(rule.groups) * _TURNS * width)
+        with builder.loop(0, count) as row:
+            found = largest_exponents(rule, partial(self._pair, rows + row * self.stride, first))
+            for group, exponent in enumerate(found):
+                (ahead + (row + group * _TURNS) * width).store(exponent)
+        with builder.loop(0, count) as row:
+            pairs, total = partial(self._pair, rows + row * self.stride, first), sums + row * width
+            largest = [(ahead + (row + x * _TURNS) * width).load(width) for x in range(len(found))]
+            total.store(add_block(rule, pairs, largest, total.load(width)))
 
     def _pair(self, row: Pointer, first: Value, at: Like) -> tuple[Factor, Factor]:
         width, place = self.width, row + first + at
