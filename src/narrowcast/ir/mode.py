@@ -47,9 +47,9 @@ def math_mode(mode: str, *, precision: FormatLike | None = None) -> Iterator[Non
     """Set the math mode of this thread or task.
 
     In `"pedantic"` mode, reductions and products follow the written order, so their bits are the
-    same on every device. In `"default"` mode they are at least as precise, may use matrix units
-    and vendor libraries, and are the same from run to run. Elementwise operations round once in
-    both. `"fast"` may also keep float32 between fused operations.
+    same on every device. In `"default"` mode they keep their accumulator, may use matrix units
+    and vendor libraries, which round in their own ways, and are the same from run to run.
+    Elementwise operations round once in both. `"fast"` may also keep float32 between fused ones.
 
     With `precision`, which is tf32, bf16 or f16, `"fast"` rounds the float32 operands of matrix
     products and convolutions to that format. `"fast:tf32"` says the same in one word.

@@ -52,7 +52,11 @@ NEON = Target(
     control_register="fpcr",
 )
 NEON_BF16 = replace(
-    NEON, name="aarch64+bf16", features="+neon,+bf16", native_formats=(FLOAT32, FLOAT16, BFLOAT16)
+    NEON,
+    name="aarch64+bf16",
+    features="+neon,+bf16",
+    native_formats=(FLOAT32, FLOAT16, BFLOAT16),
+    multiplies_matrices=True,
 )
 POWER = Target(
     name="ppc64le",

@@ -42,6 +42,8 @@ class Target:
     """Whether its C ABI sign-extends every 32-bit integer, even an unsigned one."""
     multiplies_pairs: bool = False
     """Whether one instruction adds two bfloat16 products to each float32 of a vector."""
+    multiplies_matrices: bool = False
+    """Whether it has Arm's `bfmmla`."""
     multiplies_bytes: bool = False
     """Whether it has x86's multiplications of bytes and of 16-bit words that add neighbours."""
     dialect: Literal["ptx", "amdgpu", "spirv"] | None = None

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from narrowcast.backends.cpu.codegen.dot import bfmmla
 from narrowcast.backends.cpu.codegen.dot.decoded import DecodedRow, DecodedTiles
 from narrowcast.backends.cpu.codegen.dot.integers import SHORTEST_RUN, IntegerRow, IntegerTiles
 from narrowcast.backends.cpu.codegen.dot.multiplier import Multiplier
@@ -10,6 +11,7 @@ from narrowcast.backends.cpu.codegen.dot.patches import Depthwise, PatchTiles
 from narrowcast.backends.cpu.codegen.dot.rows import CHAINS, FewRows, SingleRow
 from narrowcast.backends.cpu.codegen.dot.tiles import FloatTiles
 from narrowcast.backends.cpu.codegen.dot.units import EmulatedUnit
+from narrowcast.backends.cpu.probe import may_multiply_matrices
 from narrowcast.formats import BFLOAT16, FLOAT32, wide, widens
 from narrowcast.ir import Mode
 from narrowcast.ir.contraction import patches_of
@@ -38,10 +40,26 @@ def _has_few_rows(product: Product) -> bool:
     return bool(product.sizes.batch) and typical(product.sizes.rows) <= CHAINS
 
 
-def _fits_pairs(product: Product) -> bool:
-    is_allowed = product.target.multiplies_pairs and product.dot.mode is not Mode.PEDANTIC
+def _is_free_in_bfloat16(product: Product) -> bool:
+    is_allowed = product.dot.mode is not Mode.PEDANTIC
     in_float32 = all(wide(x.dtype) == product.accumulator == FLOAT32 for x in product.dot.inputs)
     return is_allowed and in_float32 and all(widens(x, BFLOAT16) for x in product.rounded)
+
+
+def _fits_pairs(product: Product) -> bool:
+    return product.target.multiplies_pairs and _is_free_in_bfloat16(product)
+
+
+def _fits_bfmmla(product: Product) -> bool:
+    if not product.target.multiplies_matrices or _is_vector(product):
+        return False
+    is_named = product.rule == bfmmla.RULE and len(product.dot.inputs) == 2
+    fits = is_named if product.rule else _is_free_in_bfloat16(product)
+    return fits and may_multiply_matrices(product.target)
+
+
+def _bfmmla_plan(product: Product) -> ProductPlan:
+    return _pairs_plan(product)._replace(compute="bfmmla")
 
 
 def _pairs_plan(product: Product) -> ProductPlan:
@@ -68,6 +86,8 @@ def _integer_plan(product: Product) -> ProductPlan:
 def _fits_channels_last(product: Product) -> bool:
     """Pairs need neighbouring terms in one word, which only a copy of the windows gives them."""
     if not product.windows or product.is_constant or _fits_pairs(product) or not is_plain(product):
+        return False
+    if _fits_bfmmla(product):
         return False
     (count, within, *_), groups = product.dot.inputs[0].shape, product.windows.groups
     if not all(widens(x.dtype, product.accumulator) for x in product.dot.inputs):
@@ -101,6 +121,9 @@ METHODS = (
         decodes=True,
     ),
     ProductMethod(
+        "bfmmla", _fits_bfmmla, emitted_by(bfmmla.MatrixTiles), unit_plan, follows_units=True
+    ),
+    ProductMethod(
         "emulated unit", lambda _: True, emitted_by(EmulatedUnit), unit_plan, follows_units=True
     ),
     ProductMethod(
@@ -110,6 +133,7 @@ METHODS = (
     REDUCTION,
     ProductMethod("single row", _is_vector, emitted_by(SingleRow)),
     ProductMethod("bf16 pairs", _fits_pairs, emitted_by(Pairs), _pairs_plan),
+    ProductMethod("bfmmla", _fits_bfmmla, emitted_by(bfmmla.MatrixTiles), _bfmmla_plan),
     ProductMethod("few rows", _has_few_rows, emitted_by(FewRows)),
     ProductMethod("tiles", lambda product: True, emitted_by(FloatTiles)),
 )

@@ -2,10 +2,12 @@
 
 import ctypes
 import platform
+import warnings
 
 from bits import assert_same_bits
 from random_programs import random_program
 from target_programs import CASES
+from unit_cases import UnitCase
 
 import narrowcast as nc
 from narrowcast.backends.cpu.schedule import launches
@@ -33,6 +35,15 @@ with nc.math_mode("pedantic"):
         expected = nc.jit(program, device="reference")(*arguments)
         for actual, wanted in zip(nc.jit(program)(*arguments), expected, strict=True):
             assert_same_bits(actual, wanted, f"with seed {seed}")
+
+warnings.simplefilter("error")
+arm = UnitCase("arm", "bf16")
+a, b, _ = arm.operands(9, 70, 19)
+product = nc.jit(lambda a, b: nc.matmul(a, b, dtype="f32"))
+uses_matrices = "bfmmla" in product.lower(a, b).graph
+expected = nc.jit(arm.product if uses_matrices else product.function, device="reference")(a, b)
+assert_same_bits(product(a, b), expected)
+assert uses_matrices == host().multiplies_matrices
 
 square = nc.jit(lambda x: x * x).lower(nc.asarray([1.0] * 9, "bf16"))
 print(platform.machine(), host().cpu, "native" if "bfcvt" in square.asm else "emulated")

@@ -36,12 +36,12 @@ class Pairs(Tiles):
         self._field_of_rows = _lowest_field(self._smallest_in_rows)
 
     def pack_row(self, row: Value, start: Value, values: Value) -> None:
-        codes = _noted(_codes(values), self._smallest_in_rows)
+        codes = _noted(bfloat16_codes(values), self._smallest_in_rows)
         swapped = codes.shuffle([lane ^ 1 for lane in range(self.width)])
         ((self.rows + row * self.stride).of(_CODE) + start).store(swapped)
 
     def pack_step(self, step: Value, values: Value) -> None:
-        (self.panel.of(_CODE) + step * self.width).store(_codes(values))
+        (self.panel.of(_CODE) + step * self.width).store(bfloat16_codes(values))
 
     def multiply_panel(self, block: Portion, left: Value) -> None:
         field = self._interleave_panel(block.steps)
@@ -70,7 +70,7 @@ class Pairs(Tiles):
         return self.builder.variable(self.builder.constant(_MAGNITUDE, _CODE, self.width))
 
 
-def _codes(values: Value) -> Value:
+def bfloat16_codes(values: Value) -> Value:
     return (values.bitcast(_WORD) >> 16).convert(_CODE)
 
 
