@@ -122,7 +122,7 @@ class MatrixTiles(Multiplier):
 
 
 _NORMAL, _LARGEST = 2.0**-126, 2.0**128 - 2.0**104
-_TRIALS = [
+_TRIALS: list[tuple[list[float], ...]] = [
     # The totals, two rows, and two columns. First the layout, with every product another number.
     ([0.5, 0.25, 0.125, 0], [1, 2, 3, 5, 7, 11, 13, 17], [19, 23, 29, 31, 37, 41, 43, 47]),
     # Which sums round, and how.
