@@ -26,10 +26,15 @@ def on(unit, a, b, **options):
     return nc.matmul(a, b, accumulate=unit, dtype="f32", **options)
 
 
-def layer(weights):
+def layer(*weights):
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", None]) for name in "xy")
-    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"], name="product")]
-    graph = helper.make_graph(nodes, "layer", [x], [y], [numpy_helper.from_array(weights, "w")])
+    names = ["x", *(f"h{at}" for at in range(1, len(weights))), "y"]
+    nodes = [
+        helper.make_node("MatMul", [names[at], f"w{at}"], [names[at + 1]], name=f"product{at}")
+        for at in range(len(weights))
+    ]
+    stored = [numpy_helper.from_array(w, f"w{at}") for at, w in enumerate(weights)]
+    graph = helper.make_graph(nodes, "layers", [x], [y], stored)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
 
 
@@ -169,7 +174,7 @@ def test_verify_finds_an_accumulator_that_overflows():
     model = nc.onnx.load(layer(w))
     assert nc.verify(model, {"x": x}, "f16", accumulate="a100").passed
     report = nc.verify(model, {"x": x}, "f16", accumulate="a100:f16")
-    assert not report.passed and report.keep == ("product",)
+    assert not report.passed and report.keep == ("product0",)
     assert "accumulate in a wider format" in report.findings[0].message
     assert "the matrix unit a100:f16" in report.assumptions
 
@@ -228,3 +233,37 @@ def test_attention_rounds_its_weights_for_the_unit():
     narrowed = nc.narrow(Attention(), "f16", accumulate="a100")
     result = narrowed(*(torch.from_numpy(np.array(x, np.float32)) for x in (q, k, v)))
     assert_same_bits(result.numpy(), on("a100", weights, v).astype("f16"))
+
+
+def test_a_product_waits_for_totals_that_its_launch_computes(set_threads):
+    """Attention's products share a launch, in which a thread may read only its own rows."""
+
+    def function(q, k, v):
+        scores = on("a100", q, k)
+        return on("a100", nc.softmax(scores).astype("f16"), v, initial=scores[::-1, ::-1])
+
+    set_threads(3)
+    arguments = normal(4, 200, 16), normal(4, 16, 24), normal(4, 24, 24)
+    expected = nc.jit(function, device="reference")(*arguments)
+    assert_same_bits(nc.jit(function)(*arguments), expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["model", "module"])
+def test_convert_repairs_for_a_card(kind):
+    """The first product is long enough for an f16 accumulator to stall. The second is not."""
+    first, second = np.abs(normal(8000, 8, fmt="f32")) / 100, normal(8, 8, fmt="f32")
+    x = np.abs(np.asarray(normal(4, 8000, fmt="f32")))
+    if kind == "model":
+        program, sample = nc.onnx.load(layer(np.asarray(first), np.asarray(second))), {"x": x}
+    else:
+        torch = tools.module("torch")
+        layers = [torch.nn.Linear(*w.shape, bias=False) for w in (first, second)]
+        for linear, w in zip(layers, (first, second), strict=True):
+            linear.weight.data = torch.from_numpy(np.array(w.T))
+        program, sample = torch.nn.Sequential(*layers).eval(), torch.from_numpy(x)
+    convert = partial(nc.convert, program, sample, "f16", tolerance=0.005, metric="l2")
+    assert not convert(accumulate="v100").kept
+    conversion = convert(accumulate="v100:f16")
+    assert len(conversion.kept) == 1 and not conversion.diagnosis.passed
+    assert conversion.report.passed and "v100:f16" in conversion.report.assumptions

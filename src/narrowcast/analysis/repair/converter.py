@@ -23,6 +23,7 @@ from narrowcast.errors import ArgumentError, ToleranceError
 from narrowcast.ir import Graph
 from narrowcast.support.text import counted, described, most_common
 from narrowcast.trace import stored
+from narrowcast.transforms.precision.recipe import Precision
 
 MARGIN = 0.8
 """The samples must come within this part of the tolerance. The rest is for unseen inputs."""
@@ -129,6 +130,8 @@ class Converter:
                 if remaining and any(self._writer.learns_from(written, x) for x in samples):
                     continue
                 raise
+            if self._narrowing.unit:
+                report, errors = self._also_on_unit(overrides, report, errors)
             worst = int(np.argmax(errors))
             if max(errors) <= aim or not remaining:
                 break
@@ -146,6 +149,20 @@ class Converter:
             f"gives {described(report.error, report.failure)}, and the tolerance is "
             f"{self._tolerance:g}"
         )
+
+    def _also_on_unit(
+        self, overrides: Mapping[int, Precision | None], report: Report, errors: list[float]
+    ) -> tuple[Report, list[float]]:
+        """Nothing that is written can name a card, so its recipe is run there. The worse counts."""
+        examination, narrowing = self._examination, self._narrowing.overridden(overrides)
+        reference = examination.comparison.reference or self._rescaled.original
+        on_unit = replace(
+            examination.comparison, narrowing=narrowing, reference=reference, surveys=None
+        )
+        what = f"checking it as {narrowing.unit} adds, on"
+        tally = tally_of(on_unit, examination.samples, examination.map, self._progress, what)
+        worse = tally.report(self._tolerance) if max(tally.errors) >= max(errors) else report
+        return worse, list(map(max, errors, tally.errors))
 
     def _peaks(self) -> dict[str, float]:
         """The largest value that the samples give each operand that is quantized."""

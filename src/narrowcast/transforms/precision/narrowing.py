@@ -44,9 +44,13 @@ class Narrowing:
         )
         if isinstance(operands, np.dtype):
             operands = Format(1, 6, specials="finite")
-        if isinstance(self.accumulate, MatrixUnit) and self.fmt == FLOAT32:
-            operands = operands or self.accumulate.operand_format(self.fmt)
+        if self.unit and self.fmt == FLOAT32:
+            operands = operands or self.unit.operand_format(self.fmt)
         return [fmt for fmt in (self.fmt, self.accumulator, operands) if fmt]
+
+    @property
+    def unit(self) -> MatrixUnit | None:
+        return self.accumulate if isinstance(self.accumulate, MatrixUnit) else None
 
     @property
     def accumulator(self) -> Format | None:

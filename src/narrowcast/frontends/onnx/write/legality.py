@@ -57,7 +57,12 @@ def check_writable(narrowing: Narrowing, engine: str | None = None) -> None:
         )
     if narrowing.saturate:
         raise UnsupportedError("cannot write saturate: ONNX's 16-bit arithmetic overflows to Inf")
-    if narrowing.accumulate not in (None, FLOAT32):
+    if narrowing.unit and operands:
+        raise UnsupportedError(
+            f"cannot judge a file's {operands} operands on {narrowing.unit}: its runtime chooses "
+            "whether to multiply their codes or their values"
+        )
+    if narrowing.accumulate not in (None, FLOAT32, narrowing.unit):
         raise UnsupportedError(
             f"cannot write accumulate={narrowing.accumulate}: ONNX leaves the format of sums to "
             "the runtime"

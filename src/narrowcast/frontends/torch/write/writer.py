@@ -133,7 +133,7 @@ def _check_writable(narrowing: Narrowing, engine: str | None) -> None:
         engine
         or narrowing.operands
         or narrowing.saturate
-        or narrowing.accumulate not in (None, FLOAT32)
+        or narrowing.accumulate not in (None, FLOAT32, narrowing.unit)
     ):
         raise ArgumentError(
             "expected no engine, operands, accumulate or saturate for a module, since plain "
