@@ -22,6 +22,7 @@ SECTIONS = {
     "cache": elementwise.in_cache,
     "matmul": products.matmul,
     "matvec": products.matrix_vector,
+    "units": products.matrix_units,
     "gradient": gradients.network_gradient,
     "loop": gradients.compensated_sum,
     "minilm": models.minilm,

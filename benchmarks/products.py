@@ -1,5 +1,7 @@
 """Matrix products against float32 BLAS, which is NumPy's."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 
@@ -26,6 +28,21 @@ def matmul():
     peers = {"PyTorch": lambda: tensors[0] @ tensors[1], "JAX": in_jax(jax_matmul, a, b)}
     expected = a.astype(np.float32) @ b.astype(np.float32)
     compare("matmul in bf16, 1024^3", bound(np.matmul, a, b), peers, expected, tolerance=2**-8)
+
+
+def matrix_units():
+    """Emulating a card may take six times as long as BLAS. Its last rows are checked exactly."""
+    cases = "h100 f16, h100 bf16, a100 f16, v100 f16, h100 e4m3fn, mi200 f16, mi300 f16, arm bf16"
+    for unit, fmt in map(str.split, cases.split(",")):
+        a, b = (nc.asarray(normal(seed, (1024, 1024)), fmt) for seed in range(2))
+        wide_a, wide_b = (np.asarray(x, np.float32) for x in (a, b))
+        product = partial(nc.matmul, accumulate=unit, dtype="f32")
+        if not np.array_equal(product(a, b)[-2:], nc.jit(product, device="reference")(a[-2:], b)):
+            raise SystemExit(f"{unit}: narrowcast's result is not the interpreter's")
+        peers = {"float32 BLAS": partial(np.matmul, wide_a, wide_b)}
+        mark = 0.167 if (unit, fmt) == ("h100", "f16") else None
+        title = f"matmul in {fmt} as {unit}, 1024^3"
+        compare(title, partial(product, a, b), peers, wide_a @ wide_b, tolerance=1e-3, mark=mark)
 
 
 def jax_matmul(a, b):

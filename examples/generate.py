@@ -20,23 +20,26 @@ import narrowcast as nc
 PAST = "past_key_values"
 
 
+def read(model, new, seen=0, earlier=None):
+    """The model's outputs for `new` tokens. `earlier` has those for the ones that it has `seen`."""
+    feeds = {
+        "input_ids": np.array([new]),
+        "attention_mask": np.ones((1, seen + len(new)), np.int64),
+        "position_ids": seen + np.arange(len(new))[None],
+        "use_cache_branch": np.array([seen > 0]),
+    }
+    for name, declared in model.inputs.items():
+        if name.startswith(PAST):
+            empty = np.zeros((1, declared.shape[1], 0, declared.shape[3]), declared.dtype)
+            feeds[name] = earlier[name.replace(PAST, "present")] if earlier else empty
+    return model({name: x for name, x in feeds.items() if name in model.inputs})
+
+
 def generate(model, prompt, count):
     """For each step, the logarithm of every token's probability."""
-    cache = {
-        name: np.zeros((1, declared.shape[1], 0, declared.shape[3]), declared.dtype)
-        for name, declared in model.inputs.items()
-        if name.startswith(PAST)
-    }
-    new, seen = prompt, 0
+    new, seen, outputs = prompt, 0, None
     for _ in range(count):
-        feeds = {
-            "input_ids": np.array([new]),
-            "attention_mask": np.ones((1, seen + len(new)), np.int64),
-            "position_ids": seen + np.arange(len(new))[None],
-            "use_cache_branch": np.array([seen > 0]),
-        }
-        outputs = model({name: x for name, x in feeds.items() if name in model.inputs} | cache)
-        cache = {name: outputs[name.replace(PAST, "present")] for name in cache}
+        outputs = read(model, new, seen, outputs)
         logits = np.asarray(outputs["logits"])[0, -1].astype(np.float64)
         yield logits - np.logaddexp.reduce(logits)
         new, seen = [logits.argmax()], seen + len(new)

@@ -65,28 +65,37 @@ def test_from_c(tmp_path):
     assert failure.endswith("status 1")
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("fmt", ["f32", "e5m2"])
-def test_generate(fmt, tmp_path):
+def run_decoder(name, folder, *arguments):
     tokenizers = tools.module("tokenizers")
     words = {f"w{number}": number for number in range(VOCABULARY)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    files = tmp_path / "decoder.onnx", tmp_path / "tokenizer.json"
+    files = folder / "decoder.onnx", folder / "tokenizer.json"
     onnx.save(small_decoder(), files[0])
     tokenizer.save(str(files[1]))
-    command = [
-        sys.executable,
-        EXAMPLES / "generate.py",
-        *files,
-        "w3 w17",
-        "--tokens=6",
-        "--to",
-        fmt,
-    ]
+    command = [sys.executable, EXAMPLES / name, *files, *arguments]
     environment = os.environ | {"PYTHONUTF8": "1", "COLUMNS": "100"}
-    output = subprocess.check_output(command, encoding="utf-8", env=environment)
+    return subprocess.check_output(command, encoding="utf-8", env=environment)
 
+
+@pytest.mark.thorough
+def test_cards(tmp_path):
+    output = run_decoder("cards.py", tmp_path, "w3 w17 w4 w9", "--format", "f16")
+    models = (
+        nc.narrow(nc.onnx.load(small_decoder()), "f16", accumulate=x) for x in ("a100", "h100")
+    )
+    first, second = (np.asarray(x(first_feeds([[3, 17, 4, 9]]))["logits"]) for x in models)
+    assert f"{np.sum(first != second):,} of {first.size:,} logits differ" in output
+    rows = re.findall(r"^ *([\d,]+) +(\S+)% +(\S+)% +(\S+)% *$", output, re.MULTILINE)
+    _, promoted, fast, on_b200 = np.array([row[-4:] for row in rows]).T
+    assert len(rows) == 5 and max(promoted.astype(float)) < 0.1 > max(on_b200.astype(float))
+    assert sorted(fast, key=float) == list(fast) and float(fast[-1]) > 10
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("fmt", ["f32", "e5m2"])
+def test_generate(fmt, tmp_path):
+    output = run_decoder("generate.py", tmp_path, "w3 w17", "--tokens=6", "--to", fmt)
     session, tokens = onnxruntime_session(small_decoder()), [3, 17]
     while len(tokens) < 8:
         tokens.append(session.run(["logits"], first_feeds([tokens]))[0][0, -1].argmax())
