@@ -51,6 +51,10 @@ def test_a_sum_goes_on_from_its_initial_totals(unit, fmt):
 def test_initial_totals_without_a_unit():
     a, b, c = normal(3, 40), normal(40, 5), normal(5, fmt="f32")
     assert_same_bits(nc.matmul(a, b, initial=c), (on(None, a, b) + c).astype("f16"))
+    narrow = partial(nc.matmul, accumulate="f16")
+    assert_same_bits(narrow(a[:, 9:], b[9:], initial=narrow(a[:, :9], b[:9])), narrow(a, b))
+    with pytest.raises(nc.Error, match="holds the operands' float16, .*got bfloat16"):
+        nc.matmul(a, b, accumulate="bf16", initial=c)
     assert nc.matmul(np.arange(3), np.arange(3), initial=2).item() == 7
     with pytest.raises(nc.Error, match=r"totals that stretch to \(3, 5\); got \(2, 3, 5\)"):
         nc.matmul(a, b, initial=np.ones((2, 3, 5)))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from narrowcast.errors import ShapeError, UnsupportedError
-from narrowcast.formats import BOOL, INT64, DType, FormatLike, as_dtype
+from narrowcast.formats import BOOL, INT64, DType, FormatLike, as_dtype, widens
 from narrowcast.formats.units import AccumulatorLike, MatrixUnit, find_unit
 from narrowcast.ir import Trait
 from narrowcast.ir.order import is_sequential
+from narrowcast.ops.control import loop
 from narrowcast.ops.core import (
     common_shape,
     common_type,
@@ -21,6 +23,7 @@ from narrowcast.ops.core import (
     primitive,
     reshaped,
     stretch,
+    unify,
     widen,
 )
 from narrowcast.ops.moving.joining import unstack
@@ -36,7 +39,7 @@ from narrowcast.ops.moving.shapes import (
 )
 from narrowcast.ops.reducing.accumulation import accumulation
 from narrowcast.ops.reducing.units import on_unit, read_by
-from narrowcast.trace import Tracer, operation
+from narrowcast.trace import Tracer, lift, operation
 
 
 @operation(np.matmul, np.linalg.matmul, traits=Trait.CONTINUOUS)
@@ -81,15 +84,29 @@ def matmul(
 def contract(
     adding: DType | MatrixUnit, a: Tracer, b: Tracer, *initial: Tracer, **attributes: Any
 ) -> Tracer:
-    """`dot`, in a type or on a unit. In a type, the product is added to the `initial` totals."""
+    """`dot`, in a type or on a unit. In a wide type, the product is added to `initial` last."""
     if isinstance(adding, MatrixUnit):
         return on_unit(adding, a, b, *initial, **attributes)
     if initial and is_sequential(adding):
-        raise UnsupportedError(
-            f"expected a matrix unit, or float32 or wider, with initial totals; got {adding}"
-        )
+        return _term_by_term(a, b, convert(initial[0], adding))
     total = primitive("dot", a, b, accumulator=adding, **attributes)
     return primitive("add", convert(initial[0], adding), total) if initial else total
+
+
+def _term_by_term(a: Tracer, b: Tracer, initial: Tracer) -> Tracer:
+    """A narrow total rounds at every step, so what it starts from cannot be added afterwards."""
+    if not (widens(a.dtype, initial.dtype) and widens(b.dtype, initial.dtype)):
+        raise UnsupportedError(
+            f"expected an accumulator that holds the operands' {common_type(a, b)}, to go on from "
+            f"initial totals; got {initial.dtype}"
+        )
+
+    def step(_: Tracer, totals: Sequence[Tracer], terms: Sequence[Tracer]) -> list[Tracer]:
+        factors = terms[0][..., None], terms[1][..., None, :]
+        return [lift(True), primitive("fma", *unify(*factors, *totals, dtype=initial.dtype))]
+
+    terms = moveaxis(a, -1, 0), moveaxis(b, -2, 0)
+    return loop(lift(True), step, [initial], terms, a.shape[-1])[0]
 
 
 class Factors(NamedTuple):
