@@ -19,6 +19,7 @@ ENTRIES = first_columns("api.md")
 INTERNAL = {
     "BlockArray": "static_fields",
     "Format": "dtype_name inf_code magnitude_bits max_code nan_code quantum_exponent storage wide",
+    "MatrixUnit": "card operand_format rule slice_length takes unsplit",
     "Jitted": "trace",
     "Model": "evaluated narrowed narrowings source stages",
     "ValueType": "admits count index",
@@ -41,7 +42,7 @@ def instances():
     objects = [
         *(compression, compression.weights["loud"], compression.curve[0]),
         *(nc.asarray(1.0), blocks, blocks.format, nc.Format(5, 4), nc.finfo("bf16")),
-        *(nc.jit(np.sum), model, model.inputs["x"], model.lower(feeds)),
+        *(nc.MatrixUnit("h100"), nc.jit(np.sum), model, model.inputs["x"], model.lower(feeds)),
         *(report, report.findings[0], report.operations[0], report.agreement["y"]),
         *(nc.sweep(model, feeds, ["f16"])["f16"], conversion, conversion.kept["s"]),
         *(nc.onnx.Backend(), nc.onnx.Backend.prepare(proto), nc.custom_vjp(np.sum)),

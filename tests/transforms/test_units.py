@@ -53,7 +53,7 @@ def test_initial_totals_without_a_unit():
     assert_same_bits(nc.matmul(a, b, initial=c), (on(None, a, b) + c).astype("f16"))
     narrow = partial(nc.matmul, accumulate="f16")
     assert_same_bits(narrow(a[:, 9:], b[9:], initial=narrow(a[:, :9], b[:9])), narrow(a, b))
-    with pytest.raises(nc.Error, match="holds the operands' float16, .*got bfloat16"):
+    with pytest.raises(nc.Error, match=r"holds the operands' float16, .*got bfloat16"):
         nc.matmul(a, b, accumulate="bf16", initial=c)
     assert nc.matmul(np.arange(3), np.arange(3), initial=2).item() == 7
     with pytest.raises(nc.Error, match=r"totals that stretch to \(3, 5\); got \(2, 3, 5\)"):
