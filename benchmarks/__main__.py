@@ -24,6 +24,7 @@ SECTIONS = {
     "selection": selection.selection,
     "matmul": products.matmul,
     "matvec": products.matrix_vector,
+    "units": products.matrix_units,
     "gradient": gradients.network_gradient,
     "loop": gradients.compensated_sum,
     "minilm": models.minilm,

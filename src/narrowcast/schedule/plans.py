@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from narrowcast.formats import DType, Format, promote, wide, widens
+from narrowcast.formats.cards import UnitRule
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir import Node, Windows
 from narrowcast.ir.contraction import (
     Decoding,
@@ -15,6 +17,7 @@ from narrowcast.ir.contraction import (
     decoding_of,
     factor_types,
     matrix_sizes,
+    rule_of,
     windows_of,
 )
 from narrowcast.targets import Target
@@ -47,6 +50,11 @@ class Product:
     def decoding(self) -> Decoding | None:
         return decoding_of(self.dot)
 
+    @property
+    def rule(self) -> UnitRule | None:
+        """How it must add, if it names a matrix unit."""
+        return rule_of(self.dot)
+
     @cached_property
     def sizes(self) -> MatrixSizes:
         return matrix_sizes(self.dot)
@@ -78,6 +86,8 @@ class ProductPlan(NamedTuple):
     accumulator: DType
     result: DType
     """What the engine writes. Our kernel runs its tail on the accumulator, whatever this is."""
+    unit: MatrixUnit | None = None
+    """The matrix unit whose bits it has, if the product names one."""
 
     @property
     def is_vendor(self) -> bool:
@@ -100,6 +110,12 @@ def kernel_plan(product: Product) -> ProductPlan:
     work = promote(*map(wide, rounded), wide(accumulator)) if is_float else accumulator
     types = product.stored, rounded, rounded, str(work), accumulator, product.result
     return ProductPlan(operation, "kernel", *types)
+
+
+def unit_plan(product: Product) -> ProductPlan:
+    """Our own kernel, with the bits of a matrix unit."""
+    plan, unit = kernel_plan(product), product.dot["unit"]
+    return plan._replace(inputs=factor_types(product.dot), compute=f"as {unit}", unit=unit)
 
 
 def decoding_plan(product: Product) -> ProductPlan:

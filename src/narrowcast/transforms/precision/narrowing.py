@@ -13,6 +13,7 @@ import numpy as np
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, Format
 from narrowcast.formats.blocks import BlockFormat
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.formats.weights import WeightFormat
 from narrowcast.ir import Outline, Source
 from narrowcast.transforms.precision.recipe import Precision, Recipe
@@ -24,7 +25,7 @@ class Narrowing:
 
     fmt: Format
     keep: tuple[str, ...] = ()
-    accumulate: Format | None = None
+    accumulate: Format | MatrixUnit | None = None
     saturate: bool = False
     operands: Format | BlockFormat | None = None
     overrides: tuple[tuple[str | int, Precision | None], ...] = ()
@@ -43,7 +44,20 @@ class Narrowing:
         )
         if isinstance(operands, np.dtype):
             operands = Format(1, 6, specials="finite")
-        return [fmt for fmt in (self.fmt, self.accumulate, operands) if fmt]
+        if self.unit and self.fmt == FLOAT32:
+            operands = operands or self.unit.operand_format(self.fmt)
+        return [fmt for fmt in (self.fmt, self.accumulator, operands) if fmt]
+
+    @property
+    def unit(self) -> MatrixUnit | None:
+        return self.accumulate if isinstance(self.accumulate, MatrixUnit) else None
+
+    @property
+    def accumulator(self) -> Format | None:
+        """The format that was asked for to add up in, unless that is a unit's usual one."""
+        if isinstance(self.accumulate, MatrixUnit):
+            return None if self.accumulate.accumulator == FLOAT32 else self.accumulate.accumulator
+        return self.accumulate
 
     @property
     def precision(self) -> Precision:

@@ -28,7 +28,7 @@ from narrowcast.backends.cpu.schedule.kernels import (
 from narrowcast.backends.cpu.schedule.short_forms import safe_range
 from narrowcast.formats import INT32, INT64, DType, Format, promote, storage, wide
 from narrowcast.ir import Node, Shape, Source, order
-from narrowcast.ir.contraction import factor_types, patches_of
+from narrowcast.ir.contraction import factor_types, patches_of, rule_of
 from narrowcast.ir.sizes import derived, has_sizes, largest, smallest, typical
 from narrowcast.schedule.access import Access, Buffer, coalesce, whole
 from narrowcast.schedule.bodies import (
@@ -205,7 +205,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> 
         shape, (a, b, *tail) = simplify_axes(stage.shape, [a, b, *tail], kept_last=2)
         *batch, rows, columns = shape
     assert a.buffer is not None and b.buffer is not None
-    codes = codes_of(stage.dot)
+    codes, rule = codes_of(stage.dot), rule_of(stage.dot)
     work: DType = stage.accumulator
     if isinstance(work, Format):
         factors = factor_types(stage.dot) if codes else (a.buffer.dtype, b.buffer.dtype)
@@ -216,7 +216,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> 
     if may_turn and is_better_transposed(rows, columns, stage.depth, tile, a, b, tail):
         swap = [*range(len(batch)), -1, -2]
         b, a, *tail = (access.transposed(swap) for access in (a, b, *tail))
-        rows, columns = columns, rows
+        rows, columns, rule = columns, rows, rule and rule.transposed
         shape = (*batch, rows, columns)
 
     assert a.buffer is not None and b.buffer is not None
@@ -243,6 +243,8 @@ def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> 
         single_row=not any(axes) and rows == 1,
         multiplier=stage.emitter,
         codes=codes,
+        rule=rule,
+        initial=stage.initial_type,
         by_rows=by_rows,
         splits_rows=bool(stage.row_axes),
         patch_axes=(len(axes[0]) // 2, len(axes[1]) // 2),
@@ -254,6 +256,7 @@ def _lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> 
         block, tasks = task_size(kernel, BLOCK_ROWS, columns, target.tile_rows, 1), stage.items
     numbers = (*shape, stage.depth, *block, panel_stride, *axes[0], *axes[1])
     each_term = 16 if order.is_sequential(stage.accumulator) else 1  # It rounds after each.
+    each_term = 4 if rule else each_term
     each_term *= _FEW_ROWS_COST if typical(rows) <= target.tile_rows else 1
     operations = math.prod(shape) * (stage.depth * each_term + len(kernel.body))
     return Call(

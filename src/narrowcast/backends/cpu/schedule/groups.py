@@ -92,7 +92,7 @@ def _reads(stage: Stage) -> list[tuple[Shape | None, Access]]:
     """Its accesses, each with the shape of its loop, or None if every row reads all of it."""
     if not isinstance(stage, DotStage):
         return [(stage.shape, access) for access in stage.accesses()]
-    tail = ((stage.shape, access) for access in stage.term.accesses())
+    tail = ((stage.shape, access) for access in stage.accesses()[2:])
     return [((*stage.shape[:-1], stage.depth), stage.a), (None, stage.b), *tail]
 
 
