@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, Self, TypeVar
 
 from narrowcast.backends.cpu.codegen.runner import INSTRUCTION_WORDS, Opcode
-from narrowcast.backends.cpu.schedule.calls import Call
-from narrowcast.backends.cpu.schedule.kernels import CpuKernel, Frame
+from narrowcast.backends.cpu.schedule.kernels import Call, CpuKernel, Frame
 from narrowcast.backends.cpu.schedule.launches import CpuLaunch, CpuStep
 from narrowcast.backends.cpu.schedule.program import CpuProgram
 from narrowcast.formats import storage

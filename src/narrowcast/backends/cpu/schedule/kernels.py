@@ -20,7 +20,8 @@ from typing import Any, Literal
 from narrowcast.backends.cpu.schedule.short_forms import SafeRange
 from narrowcast.formats import DType, storage
 from narrowcast.formats.cards import UnitRule
-from narrowcast.ir import order
+from narrowcast.ir import Node, Source, order
+from narrowcast.schedule.access import Access
 from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
 from narrowcast.schedule.codes import Codes
 
@@ -179,6 +180,20 @@ class DotKernel:
 CpuKernel = (
     MapKernel | TurningKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel
 )
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    kernel: CpuKernel
+    items: int
+    numbers: tuple[int, ...]
+    """The size of each axis, then the kernel's own numbers."""
+    operands: list[Access]
+    operations: int
+    """Roughly how many operations on single elements it performs."""
+    sources: tuple[Source, ...]
+    checks: tuple[Node, ...] = ()
+    """The `check_index` nodes that it may report, in the order of its instructions."""
 
 
 def scratch_needed(kernel: CpuKernel) -> int:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from narrowcast.backends.cpu.schedule import kernels
-from narrowcast.backends.cpu.schedule.calls import Call, lower_stage
+from narrowcast.backends.cpu.schedule.calls import lower_stage
 from narrowcast.backends.cpu.schedule.groups import ENOUGH_UNITS, PRODUCT_ROWS, Group
+from narrowcast.backends.cpu.schedule.kernels import Call
 from narrowcast.ir import Source
 from narrowcast.ir.sizes import derived, largest, smallest
 from narrowcast.schedule.access import Buffer

@@ -14,7 +14,7 @@ from narrowcast.backends.cpu.codegen.worker import Worker
 from narrowcast.backends.cpu.schedule.kernels import DotKernel
 from narrowcast.backends.llvm.builder import Pointer
 from narrowcast.backends.llvm.units import Factor, add_block, factor, largest_exponents
-from narrowcast.backends.llvm.values import F32, I32, Like, Value, type_text
+from narrowcast.backends.llvm.values import F32, I32, Like, Value
 
 _SHORT = np.dtype("int16")
 _TURNS = 8
@@ -113,7 +113,6 @@ class EmulatedUnit(Multiplier):
     def _pair(self, row: Pointer, first: Value, at: Like) -> tuple[Factor, Factor]:
         width, place = self.width, row + first + at
         words = (place + self.depth).of(I32).load().spread(width // 2)
-        halves = f"bitcast {words.typed} to {type_text(_SHORT, width)}"
-        a = Factor(place.load().spread(width), self.builder.emit(halves, _SHORT, width))
+        a = Factor(place.load().spread(width), words.reinterpret(_SHORT))
         b = ((x + first * width + at * width).load(width) for x in (self.panel, self._exponents))
         return a, Factor(*b)
