@@ -123,8 +123,9 @@ def _to_odd(x: Value, excess: Value) -> Value:
 def _add_and_mask(x: Value, spare: int, rounding: RoundingRule) -> Value:
     """For a format with the carrier's exponent: a carry out of the mantissa is just what is due."""
     bits = bits_of(x if rounding.plain_nans else x.is_nan().select(math.nan, x))
-    increment: Value = ((bits >> spare) & 1) + (2 ** (spare - 1) - 1)
-    return ((bits + increment) & -(2**spare)).bitcast(x.dtype)
+    increment = ((bits >> spare) & 1) + (2 ** (spare - 1) - 1)
+    rounded: Value = (bits + increment) & -(2**spare)
+    return rounded.bitcast(x.dtype)
 
 
 def _has_room_to_add(fmt: Format, carrier: Format) -> bool:
