@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from narrowcast.backends.llvm import instructions
+from narrowcast.backends.llvm.builder import Builder
 from narrowcast.backends.llvm.codes import (
     bits_of,
     decode,
@@ -122,10 +123,23 @@ def _to_odd(x: Value, excess: Value) -> Value:
 
 def _add_and_mask(x: Value, spare: int, rounding: RoundingRule) -> Value:
     """For a format with the carrier's exponent: a carry out of the mantissa is just what is due."""
-    bits = bits_of(x if rounding.plain_nans else x.is_nan().select(math.nan, x))
+    bits = bits_of(x if rounding.plain_nans else _with_plain_nans(x))
     increment = ((bits >> spare) & 1) + (2 ** (spare - 1) - 1)
     rounded: Value = (bits + increment) & -(2**spare)
     return rounded.bitcast(x.dtype)
+
+
+def _with_plain_nans(x: Value) -> Value:
+    """On a CPU, one comparison rules NaN out of two registers, and a branch skips the rest."""
+    builder = x.builder
+    is_long = x.lanes * x.dtype.itemsize > builder.target.vector_bytes
+    if builder.target.dialect or not is_long or not isinstance(builder, Builder):
+        return x.is_nan().select(math.nan, x)
+    (low, high), plain = x.split(x.lanes // 2), builder.variable(x)
+    with builder.when(low.is_unordered(high).any()):
+        builder.perform("llvm.sideeffect")  # Otherwise LLVM makes a choice of the branch again.
+        plain.set(x.is_nan().select(math.nan, x))
+    return plain.get()
 
 
 def _has_room_to_add(fmt: Format, carrier: Format) -> bool:

@@ -150,6 +150,7 @@ class Value:
     __gt__ = _arithmetic("fcmp ogt", "icmp sgt", "icmp ugt")
     __ge__ = _arithmetic("fcmp oge", "icmp sge", "icmp uge")
     equals = _arithmetic("fcmp oeq", "icmp eq")
+    is_unordered = _arithmetic("fcmp uno", "")
     differs = _arithmetic("fcmp une", "icmp ne")
 
     def __rsub__(self, number: float) -> Value:
