@@ -74,10 +74,21 @@ class DotStage:
     """What its method gave the back end to carry it out with."""
     parameters: tuple[Access, ...] = ()
     """The further operands of a product of codes, or the totals that a matrix unit starts from."""
+    row_axes: Shape = ()
+    """If set, `term` has these axes in place of the rows of the one matrix."""
+
+    @property
+    def tail_shape(self) -> Shape:
+        return (*self.row_axes, self.shape[-1]) if self.row_axes else self.shape
 
     @property
     def shape(self) -> Shape:
         return self.dot.shape
+
+    @property
+    def items(self) -> int:
+        """The rows of all its matrices."""
+        return math.prod(self.shape[:-1])
 
     @property
     def depth(self) -> int:
@@ -108,10 +119,11 @@ class DotStage:
 
 @dataclass(frozen=True, eq=False)
 class SortStage:
-    """Sorts rows. `work` has four times a row's length for each, with the keys first."""
+    """Gives the positions that sort each row of `keys`. Only the first `count` are ever read."""
 
     shape: Shape
-    work: Access
+    keys: Term
+    count: int
     destination: Access
     source: Source | None
 
@@ -120,7 +132,7 @@ class SortStage:
         return math.prod(self.shape[:-1])
 
     def accesses(self) -> list[Access]:
-        return [self.work, self.destination]
+        return [*self.keys.accesses(), self.destination]
 
 
 @dataclass(frozen=True, eq=False)

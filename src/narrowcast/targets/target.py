@@ -23,6 +23,8 @@ class Target:
     """Formats below float64 that the hardware rounds to with exactly our bits: float32, and those
     that it converts to and from float32. Any other format is rounded by the general methods."""
     control_register: Literal["mxcsr", "fpcr", "fpscr", "fcsr"] | None
+    unrolled_steps: int = 1
+    """How many steps of a register tile one trip of its loop takes."""
     propagates_nan: bool = True
     """Whether a NaN result is an operand's NaN or the plain quiet one, and never has new bits."""
     native_from_float64: tuple[Format, ...] = ()
@@ -42,6 +44,8 @@ class Target:
     """Whether its C ABI sign-extends every 32-bit integer, even an unsigned one."""
     multiplies_pairs: bool = False
     """Whether one instruction adds two bfloat16 products to each float32 of a vector."""
+    multiplies_matrices: bool = False
+    """Whether it has Arm's `bfmmla`."""
     multiplies_bytes: bool = False
     """Whether it has x86's multiplications of bytes and of 16-bit words that add neighbours."""
     dialect: Literal["ptx", "amdgpu", "spirv"] | None = None

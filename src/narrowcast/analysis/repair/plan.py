@@ -202,7 +202,9 @@ class Planner:
     def summed_wide(self, overrides: Mapping[int, Precision | None]) -> list[str]:
         """The names of the narrow products that were asked for float32 sums, in order."""
         asked = (x for x in self._sources if x in self._unsummed)
-        return [self._sources[x].name for x in asked if (y := overrides[x]) and y.accumulate]
+        return [
+            self._sources[x].name for x in asked if (y := overrides[x]) and y.accumulate == FLOAT32
+        ]
 
     def unquantized(self, kept: Set[int]) -> list[str]:
         """The types of the narrow products whose operands the writer cannot quantize."""

@@ -5,7 +5,7 @@ every product of two operands exactly, unless it is out of range.
 
 Aligning a term is scaling it by a power of two and converting it to an integer. That is done in
 float32 and int32. Only if some lane's exponent is extreme, or has Inf or NaN behind it, or its sum
-overflows, is the block done again in float64.
+might overflow, is the block done again in float64.
 """
 
 import math
@@ -44,14 +44,24 @@ Pairs = Callable[[Like], tuple[Factor, Factor]]
 def factor(value: Value, rule: UnitRule, side: int) -> Factor:
     """An element of the first operand or the second, as the unit reads it."""
     fmt = rule.counted_in[side]
-    return Factor(_flushed(value, fmt) if rule.style == "tree" else value, _exponent(value, fmt))
+    exponent = (abs(value) < math.inf).select(_exponent(value, fmt), _OF_SPECIAL)
+    return Factor(_flushed(value, fmt) if rule.style == "tree" else value, exponent)
 
 
-def add_block(rule: UnitRule, pairs: Pairs, total: Value) -> Value:
-    """The float32 `total` after the next `rule.block` terms."""
+def largest_exponents(rule: UnitRule, pairs: Pairs) -> list[Value]:
+    """Of each group's products. They need no total, and so can be found ahead."""
+    groups = [] if rule.style == "tree" else rule.groups
+    exponents = ((a.exponent + b.exponent for a, b in map(pairs, group)) for group in groups)
+    return [reduce(Value.maximum, each) for each in exponents]
+
+
+def add_block(rule: UnitRule, pairs: Pairs, largest: list[Value], total: Value) -> Value:
+    """The float32 `total` after the next block of terms, which have these `largest_exponents`."""
     if rule.style == "tree":
         return _tree(rule, pairs, total)
-    groups = [_Group(rule, pairs, number) for number in range(len(rule.groups))]
+    groups = [
+        _Group(rule, pairs, x, y.convert(I32)) for x, y in zip(rule.groups, largest, strict=True)
+    ]
     if rule.style == "staged":
         return _staged(rule, groups, total)
     if rule.style == "aligned":
@@ -61,26 +71,26 @@ def add_block(rule: UnitRule, pairs: Pairs, total: Value) -> Value:
     return legalize("add", operands, rule.accumulator)
 
 
-class _Group:
+class _Group(NamedTuple):
     """Products that are aligned together."""
 
-    def __init__(self, rule: UnitRule, pairs: Pairs, number: int) -> None:
-        self._rule, self._pairs, self._positions = rule, pairs, rule.groups[number]
-        exponents = (a.exponent + b.exponent for a, b in map(pairs, self._positions))
-        self.exponent = reduce(Value.maximum, exponents).convert(I32)
+    rule: UnitRule
+    pairs: Pairs
+    positions: list[int]
+    exponent: Value
 
     def quick_sums(self, scale: Value) -> list[Value]:
         """The aligned products, as sums too short to overflow: a product is under 4 * 2**E."""
-        pairs, most = map(self._pairs, self._positions), 2 ** (29 - self._rule.grid_bits)
+        pairs, most = map(self.pairs, self.positions), 2 ** (29 - self.rule.grid_bits)
         terms = [(a.value * b.value * scale).convert(I32) for a, b in pairs]
         return [reduce(operator.add, terms[at : at + most]) for at in range(0, len(terms), most)]
 
     def careful_sum(self, scale: Value, limit: float) -> tuple[Value, Value]:
         """The same in one float64, and in float32 the sum of the products from `limit` up."""
-        builder, run = _builder_of(scale), self._rule.run or self._rule.block
+        builder, run = _builder_of(scale), self.rule.run or self.rule.block
         total, special = (builder.variable(scale.like(0).convert(x)) for x in (F64, F32))
-        with builder.loop(0, len(self._positions)) as index:
-            a, b = self._pairs(index + index // run * run + self._positions[0])
+        with builder.loop(0, len(self.positions)) as index:
+            a, b = self.pairs(index + index // run * run + self.positions[0])
             term, beyond = _cut(a.value.convert(F64) * b.value.convert(F64), scale, limit)
             total.set(total.get() + term)
             special.set(special.get() + beyond)
@@ -92,13 +102,12 @@ def _aligned(rule: UnitRule, group: _Group, total: Value) -> Value:
     largest = group.exponent.maximum(_exponent(total, rule.accumulator))
     exponent = largest.maximum(max(rule.lowest_exponent, _LOWEST))
     scale = _power_of_two(bits - exponent, F32)
-    steps, is_unusual = (total * scale).convert(I32), _is_extreme(largest)
-    may_overflow = 4 * len(rule.groups[0]) + 2 >= 2 ** (31 - bits)
-    for part in group.quick_sums(scale):
-        before, steps = steps, steps + part
-        if may_overflow:  # A choice, since LLVM gives no value to the sums of an extreme lane.
-            wrapped = ((steps ^ before) & (steps ^ part) | abs(steps)) < 0
-            is_unusual = is_unusual.select(True, wrapped)
+    sums, is_unusual = group.quick_sums(scale), _is_extreme(largest)
+    steps = reduce(operator.add, sums, (total * scale).convert(I32))
+    if 4 * len(rule.groups[0]) + 2 >= 2 ** (31 - bits):
+        room = (2**31 - 2 ** (bits + 1)) // len(sums)
+        # A choice and not an `or`, since LLVM gives the sums of an extreme lane no value.
+        is_unusual = is_unusual.select(True, reduce(Value.maximum, map(abs, sums)) > room)
     result = builder.variable(_round_steps(rule, steps, _power_of_two(exponent - bits, F32)))
 
     with builder.when(is_unusual.any()):
@@ -182,9 +191,9 @@ def _flushed(x: Value, fmt: Format = FLOAT32) -> Value:
 
 
 def _exponent(x: Value, fmt: Format) -> Value:
+    """That of Inf and NaN is 128, which is extreme."""
     exponent = (bits_of(abs(x)) >> FLOAT32.mantissa_bits) - FLOAT32.bias
-    usual = x.equals(0).select(_OF_ZERO, exponent.maximum(fmt.min_exponent))
-    return (exponent > FLOAT32.max_exponent).select(_OF_SPECIAL, usual)
+    return x.equals(0).select(_OF_ZERO, exponent.maximum(fmt.min_exponent))
 
 
 def _steps_of(x: Value) -> Value:

@@ -150,6 +150,7 @@ class Value:
     __gt__ = _arithmetic("fcmp ogt", "icmp sgt", "icmp ugt")
     __ge__ = _arithmetic("fcmp oge", "icmp sge", "icmp uge")
     equals = _arithmetic("fcmp oeq", "icmp eq")
+    is_unordered = _arithmetic("fcmp uno", "")
     differs = _arithmetic("fcmp une", "icmp ne")
 
     def __rsub__(self, number: float) -> Value:
@@ -187,6 +188,11 @@ class Value:
             return self
         return self.builder.call(f"llvm.vector.reduce.or.{self.suffix}", [self], BIT)
 
+    def as_bits(self) -> Value:
+        """A mask as one word, with its first lane in the lowest bit."""
+        packed = self.builder.named(f"bitcast {self.typed} to i{self.lanes}")
+        return self.builder.emit(f"zext i{self.lanes} {packed} to i64", I64)
+
     def intrinsic(self, name: str, *others: Like) -> Value:
         operands = self.match(*others)
         first = operands[0]
@@ -214,8 +220,15 @@ class Value:
 
     def bitcast(self, dtype: Scalar) -> Value:
         if (dtype.kind == "f") == (self.dtype.kind == "f"):
-            return Value(self.builder, self.name, dtype, self.lanes)
+            return (
+                self if dtype == self.dtype else Value(self.builder, self.name, dtype, self.lanes)
+            )
         return self._cast("bitcast", dtype)
+
+    def reinterpret(self, dtype: Scalar) -> Value:
+        """The same bytes, as lanes of another width."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.builder.emit(f"bitcast {self.typed} to {type_text(dtype, lanes)}", dtype, lanes)
 
     def _cast(self, op: str, dtype: Scalar) -> Value:
         text = f"{op} {self.typed} to {type_text(dtype, self.lanes)}"

@@ -17,9 +17,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
 
+from narrowcast.backends.cpu.schedule.short_forms import SafeRange
 from narrowcast.formats import DType, storage
 from narrowcast.formats.cards import UnitRule
-from narrowcast.ir import order
+from narrowcast.ir import Node, Source, order
+from narrowcast.schedule.access import Access
 from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
 from narrowcast.schedule.codes import Codes
 
@@ -51,6 +53,13 @@ STRIP = 512
 """How many columns a reduction across rows works on at a time."""
 BLOCK_ROWS, BLOCK_COLUMNS, VECTOR_COLUMNS = 264, 512, 4096
 """The largest block of a product that one task computes, and of one with a single row."""
+SQUARE = 128
+"""The side of what a transposed map works on at a time."""
+SORTED_IN_SCRATCH, SORT_SLACK, PACKED_POSITION_BITS = 4096, 48, 29
+"""The most entries that a sort keeps in scratch, how many more whole vectors may touch, and the
+bits that a 32-bit key leaves for its position in a float64."""
+SHORT_TILE = 4
+"""The rows of a register tile at the edge. With fewer, each sum would wait for its last term."""
 PADDING = 16
 """Added to the rows of scratch matrices, so that they do not all fall in one set of the cache."""
 
@@ -65,13 +74,42 @@ class MapKernel:
     """Whether it takes one element at a time, because one may read what the last has written."""
     vectors: int = 1
     """How many vectors it works on at once, so that their chains of dependent steps overlap."""
+    safe_range: SafeRange | None = None
+    """Where it may round by short forms. It then reads nothing that it writes."""
+
+
+@dataclass(frozen=True)
+class TurningKernel:
+    """A map that reads some operands transposed. An item is a square of its last two axes."""
+
+    rank: int
+    body: KernelBody
+    turned: tuple[int, ...]
+    """The operands that are contiguous along the last axis but one."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        return len(self.turned) * SQUARE * (SQUARE + 2 * PADDING) * 8
 
 
 @dataclass(frozen=True)
 class SortKernel:
-    """An item is a row. The operands are its work space and its destination."""
+    """An item is a row. `body` gives its keys, and the next operand is its destination.
+
+    Its own numbers are how many positions are wanted, how many entries it gathers before it sorts
+    them, and its room for entries. Its work space has four words for each of those.
+    """
 
     rank: int
+    body: KernelBody
+    is_packed: bool
+    """Whether a key and its position share a word."""
+    in_scratch: bool
+    """If not, its last operand is a work space for each row."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * (SORTED_IN_SCRATCH + SORT_SLACK) * 8 * self.in_scratch
 
 
 @dataclass(frozen=True)
@@ -118,6 +156,13 @@ class DotKernel:
     """If set, it adds as this matrix unit does."""
     initial: DType | None = None
     """If set, the last operand has this type, and holds the totals that the unit starts from."""
+    by_rows: bool = False
+    """Whether an item is a whole row instead."""
+    splits_rows: bool = False
+    """Whether all its axes but the last are the rows of one matrix."""
+    patch_axes: tuple[int, int] = (0, 0)
+    """If `a` is patches, how many axes its rows and its terms have. The size and the stride of
+    each are further numbers."""
 
     @property
     def scratch_elements(self) -> tuple[int, int, int]:
@@ -132,8 +177,24 @@ class DotKernel:
         return sum(self.scratch_elements) * storage(self.work).itemsize
 
 
-CpuKernel = MapKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel
+CpuKernel = (
+    MapKernel | TurningKernel | RunningKernel | ReduceKernel | DotKernel | SortKernel | LoopKernel
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    kernel: CpuKernel
+    items: int
+    numbers: tuple[int, ...]
+    """The size of each axis, then the kernel's own numbers."""
+    operands: list[Access]
+    operations: int
+    """Roughly how many operations on single elements it performs."""
+    sources: tuple[Source, ...]
+    checks: tuple[Node, ...] = ()
+    """The `check_index` nodes that it may report, in the order of its instructions."""
 
 
 def scratch_needed(kernel: CpuKernel) -> int:
-    return kernel.scratch_bytes if isinstance(kernel, ReduceKernel | DotKernel) else 0
+    return 0 if isinstance(kernel, MapKernel | RunningKernel | LoopKernel) else kernel.scratch_bytes

@@ -78,7 +78,7 @@ class ModelWriter:
         self.unwritable = self._legality.unwritable(units)
         ids = narrowing.recipe(self.outline).precisions.keys() - self.unwritable.keys()
         self._narrowed = [node for node in graph.computing if node.id in ids]
-        is_unasked = not (narrowing.accumulate or narrowing.operands)
+        is_unasked = not (narrowing.accumulate == FLOAT32 or narrowing.operands)
         sums_narrow = engine and engine.accumulator == narrowing.fmt and is_unasked
         self.summed_narrow = {x.id for x in self._narrowed if sums_narrow and has_sums(x)}
 
