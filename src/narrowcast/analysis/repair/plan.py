@@ -194,7 +194,7 @@ class Planner:
             return dict(overrides)
         errors = {x: severity(self._operations[x].own_error) for x in asked - unseen}
         costs = [RoundingCost(frozenset([x]), min(y, 1) ** 2) for x, y in errors.items()]
-        aim = max(FITTED * target, error(asked))
+        aim = max(FITTED * target, (error(asked) + target) / 2)
         search = Search(error, aim, experiments.budget(), lambda: costs)
         needed = search.fewest(set(), set(), {x: self._products[x] for x in errors}, {})
         return {**with_sums(asked if needed is None else needed), **dict.fromkeys(kept)}
