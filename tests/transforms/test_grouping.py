@@ -139,6 +139,7 @@ def test_a_gpu_rounds_float32_factors_to_tf32(engine):
         assert relative_error(found, to_tf32(x) @ to_tf32(w)) < 1e-6 < relative_error(found, x @ w)
 
 
+@pytest.mark.thorough
 def test_a_product_that_is_kept_wide_in_an_f16_file_is_in_tf32():
     nodes = [node("Sqrt", "x", "root"), node("MatMul", "root w", "p"), node("Cast", "p", "y", to=1)]
     x, w = abs(normal(4, 64)).astype(F16), normal(64, 8, seed=1).astype(F16)
@@ -147,6 +148,7 @@ def test_a_product_that_is_kept_wide_in_an_f16_file_is_in_tf32():
     assert relative_error(found, to_tf32(np.sqrt(x.astype(F32))) @ w.astype(float)) < 1e-6
 
 
+@pytest.mark.thorough
 def test_a_gpu_ignores_the_accuracy_level_and_a_cpu_brings_one():
     x, codes = normal(4, 32), np.random.default_rng(0).integers(256, size=(8, 1, 16), dtype="u1")
     sizes = {"K": 32, "N": 8, "block_size": 32, "domain": "com.microsoft"}
@@ -190,6 +192,7 @@ def test_only_a_norm_that_is_fused_survives_its_squares(layer):
     )
 
 
+@pytest.mark.thorough
 def test_a_wide_node_undoes_a_fusion_and_tensorrt_promises_none():
     proto, feeds = between_products("RMS norm"), {"input": 300 * normal(1, 16, 16)}
     wide = nc.onnx.load(proto)(feeds)["y"]
@@ -197,6 +200,7 @@ def test_a_wide_node_undoes_a_fusion_and_tensorrt_promises_none():
     assert relative_error(on_engine(proto, feeds, TENSORRT, "f16"), wide) > 0.5
 
 
+@pytest.mark.thorough
 def test_a_scaled_product_rounds_once():
     proto = model_from("scores = MatMul input input; y = Mul scores half")
     feeds = {"input": np.full((1, 16, 16), 75, F32)}

@@ -80,6 +80,7 @@ def test_the_report_as_data_and_as_a_page(case, tmp_path):
     assert "<td>NO</td>" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.thorough
 def test_a_norm_that_is_folded_into_f16_weights_is_explained():
     nodes = [node("Conv", "x w b", "c"), node("BatchNormalization", "c g b b g", "y")]
     weights = {"w": normal(8, 8, 3, 3) / 6, "b": normal(8), "g": 1 + abs(normal(8, seed=1))}
@@ -89,6 +90,7 @@ def test_a_norm_that_is_folded_into_f16_weights_is_explained():
     assert nc.verify(model, sample, engine=CPU, observed=planted.in_onnxruntime(proto)).explained
 
 
+@pytest.mark.thorough
 def test_an_inner_value_may_overflow_only_as_it_is_dumped():
     proto = model_of([node("Mul", "x x", "s"), node("Sqrt", "s", "y")], {"x": (np.float16, [64])})
     sample = {"x": (300 * normal(64)).astype(np.float16)}
@@ -108,6 +110,7 @@ def explained(observed, x, *arguments, f=layer, **options):
     return nc.verify(f, x, *arguments, observed=observed, **options).explained
 
 
+@pytest.mark.thorough
 def test_any_order_of_adding_is_explained_and_a_coarser_format_is_not():
     x = normal(6, 512)
     terms = x[:, :, None] * W
@@ -118,6 +121,7 @@ def test_any_order_of_adding_is_explained_and_a_coarser_format_is_not():
     assert explained(half.astype(np.float16), x)
 
 
+@pytest.mark.thorough
 def test_a_matrix_units_bias_is_explained():
     x, w = (abs(normal(*shape)).astype(np.float16) for shape in ((4, 4096), (4096, 8)))
 
@@ -129,6 +133,7 @@ def test_a_matrix_units_bias_is_explained():
     assert not explained(nc.matmul(x, w, accumulate="h100:f16", dtype="f32"), x, f=product)
 
 
+@pytest.mark.thorough
 def test_one_wrong_row_among_many_is_found():
     x = normal(400, 512)
     outputs = np.asarray(nc.narrow(layer, "f16")(x)).copy()
@@ -165,6 +170,7 @@ def test_an_overflow_explains_only_its_own_result():
     assert not explained(np.full_like(x, np.nan), x, "f16", f=norm)
 
 
+@pytest.mark.thorough
 def test_labels_may_differ_only_at_near_ties():
     def label(x):
         return np.argmax(x @ W, axis=-1)

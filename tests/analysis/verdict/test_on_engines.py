@@ -31,6 +31,7 @@ def test_a_pass_for_the_cpu_provider_says_that_it_is_for_no_other():
     assert nc.verify(model, LARGE, "f16", engine=CUDA, keep=failed.keep).passed
 
 
+@pytest.mark.thorough
 def test_a_sweep_follows_the_engine():
     model = nc.onnx.load(faulty_models.rms_norm())
     assert nc.sweep(model, LARGE, ["f16"], engine=CPU)["f16"].passed
@@ -100,6 +101,7 @@ def test_convert_asks_tensorrt_for_float32_sums_only_where_they_matter():
     assert for_cuda.diagnosis.passed and not for_cuda.float32_sums
 
 
+@pytest.mark.thorough
 def test_convert_leaves_narrow_what_the_cpu_provider_widens():
     model, sample = nc.onnx.load(faulty_models.coarse_angle()), {"x": faulty_models.POSITIONS[:9]}
     for_all, for_cpu = (
