@@ -80,7 +80,7 @@ def mobilenet():
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False, return_dict=False)
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
     model, image = (
         transformers.MobileNetV2ForImageClassification(config),
         torch.randn(4, 3, 224, 224),

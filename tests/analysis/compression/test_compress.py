@@ -55,6 +55,15 @@ def test_the_report_is_onnxruntimes_error_on_the_held_out_sample(tolerated, tmp_
     assert str(pickle.loads(pickle.dumps(tolerated))) == str(tolerated)
 
 
+def test_a_margin_is_not_bought_at_any_price():
+    """8 bits meet this tolerance, but only float32 would meet half of it."""
+    options = {"metric": "l2", "weights": "int8:64"}
+    in_bytes = nc.compress(MODEL, SAMPLES, size="20 kB", **options)
+    compression = nc.compress(MODEL, SAMPLES, tolerance=1.6 * in_bytes.curve[0].error, **options)
+    assert compression.size == in_bytes.size
+    assert compression.report.passed
+
+
 def test_a_held_out_sample_has_no_say_in_the_file():
     others = [SAMPLES[0], {"x": normal(7, 16, 64)}, *SAMPLES[2:]]
     first, second = (nc.compress(MODEL, x, metric="l2", size="11 kB") for x in (SAMPLES, others))

@@ -30,6 +30,10 @@ AIM = 0.5
 """The samples that are searched on must come within this part of the tolerance, where any mix can
 do that. The rest is for inputs of another kind."""
 
+LOWER_AIM, DEAR = 0.75, 1.5
+"""`AIM` is not worth a file that is over `DEAR` times as large as one within `LOWER_AIM`. The
+search then takes as much margin as that size buys."""
+
 STRICTER = 0.9
 """After a miss, the trials aim this much lower than would just have made up for it."""
 
@@ -105,16 +109,29 @@ class Compressor:
             is_packed = any(choice.fmt for choice in trial.mix)
             return trial.size <= (size or math.inf) and (is_packed or not must_pack)
 
-        for aim in (AIM * tolerance, tolerance):
-            if outcome := self._confirmed(menu, aim, tolerance, is_acceptable):
+        for target, aim in (self._first_aim(menu, tolerance), (tolerance, tolerance)):
+            if outcome := self._confirmed(menu, target, aim, tolerance, is_acceptable):
                 return outcome._replace(notes=[*notes, *outcome.notes])
         raise ToleranceError(self._refusal(menu, tolerance, size))
 
+    def _first_aim(self, menu: Menu, tolerance: float) -> tuple[float, float]:
+        """The error to look for among the trials, and the one for all the search's samples."""
+        safe = smallest_within(self._trials, menu, AIM * tolerance, above=0)
+        near = [x for x in self._trials.made_from(menu) if x.error <= LOWER_AIM * tolerance]
+        if not near or safe.size <= DEAR * near[0].size:
+            return AIM * tolerance, AIM * tolerance
+        return min(x.error for x in near if x.size <= DEAR * near[0].size), LOWER_AIM * tolerance
+
     def _confirmed(
-        self, menu: Menu, aim: float, tolerance: float, is_acceptable: Callable[[Trial], bool]
+        self,
+        menu: Menu,
+        target: float,
+        aim: float,
+        tolerance: float,
+        is_acceptable: Callable[[Trial], bool],
     ) -> Outcome | None:
         """A trial that has the search's samples within `aim`, and the rest within `tolerance`."""
-        roles, target, above = self._roles, aim, 0
+        roles, above = self._roles, 0
         for _ in range(ROUNDS):
             trial = smallest_within(self._trials, menu, target, above)
             if trial.size <= above or not is_acceptable(trial):
@@ -241,7 +258,7 @@ class Compressor:
         if self._misses:
             files = counted(self._misses, "other file")
             yield f"the held-out samples ruled out {files}, so they flatter this one"
-        if error > tolerance * (1 + AIM) / 2:
+        if error > tolerance * LOWER_AIM:
             yield "the error is close to the tolerance, so other inputs may exceed it"
 
     def _refusal(self, menu: Menu, tolerance: float, size: int | None) -> str:

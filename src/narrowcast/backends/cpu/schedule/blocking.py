@@ -84,7 +84,7 @@ def _task_side(
     def split(size: int, blocks: int, unit: int) -> int:
         return -(-size // (blocks * unit)) * unit
 
-    while down * across < 4 * parts and down * across % parts:
+    while down * across < 16 * parts and down * across % parts:
         height, breadth = split(rows, down, multiple), split(columns, across, width)
         if breadth > width and (breadth >= aspect * height or height <= 2 * tile_rows):
             across += 1
