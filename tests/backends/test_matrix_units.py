@@ -49,6 +49,7 @@ def test_every_shape_of_task(shape, set_threads):
         assert_same_bits(nc.jit(case.product)(a, b, initial), expected)
 
 
+@pytest.mark.thorough
 def test_every_layout_and_weights():
     case = UnitCase("a100", "f16")
     a, b, initial = (np.asarray(x[1]) for x in case.operands(9, 140, 21))
@@ -71,6 +72,7 @@ def test_operands_and_totals_that_are_stored_narrower():
     assert_same_bits(nc.jit(function)(a, b, row), interpreted(function, a, b, row))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["pedantic", "default", "fast", "fast:bf16"])
 def test_no_mode_changes_a_bit(mode, device):
     case = UnitCase("a100", "f32")
@@ -81,7 +83,7 @@ def test_no_mode_changes_a_bit(mode, device):
         assert "cuBLAS" not in nc.jit(case.product).lower(a, b, target="sm_90").graph
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
 def test_other_instruction_sets(target):
     for case in ONE_OF_EACH_STYLE:

@@ -78,7 +78,7 @@ def run_decoder(name, folder, *arguments):
     return subprocess.check_output(command, encoding="utf-8", env=environment)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_cards(tmp_path):
     output = run_decoder("cards.py", tmp_path, "w3 w17 w4 w9", "--format", "f16")
     models = (

@@ -38,6 +38,7 @@ def layer(*weights):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("unit", "fmt"), [("a100", "f16"), ("h100", "e4m3fn"), ("mi300", "bf16")])
 def test_a_sum_goes_on_from_its_initial_totals(unit, fmt):
     a, b = normal(2, 3, 300, fmt=fmt), normal(300, 5, fmt=fmt)
@@ -79,6 +80,7 @@ def test_a_split_adds_its_slices_in_float32(device):
     assert_same_bits(on("a100:split=1000", a, b), on("a100:split=7", a, b))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("unit", ["v100", "h100:split=2"])
 @pytest.mark.parametrize("groups", [1, 20])
 def test_a_convolution_is_the_product_of_its_windows(unit, groups, device):
@@ -91,6 +93,7 @@ def test_a_convolution_is_the_product_of_its_windows(unit, groups, device):
     assert_same_bits(nc.vmap(lambda x: convolve(x[None], w)[0])(x), expected)
 
 
+@pytest.mark.thorough
 def test_vmap():
     a, b, c = normal(4, 3, 40), normal(4, 40, 5), normal(4, 3, 5, fmt="f32")
     for axes in [(0, 0, 0), (0, None, None), (None, None, 0), (None, 0, None)]:
@@ -100,6 +103,7 @@ def test_vmap():
         assert_same_bits(mapped, on("v100", whole, given[1], initial=given[2]), axes)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", ["v100:f16 f16", "a100:split=2 f32", "h100 bf16"])
 def test_the_products_inside_derivatives(case):
     unit, fmt = case.split()
@@ -117,6 +121,7 @@ def test_the_products_inside_derivatives(case):
     assert_same_bits(nc.jvp(product, (a, b, c), tuple(tangents))[1], expected.astype(fmt))
 
 
+@pytest.mark.thorough
 def test_the_derivative_of_an_8_bit_product_is_in_bfloat16():
     a, b = normal(3, 40, fmt="e4m3fn"), normal(40, 50, fmt="e4m3fn")
     g = normal(3, 50, fmt="f32") * 1e-9
@@ -161,6 +166,7 @@ def test_a_gradient_in_either_order():
     assert_same_bits(nc.narrow(nc.grad(loss), "f16", **options)(w), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("unit", ["a100", "a100:split=3"])
 def test_sizes_that_vary(unit):
     function = nc.jit(lambda a, b: on(unit, a, b))
@@ -172,6 +178,7 @@ def test_sizes_that_vary(unit):
         assert_same_bits(result, nc.jit(partial(on, unit), device="reference")(*pair))
 
 
+@pytest.mark.thorough
 def test_verify_finds_an_accumulator_that_overflows():
     x = np.repeat(np.float32([[100, -100]]), 64, 1)
     w = np.full((128, 2), 20, np.float32) + (np.arange(128) < 1)[:, None].astype(np.float32)
@@ -183,6 +190,7 @@ def test_verify_finds_an_accumulator_that_overflows():
     assert "the matrix unit a100:f16" in report.assumptions
 
 
+@pytest.mark.thorough
 def test_the_wide_run_of_a_function_that_names_a_unit_has_none():
     x, w = normal(3, 4000), normal(4000, 5)
 
@@ -194,6 +202,7 @@ def test_the_wide_run_of_a_function_that_names_a_unit_has_none():
     assert nc.verify(function, (x,), metric="l2").error == pytest.approx(error, rel=0.01)
 
 
+@pytest.mark.thorough
 def test_a_model_pickles_sweeps_and_runs_from_the_command_line(tmp_path):
     x, w = (np.asarray(normal(*shape, fmt="f32")) for shape in [(3, 2000), (2000, 5)])
     model, units = nc.onnx.load(layer(w)), ["v100", nc.MatrixUnit("v100", accumulator="f16")]
@@ -211,7 +220,7 @@ def test_a_model_pickles_sweeps_and_runs_from_the_command_line(tmp_path):
     assert [rows[key]["error"] for key in ("f16+v100", "f16+v100:f16")] == errors
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_module_forward_and_backward(autocast):
     torch = tools.module("torch")
@@ -224,7 +233,7 @@ def test_a_module_forward_and_backward(autocast):
     assert_same_bits(linear.weight.grad.numpy(), on("v100:f16", g.T, a))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_attention_rounds_its_weights_for_the_unit():
     torch = tools.module("torch")
 
@@ -252,7 +261,7 @@ def test_a_product_waits_for_totals_that_its_launch_computes(set_threads):
     assert_same_bits(nc.jit(function)(*arguments), expected)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["model", "module"])
 def test_convert_repairs_for_a_card(kind):
     """The first product is long enough for an f16 accumulator to stall. The second is not."""
