@@ -350,16 +350,6 @@ def resized(call: Node, shapes: Sequence[Shape]) -> Node:
         return make("call", *operands, composite=composite, source=call.source)
 
 
-def without_setting(composite: Composite, name: str, mode: str) -> Composite:
-    """A user's call with the default for one static argument, if it was given that argument."""
-    form = composite.form
-    if not form or name not in dict(form.statics):
-        return composite
-    form = form._replace(statics=tuple(each for each in form.statics if each[0] != name))
-    types = tuple(x.type for x in composite.body.inputs)
-    return _composite(form, types, composite.weak, mode, True)[0]
-
-
 def can_be_resized(node: Node) -> bool:
     """Whether it is such a call, whose body nothing has rewritten."""
     if node.op != "call" or not (node.source and node["composite"].form):

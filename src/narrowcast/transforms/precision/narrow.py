@@ -6,6 +6,7 @@ calling it on narrow arrays. Values stay narrow until a wide operation or an out
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from narrowcast.ir import (
 )
 from narrowcast.ir.traits import only_moves
 from narrowcast.trace import Tracer
-from narrowcast.trace.operation import inside_body, without_setting
+from narrowcast.trace.operation import inside_body, resized
 from narrowcast.trace.values import overflows
 from narrowcast.transforms.precision.engines import BYTES_SETTING
 from narrowcast.transforms.precision.options import in_kernel, quantized
@@ -146,8 +147,12 @@ def _inside(call: Node, operands: list[Node], kernel: Kernel, fmt: Format) -> li
 
 def _traced_in(call: Node, operands: Sequence[Node], kernel: Kernel | None) -> Composite:
     composite: Composite = retraced(call, operands)["composite"]
-    is_ignored = kernel and kernel.products.ignores_bytes
-    return without_setting(composite, BYTES_SETTING, call.mode) if is_ignored else composite
+    form = composite.form
+    if kernel and kernel.products.ignores_bytes and form and BYTES_SETTING in dict(form.statics):
+        form = form._replace(statics=tuple(x for x in form.statics if x[0] != BYTES_SETTING))
+        changed = make("call", *operands, composite=replace(composite, form=form))
+        composite = resized(changed, [x.shape for x in operands])["composite"]
+    return composite
 
 
 def _packed(composite: Composite, precision: Precision) -> Composite:
