@@ -202,10 +202,16 @@ def padded_first(dot: Node, axes: Container[int] | None = None) -> Graph:
 
 
 def _padded(image: Node, padding: tuple[tuple[int, int], ...]) -> Node:
-    zero = constant(np.zeros((), storage(image.dtype)), image.dtype)
     for axis, widths in enumerate(padding, start=2):
-        if any(widths):
-            shapes = ((*image.shape[:axis], width, *image.shape[axis + 1 :]) for width in widths)
-            before, after = (make("broadcast", zero, shape=shape) for shape in shapes)
-            image = make("concat", before, image, after, axis=axis)
+        image = with_zeros(image, axis, widths)
     return image
+
+
+def with_zeros(x: Node, axis: int, widths: tuple[int, int]) -> Node:
+    """`x` with so many zeros before and after it along an axis."""
+    if not any(widths):
+        return x
+    zero = constant(np.zeros((), storage(x.dtype)), x.dtype)
+    shapes = ((*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths)
+    before, after = (make("broadcast", zero, shape=shape) for shape in shapes)
+    return make("concat", before, x, after, axis=axis)

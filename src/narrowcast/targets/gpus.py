@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from narrowcast.targets.matrices import mfma, mma_sync
 from narrowcast.targets.target import Target
 
 _GPU = Target(
@@ -27,6 +28,13 @@ _PTX_VERSIONS = {75: 63, 80: 70, 86: 71, 87: 74, 88: 90, 89: 81, 90: 78}
 _PTX_VERSIONS |= {100: 86, 103: 88, 110: 90, 120: 87, 121: 88}
 """The oldest PTX that has the card and its instructions, so that the oldest driver loads it."""
 
+_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+"""For a block. Every other card has at least 99."""
+
+_UNITS = {80: "a100", 89: "ada", 90: "h100", 100: "b200"}
+"""From each capability on. That is a guess for the cards between, which the probe checks."""
+_AMD_UNITS = {"90a": "mi200", "942": "mi300"}
+
 _AMD_CARDS = """
     90a 942 950 1010 1011 1012 1013 1030 1031 1032 1033 1034 1035 1036
     1100 1101 1102 1103 1150 1151 1152 1153 1200 1201 1250 1251
@@ -35,6 +43,7 @@ _AMD_CARDS = """
 
 def _nvidia(capability: int) -> Target:
     halves = (FLOAT16, BFLOAT16) if capability >= 80 else (FLOAT16,)
+    units = [unit for first, unit in _UNITS.items() if first <= capability]
     return replace(
         _GPU,
         name=f"sm_{capability}",
@@ -49,6 +58,9 @@ def _nvidia(capability: int) -> Target:
         saturating_formats=(_E4M3, _E5M2) if capability >= 89 else (),
         dialect="ptx",
         capability=capability,
+        matrix_instructions=mma_sync(units[-1]) if units else (),
+        shared_bytes=_SHARED_KIB.get(capability, 99) * 2**10,
+        feeds_matrices=capability >= 80,
     )
 
 
@@ -65,6 +77,8 @@ def _amd(number: str) -> Target:
         # reciprocal into `v_rcp_f16`, which is an approximation.
         fences_conversions=True,
         dialect="amdgpu",
+        matrix_instructions=mfma(_AMD_UNITS[number]) if number in _AMD_UNITS else (),
+        shared_bytes=2**16,
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from narrowcast.formats import Format
+from narrowcast.targets.matrices import MatrixInstruction
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,10 @@ class Target:
     """Set for a GPU: how its kernels name their threads, barriers and memories."""
     capability: int = 0
     """An NVIDIA card's compute capability, such as 90."""
+    matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    """A GPU's, in order of preference."""
+    shared_bytes: int = 2**15
+    """The most shared memory that a block may ask for."""
+    feeds_matrices: bool = False
+    """Whether it has NVIDIA's `cp.async`, which fills shared memory without using registers, and
+    `ldmatrix`, which reads whole fragments from there."""

@@ -86,9 +86,7 @@ class InstructionWriter:
 
     def _call_text(self, name: str, arguments: Sequence[Value | str], returned: str) -> str:
         texts = [x if isinstance(x, str) else x.typed for x in arguments]
-        types = [
-            text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts
-        ]
+        types = [x[: x.index(">") + 1] if x[0] == "<" else x.rpartition(" ")[0] for x in texts]
         self.declarations[name] = f"declare {returned} @{name}({', '.join(types)})"
         return f"call {returned} @{name}({', '.join(texts)})"
 

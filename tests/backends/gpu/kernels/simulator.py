@@ -1,7 +1,7 @@
 """Runs a GPU kernel's own IR on this machine, with `machine.c` for its threads and memories.
 
-The IR is changed only where it names the hardware or its instructions for narrow formats, and to
-check each access first. So this shows that schedules and kernels are right, and nothing about
+The IR is changed only where it names the hardware or its own instructions, and to check each
+access first. So this shows that schedules and kernels are right, and nothing about
 LLVM's GPU back ends or any driver.
 """
 
@@ -16,12 +16,14 @@ from pathlib import Path
 import numpy as np
 import tools
 from backends.gpu.kernels.instructions import modelled
+from backends.gpu.kernels.warps import with_warps
 from numpy.lib.array_utils import byte_bounds
 
 import narrowcast as nc
 from narrowcast.api.compiling.families import strides_of
 from narrowcast.backends.cpu.runtime.loader import Library
 from narrowcast.backends.gpu.codegen import kernel_module
+from narrowcast.backends.gpu.schedule.kernels import launch_shared_bytes
 from narrowcast.backends.gpu.schedule.program import schedule
 from narrowcast.backends.llvm import machine_code as llvm
 from narrowcast.backends.weights import WeightStore
@@ -135,8 +137,9 @@ def _machine():
     with tempfile.TemporaryDirectory() as folder:
         built, source = Path(folder, "machine.so"), Path(__file__).with_name("machine.c")
         # A fortified longjmp refuses to go from one stack to another.
-        options = ["-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE"]
-        subprocess.run([tools.program("cc", "gcc"), *options, source, "-o", built], check=True)
+        options = ["-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-ffp-contract=off"]
+        options += [source, "-lm", "-o", built]
+        subprocess.run([tools.program("cc", "gcc"), *options], check=True)
         launch = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL).simulated_launch
     launch.argtypes, launch.restype = [ctypes.c_int64] * 6, ctypes.c_char_p
     return launch
@@ -148,9 +151,11 @@ def _loaded(kernel, target, mutate):
     _machine()
     text = kernel_module([kernel], target)
     text = mutate(text) if mutate else text
+    sized = rf"internal \1 [{launch_shared_bytes(kernel) // 2} x i16] undef"
+    text = re.sub(r"external (addrspace\(3\) global) \[0 x i8\]", sized, text)
     arrays = {name: (int(n), _BYTES[item]) for name, n, item in re.findall(_SHARED_ARRAY, text)}
-    assert sum(count * size for count, size in arrays.values()) <= 2**15
-    text = modelled(_for_host(text))
+    assert sum(count * size for count, size in arrays.values()) <= target.shared_bytes
+    text = modelled(with_warps(_for_host(text), target.name))
     types = re.findall(r"(ptr|i64) [a-z ]*%", re.search(r"@kernel\(.*", text)[0])
     library = Library(llvm.to_object(text + _entry(types), host()), "enter", *arrays)
     shared = [(library[name], n * size, size, SHARED, 0) for name, (n, size) in arrays.items()]

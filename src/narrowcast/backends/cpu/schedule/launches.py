@@ -12,17 +12,17 @@ from dataclasses import dataclass
 
 from narrowcast.backends.cpu.schedule import kernels
 from narrowcast.backends.cpu.schedule.calls import Call, lower_stage
-from narrowcast.ir import Shape, Source
+from narrowcast.ir import Source
 from narrowcast.ir.sizes import common_divisor, largest, smallest, typical
-from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
+from narrowcast.schedule.access import Buffer
 from narrowcast.schedule.arena import aligned
 from narrowcast.schedule.bodies import RunningKernel, as_scalar_loop
+from narrowcast.schedule.rows import fills_buffer, rows_read
 from narrowcast.schedule.stages import (
     BranchStep,
     DotStage,
     LoopStep,
     MapStage,
-    ReduceStage,
     Stage,
     StageStep,
 )
@@ -87,37 +87,16 @@ class _Group:
             units = 1  # One worker runs the stages in order, so they may read anything.
         else:
             reads = [access for access in stage.accesses() if access.buffer in self.written]
-            if not (reads and _fills_buffer(stage) and _fills_buffer(self.stages[0])):
+            if not (reads and fills_buffer(stage) and fills_buffer(self.stages[0])):
                 return False
-            units = common_divisor(self.units, stage.items, *(_rows(stage.shape, x) for x in reads))
+            rows = (rows_read(stage.shape, x) for x in reads)
+            units = common_divisor(self.units, stage.items, *rows)
             if typical(units) < max(2, min(typical(self.units), ENOUGH_UNITS)):
                 return False
         self.stages.append(stage)
         self.written.add(stage.destination.buffer)
         self.units, self.elements = units, elements
         return True
-
-
-def _fills_buffer(stage: Stage) -> bool:
-    """Whether the stage writes all of a new buffer, in order."""
-    if not (
-        isinstance(stage, ReduceStage) or (isinstance(stage, MapStage) and not stage.overwrites)
-    ):
-        return False
-    shape = stage.shape if isinstance(stage, MapStage) else stage.shape[:-1]
-    buffer, _, strides, _ = stage.destination
-    in_order = strides[: len(shape)] == row_major(shape)
-    return in_order and buffer is not None and buffer.size == stage.items
-
-
-def _rows(shape: Shape, read: Access) -> int:
-    """Into how many equal parts the loop and the buffer divide, each part reading only its own."""
-    (rows, *sizes), [(row_stride, *strides)] = coalesce(shape, [read.strides])
-    reaches = [(size - 1) * stride for size, stride in zip(sizes, strides, strict=True)]
-    lowest = read.offset + sum(reach for reach in reaches if reach < 0)
-    highest = read.offset + sum(reach for reach in reaches if reach > 0)
-    covers = read.buffer is not None and rows * row_stride == read.buffer.size
-    return rows if covers and lowest >= 0 and highest < row_stride and not read.lookup else 1
 
 
 @dataclass(frozen=True)

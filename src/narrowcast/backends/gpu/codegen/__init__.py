@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from narrowcast.backends.gpu.codegen.builder import GpuBuilder
 from narrowcast.backends.gpu.codegen.dot import emit_dot
 from narrowcast.backends.gpu.codegen.elements import emit_map, emit_merge, emit_scatter
+from narrowcast.backends.gpu.codegen.matrix import emit_matrix
 from narrowcast.backends.gpu.codegen.reduce import emit_reduce
+from narrowcast.backends.gpu.codegen.rows import emit_rows
 from narrowcast.backends.gpu.codegen.thread import Thread
 from narrowcast.backends.gpu.schedule.kernels import (
     GpuDotKernel,
     GpuKernel,
     GpuMapKernel,
+    GpuMatrixKernel,
     GpuReduceKernel,
     MergeKernel,
+    RowsKernel,
     ScatterKernel,
     block_size,
 )
@@ -32,7 +36,11 @@ def kernel_module(kernels: Sequence[GpuKernel], target: Target) -> str:
 
 def _emit(kernel: GpuKernel, target: Target, name: str) -> GpuBuilder:
     may_overwrite = isinstance(kernel, GpuMapKernel | ScatterKernel | LoopKernel)
-    thread = Thread(GpuBuilder(target, name, block_size(kernel)), kernel.rank, may_overwrite)
+    builder = GpuBuilder(target, name, block_size(kernel))
+    if isinstance(kernel, RowsKernel):
+        emit_rows(builder, kernel)
+        return builder
+    thread = Thread(builder, kernel.rank, may_overwrite)
     match kernel:
         case GpuMapKernel():
             emit_map(thread, kernel)
@@ -44,8 +52,10 @@ def _emit(kernel: GpuKernel, target: Target, name: str) -> GpuBuilder:
             emit_reduce(thread, kernel)
         case GpuDotKernel():
             emit_dot(thread, kernel)
+        case GpuMatrixKernel():
+            emit_matrix(thread, kernel)
         case RunningKernel():
             emit_running(thread, kernel)
         case LoopKernel():
             emit_loop(thread, kernel)
-    return thread.builder
+    return builder

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from narrowcast.backends.gpu.codegen.dialects import DIALECTS, GLOBAL, SHARED, Builtin
 from narrowcast.backends.gpu.codegen.replacements import replacement
-from narrowcast.backends.gpu.schedule.kernels import ALIGNMENT, MOST_NUMBERS
+from narrowcast.backends.gpu.schedule.kernels import ALIGNMENT, BANK_BYTES, MOST_NUMBERS
 from narrowcast.backends.llvm.builder import Builder, Pointer, pointer_text
 from narrowcast.backends.llvm.values import I64, Scalar, Value, type_text
 from narrowcast.targets import Target
@@ -46,13 +46,14 @@ class GpuBuilder(Builder):
         assert target.dialect is not None
         self.dialect, self.threads = DIALECTS[target.dialect], threads
         self.stack_space = self.dialect.stack_space
+        self._blocks = 2
         self._pointers: list[str] = []
         self._table, self._in_table = AlignedPointer(self, "%table", I64, GLOBAL), 0
 
     def head(self) -> str:
         pointers = [*self._pointers, self._table.typed] if self._in_table else self._pointers
         parameters = ", ".join([*pointers, *(x.typed for x in self.parameters)])
-        attributes = self.dialect.attributes.format(threads=self.threads)
+        attributes = self.dialect.attributes.format(threads=self.threads, blocks=self._blocks)
         return f"define {self.dialect.convention} void @{self.name}({parameters}) #0 {attributes}"
 
     def next_pointer(self, dtype: Scalar, is_constant: bool = False) -> AlignedPointer:
@@ -85,6 +86,17 @@ class GpuBuilder(Builder):
         self.declarations[name] = f"{name} = internal addrspace({SHARED}) global {contents}"
         return AlignedPointer(self, name, dtype, SHARED)
 
+    def large_shared(self, count: int, dtype: Scalar) -> AlignedPointer:
+        """The kernel's only array, which starts at the first bank. Its block may then have a
+        multiprocessor, and all the registers, to itself."""
+        self._blocks, name = 1, f"@{self.name}_large"
+        linkage, contents = "internal", f"[{count} x {type_text(dtype)}] undef"
+        if self.dialect.sizes_shared_at_launch:
+            linkage, contents = "external", f"[0 x {type_text(dtype)}]"
+        text = f"{name} = {linkage} addrspace({SHARED}) global {contents}, align {BANK_BYTES}"
+        self.declarations[name] = text
+        return AlignedPointer(self, name, dtype, SHARED)
+
     def stack(self, dtype: Scalar, count: int) -> AlignedPointer:
         return AlignedPointer(self, super().stack(dtype, count).name, dtype, self.stack_space)
 
@@ -94,3 +106,11 @@ class GpuBuilder(Builder):
         if own := replacement(name, self.target.dialect):
             return own(*arguments)
         return super().call(name, arguments, dtype, lanes)
+
+    def call_for_several(
+        self, name: str, arguments: Sequence[Value | str], dtype: Scalar, count: int
+    ) -> list[Value]:
+        """Call an intrinsic whose result is a structure of numbers."""
+        returned = f"{{{', '.join([type_text(dtype)] * count)}}}"
+        result = self.named(self._call_text(name, arguments, returned))
+        return [self.emit(f"extractvalue {returned} {result}, {at}", dtype) for at in range(count)]

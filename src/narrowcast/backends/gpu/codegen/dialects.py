@@ -20,10 +20,12 @@ class Dialect(NamedTuple):
     index_type: Scalar
     barrier: Builtin
     attributes: str
-    """Of a kernel whose blocks have `{threads}` threads."""
+    """Of a kernel whose blocks have `{threads}` threads, and `{blocks}` of which should fit."""
     fence: str = ""
     """Goes on both sides of a barrier that does not itself order memory."""
     stack_space: int = 0
+    sizes_shared_at_launch: bool = False
+    """Whether a large array in shared memory has no size until the kernel is launched."""
 
 
 DIALECTS = {
@@ -33,7 +35,8 @@ DIALECTS = {
         block_index=Builtin("llvm.nvvm.read.ptx.sreg.ctaid.x"),
         index_type=I32,
         barrier=Builtin("llvm.nvvm.barrier.cta.sync.aligned.all", ("i32 0",)),
-        attributes='"nvvm.maxntid"="{threads}" "nvvm.minctasm"="2"',
+        attributes='"nvvm.maxntid"="{threads}" "nvvm.minctasm"="{blocks}"',
+        sizes_shared_at_launch=True,
     ),
     "amdgpu": Dialect(
         convention="amdgpu_kernel",

@@ -3,12 +3,14 @@
 from narrowcast.backends.gpu.codegen.thread import Thread
 from narrowcast.backends.gpu.schedule.kernels import GpuMapKernel, ScatterKernel
 from narrowcast.backends.llvm.rows import RowEmitter
+from narrowcast.backends.llvm.values import Value
 from narrowcast.formats import INT64
 
 
-def emit_map(thread: Thread, kernel: GpuMapKernel) -> None:
-    operands = thread.operands(kernel.body)
-    with thread.item(thread.shape) as (*row, vector):
+def emit_map(thread: Thread, kernel: GpuMapKernel, count: Value | None = None) -> None:
+    """A block takes a vector for each thread, or as a part of a kernel, `count` of them."""
+    operands, shape = thread.operands(kernel.body), thread.shape
+    with thread.item(shape) if count is None else thread.share(shape, count) as (*row, vector):
         moved = [operand.at(row) for operand in operands]
         RowEmitter(thread, kernel.body, moved, lanes=kernel.lanes).evaluate(
             vector * kernel.lanes, None

@@ -9,7 +9,13 @@ from collections.abc import Callable
 from narrowcast.backends.gpu.codegen.thread import Thread
 from narrowcast.backends.gpu.schedule.kernels import THREADS, GpuReduceKernel
 from narrowcast.backends.llvm.entry import KernelOperand
-from narrowcast.backends.llvm.legalize import Element, legalize, register_type, to_memory
+from narrowcast.backends.llvm.legalize import (
+    Element,
+    from_memory,
+    legalize,
+    register_type,
+    to_memory,
+)
 from narrowcast.backends.llvm.rows import RowEmitter
 from narrowcast.backends.llvm.serial import identity_of
 from narrowcast.backends.llvm.values import Value
@@ -45,10 +51,31 @@ def emit_reduce(thread: Thread, kernel: GpuReduceKernel) -> None:
         thread.item(kept, first + thread.index) as here,
     ):
         row = sums + thread.index * pitch
-        left = [Element(row[number], accumulator) for number in range(kernel.partials)]
-        while half := len(left) // 2:
-            left = [_combine(kernel, a, b) for a, b in zip(left[:half], left[half:], strict=True)]
-        destination.at(here).pointer.store(to_memory(*left[0]))
+        values = [row[at] for at in range(kernel.partials)]
+        destination.at(here).pointer.store(_joined(kernel, values))
+
+
+def emit_reduce_part(thread: Thread, kernel: GpuReduceKernel, count: Value) -> None:
+    """As a part of a kernel, in which a block has `count` results. A thread has one lane."""
+    kept = thread.shape[:-1]
+    operands, destination = thread.operands(kernel.body), thread.operand(kernel.accumulator)
+    sums = thread.operand(kernel.accumulator)
+    with thread.share([*kept, count.like(kernel.partials)], count * kernel.partials) as indices:
+        total = _partial_sums(thread, kernel, operands, indices[:-1], indices[-1])
+        sums.at(indices).pointer.store(to_memory(total, kernel.accumulator))
+    thread.builder.barrier()
+    with thread.share(kept, count) as here:
+        row = sums.at(here).pointer
+        values = [from_memory(row[at], kernel.accumulator) for at in range(kernel.partials)]
+        destination.at(here).pointer.store(_joined(kernel, values))
+
+
+def _joined(kernel: GpuReduceKernel, sums: list[Value]) -> Value:
+    """The result of its partial sums, as it is stored."""
+    left = [Element(value, kernel.accumulator) for value in sums]
+    while half := len(left) // 2:
+        left = [_combine(kernel, a, b) for a, b in zip(left[:half], left[half:], strict=True)]
+    return to_memory(*left[0])
 
 
 def _partial_sums(

@@ -66,6 +66,16 @@ class Thread(Entry):
             yield indices
 
     @contextmanager
+    def share(self, shape: Sequence[Value], count: Value) -> Iterator[list[Value]]:
+        """Loop over this thread's items of `shape`, of which each block has `count` in a row."""
+        first = self.block * count
+        with (
+            self.builder.loop(first + self.index, first + count, self.builder.threads) as flat,
+            self.item(shape, flat) as indices,
+        ):
+            yield indices
+
+    @contextmanager
     def rows(self, shape: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:
         with self.item(shape) as indices:
             yield indices, self.builder.constant(1)

@@ -1,21 +1,20 @@
 """A product whose plan names a vendor's library, as a call that the library accepts.
 
-An operand stays where it is if the routine can read it there. Otherwise it is copied first, by one
-of our map kernels, or once by the weight store if the program owns it.
+An operand stays where it is if the routine can read it there. Otherwise it is copied first.
 """
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from narrowcast.backends.gpu.schedule.copies import Copies, type_of, with_weight_in
 from narrowcast.backends.gpu.schedule.launches import GpuLaunch, lower_stage
 from narrowcast.formats import DType, storage
-from narrowcast.ir import Node, Shape, Source, make
+from narrowcast.ir import Shape, Source
 from narrowcast.ir.contraction import windows_of
-from narrowcast.schedule.access import Access, Buffer, coalesce, row_major, whole
+from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
 from narrowcast.schedule.plans import ProductPlan
-from narrowcast.schedule.stages import DotStage, MapStage
-from narrowcast.schedule.terms import Term
+from narrowcast.schedule.stages import DotStage
 from narrowcast.schedule.work import Work, work_of
 from narrowcast.targets import Target
 
@@ -94,30 +93,26 @@ def lower_vendor(stage: DotStage, target: Target, multiple: int) -> list[GpuLaun
         problem = Gemm(math.prod(batch), rows, columns, stage.depth, a_layout, b_layout)
     sources = (stage.source,) if stage.source else ()
     call = VendorCall(stage.plan, problem, [a, b, stage.destination], sources, work_of([stage]))
-    return [*(x for copy in operands.copies for x in lower_stage(copy, target)), call]
+    return [*(x for copy in operands.copies.stages for x in lower_stage(copy, target)), call]
 
 
 class _Operands:
     def __init__(self, source: Source | None, multiple: int) -> None:
-        self.source, self.multiple = source, multiple
-        self.copies: list[MapStage] = []
+        self.copies, self.multiple = Copies(source), multiple
 
     def dense(self, access: Access, shape: Shape, dtype: DType) -> Access:
-        access = _with_weight_in(access, dtype)
+        access = with_weight_in(access, dtype)
         is_aligned = access.offset * storage(dtype).itemsize % ALIGNMENT == 0
-        if _type(access) == dtype and is_aligned and _is_row_major(access, shape):
+        if type_of(access) == dtype and is_aligned and _is_row_major(access, shape):
             return access
-        return self._copy(access, shape, dtype)
+        return self.copies.of(access, shape, dtype)
 
     def matrices(self, access: Access, shape: Shape, dtype: DType) -> tuple[Access, MatrixLayout]:
         """`shape` ends with the summed axis."""
-        access = _with_weight_in(access, dtype)
-        layout = self._layout(access, shape) if _type(access) == dtype else None
+        access = with_weight_in(access, dtype)
+        layout = self._layout(access, shape) if type_of(access) == dtype else None
         if layout is None:
-            # One matrix that the whole batch shares is copied once.
-            kept = shape if any(access.strides[:-2]) else shape[-2:]
-            distinct = access._replace(strides=access.strides[-len(kept) :])
-            access = self._copy(distinct, kept, dtype).stretched(kept, shape)
+            access = self.copies.of_matrices(access, shape, dtype)
             layout = self._layout(access, shape)
             assert layout is not None
         return access, layout
@@ -136,35 +131,6 @@ class _Operands:
         fits = not more and step >= 0 and least <= layout.leading < INDEX_LIMIT
         return layout if fits and is_aligned else None
 
-    def _copy(self, access: Access, shape: Shape, dtype: DType) -> Access:
-        buffer = access.buffer
-        assert buffer is not None
-        is_transposed = len(shape) == 2 and access.strides == row_major(shape[::-1])[::-1]
-        if buffer.weight and is_transposed and buffer.size == math.prod(shape):
-            matrix = make("reshape", buffer.weight, shape=shape[::-1])
-            return whole(_weight(make("transpose", matrix, axes=(1, 0))), shape)
-        destination = whole(Buffer(dtype, math.prod(shape)), shape)
-        value = Term("load", buffer.dtype, access=access).cast(dtype)
-        store = Term("store", dtype, (value,), access=destination, source=self.source)
-        self.copies.append(MapStage(shape, store))
-        return destination
-
-
-def _type(access: Access) -> DType:
-    assert access.buffer is not None
-    return access.buffer.dtype
-
 
 def _is_row_major(access: Access, shape: Shape) -> bool:
     return coalesce(shape, [access.strides])[1] == [row_major((math.prod(shape),))]
-
-
-def _with_weight_in(access: Access, dtype: DType) -> Access:
-    node = access.buffer.weight if access.buffer else None
-    if node is None or node.dtype == dtype:
-        return access
-    return access._replace(buffer=_weight(make("cast", node, dtype=dtype)))
-
-
-def _weight(node: Node) -> Buffer:
-    return Buffer(node.dtype, node.size, "weight", weight=node)

@@ -19,9 +19,12 @@ from typing import NamedTuple
 
 from narrowcast.formats import DType
 from narrowcast.schedule.bodies import KernelBody, LoopKernel, RunningKernel
+from narrowcast.targets.matrices import MatrixInstruction
 
 ALIGNMENT = 16
 """The bytes of the widest access."""
+BANK_BYTES = 128
+"""What all the banks of shared memory give at once."""
 THREADS = 256
 """In a block of any kernel but a loop or a product."""
 MOST_POINTERS, MOST_NUMBERS = 68, 60
@@ -80,6 +83,27 @@ class GpuReduceKernel:
         return THREADS * self.lanes // self.partials
 
 
+class RowsPart(NamedTuple):
+    """A stage of a `RowsKernel`. A reduction's partial sums are one more operand, the last."""
+
+    kernel: GpuMapKernel | GpuReduceKernel
+    in_pool: tuple[bool, ...]
+    """For each operand, whether it is in the block's shared memory."""
+
+
+@dataclass(frozen=True)
+class RowsKernel:
+    """A block takes a few rows through all the parts, with a barrier after each.
+
+    Its own numbers are, for each part, the size of each axis and how many items a block takes. An
+    operand in the pool has no pointer, and its strides begin with one for the block's number.
+    """
+
+    parts: tuple[RowsPart, ...]
+    pool_bytes: int
+    rank = 0
+
+
 class Side(NamedTuple):
     """The rows, or the columns, of a block of a product."""
 
@@ -131,13 +155,58 @@ class GpuDotKernel:
     tile: Tile
 
 
+class MatrixTile(NamedTuple):
+    rows: int
+    columns: int
+    warps: tuple[int, int]
+    """How many share it, down and across."""
+    stages: int
+    """How many stretches of the depth shared memory has room for."""
+
+
+@dataclass(frozen=True)
+class GpuMatrixKernel:
+    """As a `GpuDotKernel`, by matrix instructions.
+
+    The contiguous axis of `a` and of `b` is whole vectors: zeros must follow a size that is not.
+    """
+
+    rank: int
+    body: KernelBody
+    lanes: int
+    a: TileOperand
+    b: TileOperand
+    instruction: MatrixInstruction
+    tile: MatrixTile
+
+    @property
+    def threads(self) -> int:
+        return self.tile.warps[0] * self.tile.warps[1] * self.instruction.lanes
+
+    @property
+    def depth(self) -> int:
+        """How many steps a stage has."""
+        return BANK_BYTES // self.instruction.itemsize
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile.rows + self.tile.columns) * BANK_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        """For the stages, and afterwards for the float32 totals."""
+        return max(self.tile.stages * self.stage_bytes, 4 * self.tile.rows * self.tile.columns)
+
+
 GpuKernel = (
     GpuMapKernel
     | ScatterKernel
     | MergeKernel
     | RunningKernel
     | GpuReduceKernel
+    | RowsKernel
     | GpuDotKernel
+    | GpuMatrixKernel
     | LoopKernel
 )
 
@@ -145,4 +214,11 @@ GpuKernel = (
 def block_size(kernel: GpuKernel) -> int:
     if isinstance(kernel, GpuDotKernel):
         return kernel.tile.threads
+    if isinstance(kernel, GpuMatrixKernel):
+        return kernel.threads
     return 1 if isinstance(kernel, LoopKernel) else THREADS
+
+
+def launch_shared_bytes(kernel: GpuKernel) -> int:
+    """The shared memory that its launch must ask for in CUDA, where a kernel's own has 48 KiB."""
+    return kernel.shared_bytes if isinstance(kernel, GpuMatrixKernel) else 0

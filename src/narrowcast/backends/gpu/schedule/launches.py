@@ -75,10 +75,14 @@ class GpuLaunch:
 
 
 def lower_stage(stage: Stage, target: Target) -> list[GpuLaunch]:
-    work = work_of([stage])
+    return in_grids(_lower(stage, target), work_of([stage]))
+
+
+def in_grids(launches: list[GpuLaunch], work: Work) -> list[GpuLaunch]:
+    """The launches that do some work, each in as many parts as its grid needs."""
     return [
         replace(launch, grid=min(launch.grid - first, MOST_BLOCKS), first_block=first, work=work)
-        for launch in _lower(stage, target)
+        for launch in launches
         for first in range(0, launch.grid, MOST_BLOCKS)
     ]
 
@@ -168,13 +172,17 @@ def _lower_sort(stage: SortStage, target: Target) -> list[GpuLaunch]:
     return launches + store("load", quarter(2 * (passes % 2) + 1), stage.destination)
 
 
+def partials_of(stage: ReduceStage) -> int:
+    if order.is_sequential(stage.accumulator):
+        return 1
+    return min(1 << (stage.shape[-1] - 1).bit_length(), order.PARTIALS)
+
+
 def _lower_reduce(stage: ReduceStage, target: Target) -> GpuLaunch:
     shape, operands = simplify_axes(stage.shape, stage.accesses(), kept_last=1)
-    read = operands[:-1]
+    read, partials = operands[:-1], partials_of(stage)
     across = shape[-2] > 1 and count_gathers(read, -2) < count_gathers(read, -1)
     axis = -2 if across else -1
-    partials = min(2 ** (shape[-1] - 1).bit_length(), order.PARTIALS)
-    partials = 1 if order.is_sequential(stage.accumulator) else partials
     body = body_of(stage.term, operands, axis)
     most = dividing(shape[axis], min(partials, _MOST_PARTIAL_LANES))
     lanes = widest_vector(target, read, axis, most, len(body))

@@ -17,6 +17,7 @@ from narrowcast.backends.gpu.methods import METHODS
 from narrowcast.backends.gpu.schedule.kernels import MOST_NUMBERS, MOST_POINTERS, GpuKernel
 from narrowcast.backends.gpu.schedule.launches import GpuLaunch, lower_stage
 from narrowcast.backends.gpu.schedule.operands import fit_operands
+from narrowcast.backends.gpu.schedule.rows import Rows, share_rows
 from narrowcast.formats import INT64, storage
 from narrowcast.ir import Graph, Node, TensorType
 from narrowcast.ir.primitives import constant
@@ -122,7 +123,7 @@ def _plan(
     stages: Sequence[StageStep], target: Target, uses: Counter[Buffer | None]
 ) -> list[GpuStep]:
     steps: list[GpuStep] = []
-    for stage in fuse_tails(stages, uses):
+    for stage in share_rows(fuse_tails(stages, uses), uses):
         match stage:
             case LoopStep(flag, body) if whole := _as_one_kernel(body):
                 steps.append(LoopStep(flag, lower_stage(whole, target)))
@@ -130,6 +131,8 @@ def _plan(
                 steps.append(LoopStep(flag, _plan(body, target, uses)))
             case BranchStep(flag, yes, no):
                 steps.append(BranchStep(flag, _plan(yes, target, uses), _plan(no, target, uses)))
+            case Rows():
+                steps += stage.lower(target)
             case DotStage():
                 steps += stage.emitter(stage, target)
             case _:
