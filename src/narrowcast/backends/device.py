@@ -173,8 +173,11 @@ class Device(ABC):
         """A kernel's pointer to a place, aligned to 16 bytes, and the bytes from it to there."""
 
     @abstractmethod
-    def load(self, code: bytes) -> Any:
-        """The function named `kernel` in a module. It is unloaded when the last reference goes."""
+    def load(self, code: bytes, shared_bytes: int = 0) -> Any:
+        """The function named `kernel` in a module. It is unloaded when the last reference goes.
+
+        Each launch gives it `shared_bytes` of shared memory, besides what it declares.
+        """
 
     @abstractmethod
     def launcher(

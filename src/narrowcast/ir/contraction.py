@@ -10,6 +10,7 @@ knows only matrices takes that form, and nothing ever has to find a convolution 
 
 A `Decoding` gives the values of codes. Those are often another operation's result, so it is the
 planner that moves them into the product, and only for a back end that has a method for it.
+The same goes for a convolution's bias, a third operand with a number for each filter.
 """
 
 import math
@@ -109,6 +110,8 @@ def _dot(
         require([x.type for x in parameters] in ([], totals), "totals to start from", *parameters)
     elif isinstance(prologue, Decoding):
         a, b = _decoded(a, b, parameters, prologue)
+    elif prologue and not unit:
+        require([x.shape for x in parameters] in ([], [a.shape[:1]]), "a bias", *parameters)
     else:
         require(not parameters, "a decoding to go with parameters", *parameters)
     fits = accumulates(accumulator, a) and accumulates(accumulator, b)
@@ -235,9 +238,9 @@ def padded_first(dot: Node, axes: Container[int] | None = None) -> Graph:
     )
     attributes = {**dot.attributes, "prologue": windows._replace(padding=left)}
     with math_mode(dot.mode):
-        filters, image = (placeholder(*operand.type) for operand in dot.inputs)
-        product = make("dot", filters, _padded(image, tuple(copied)), **attributes)
-    return Graph((filters, image), (product,))
+        filters, image, *bias = inputs = tuple(placeholder(*x.type) for x in dot.inputs)
+        product = make("dot", filters, _padded(image, tuple(copied)), *bias, **attributes)
+    return Graph(inputs, (product,))
 
 
 def _padded(image: Node, padding: tuple[tuple[int, int], ...]) -> Node:

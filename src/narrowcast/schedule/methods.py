@@ -37,6 +37,8 @@ class ProductMethod(NamedTuple):
     decoded first."""
     follows_units: bool = False
     """Whether it is for products that name a matrix unit, and no others. It never sees a split."""
+    adds_bias: bool = False
+    """Whether it can add a bias to the sums of a convolution, before it rounds them."""
 
 
 def emitted_by(emitter: Any) -> Lowering:

@@ -23,7 +23,8 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
-from narrowcast.ir.contraction import in_slices, windows_of, written_out
+from narrowcast.ir.contraction import factor_types, in_slices, windows_of, written_out
+from narrowcast.schedule.biases import with_biases
 from narrowcast.schedule.decoding import decoding_forms
 from narrowcast.schedule.methods import ProductMethod
 from narrowcast.schedule.plans import Product, ProductPlan
@@ -65,6 +66,8 @@ def plan_products(graph: Graph, methods: Sequence[ProductMethod], target: Target
     def planned(graph: Graph) -> Graph:
         if not any(node.op in ("dot", "cond", "loop") for node in graph.nodes):
             return graph
+        if any(method.adds_bias for method in methods) and any(map(windows_of, graph.nodes)):
+            graph = _with_biases(graph, methods, target)
         planner = _Planner(graph, methods, target, choices)
 
         def rule(node: Node, inputs: list[Node]) -> Node:
@@ -79,6 +82,17 @@ def plan_products(graph: Graph, methods: Sequence[ProductMethod], target: Target
     return PlannedGraph(planned(graph), choices)
 
 
+def _with_biases(graph: Graph, methods: Sequence[ProductMethod], target: Target) -> Graph:
+    varying = _varying(graph)
+
+    def is_taken(dot: Node, result: DType) -> bool:
+        product = Product(dot, target, factor_types(dot), result, dot not in varying)
+        plan, (method, *_) = choose_method(product, methods)
+        return method.adds_bias and plan.result == result and all(x.size for x in dot.inputs)
+
+    return with_biases(graph, _results(graph), is_taken)
+
+
 class _Planner:
     """Plans one graph: the whole program, a branch, or the body of a loop."""
 
@@ -90,10 +104,7 @@ class _Planner:
         choices: dict[Node, MethodChoice],
     ) -> None:
         self._methods, self._target, self._choices = methods, target, choices
-        self._results, self._varying = _results(graph), set(graph.inputs)
-        for node in graph.nodes:
-            if not self._varying.isdisjoint(node.inputs):
-                self._varying.add(node)
+        self._results, self._varying = _results(graph), _varying(graph)
         self._has_windows = any(map(windows_of, graph.nodes))
         self._known: dict[object, Node] = {}
 
@@ -171,6 +182,15 @@ def _stored(node: Node) -> DType:
     ):
         node = node.inputs[0]
     return node.dtype
+
+
+def _varying(graph: Graph) -> set[Node]:
+    """Those that depend on its inputs."""
+    varying = set(graph.inputs)
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    return varying
 
 
 def _results(graph: Graph) -> dict[Node, DType]:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from narrowcast.backends.device import Device, DeviceData, Launcher, Memory
 from narrowcast.backends.gpu.cuda import libraries
-from narrowcast.backends.gpu.cuda.calls import VendorCall
+from narrowcast.backends.gpu.cuda.calls import Request, VendorCall
 from narrowcast.backends.gpu.cuda.device import CudaDevice
 from narrowcast.backends.gpu.schedule.launches import GpuLaunch
 from narrowcast.backends.gpu.schedule.program import GpuProgram
@@ -27,6 +27,7 @@ from narrowcast.schedule.stages import BranchStep, LoopStep, walk
 STARTS_KEPT = 32
 """How many placings of its arguments an executable keeps a program for."""
 
+T = TypeVar("T")
 _CLEAR = np.zeros(2, np.int64)
 
 
@@ -59,21 +60,33 @@ class Linked:
 class GpuExecutable:
     """Takes data on its device or on the host. Any thread may call it.
 
-    Launches are planned for where the arguments start, which decides how wide an access may be.
+    Launches are planned for where the arguments start, which decides how wide an access may be. If
+    a library refuses a product, they are planned again without it. No run changes its arguments,
+    so one that had begun can start afresh.
     """
 
     def __init__(
-        self, device: Device, link: Callable[[tuple[int, ...]], Linked], input_count: int
+        self,
+        device: Device,
+        link: Callable[[tuple[int, ...], frozenset[Request]], Linked],
+        input_count: int,
     ) -> None:
-        self.device = device
-        self._link = lru_cache(maxsize=STARTS_KEPT)(link)
-        self.program = self._link((0,) * input_count).program
+        self.device, self._refused = device, frozenset[Request]()
+        self._link, self._aligned = lru_cache(maxsize=STARTS_KEPT)(link), (0,) * input_count
+        self._linked(self._aligned)
+
+    @property
+    def program(self) -> GpuProgram:
+        return self._linked(self._aligned).program
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        run = self._prepare(arguments)
-        with self.device.active():
-            run.perform(run.program.steps)
-        return run.outputs
+        def attempt() -> list[Any]:
+            run = self._prepare(arguments)
+            with self.device.active():
+                run.perform(run.program.steps)
+            return run.outputs
+
+        return self._despite_refusals(attempt)
 
     def profile(self, arguments: Sequence[Any]) -> list[tuple[Any, float]]:
         """Run the steps one at a time, and give the seconds until each was done."""
@@ -87,6 +100,19 @@ class GpuExecutable:
                 timings.append((step, time.perf_counter() - start))
         return timings
 
+    def _linked(self, starts: tuple[int, ...]) -> Linked:
+        return self._despite_refusals(lambda: self._link(starts, self._refused))
+
+    def _despite_refusals(self, attempt: Callable[[], T]) -> T:
+        while True:
+            known = self._refused
+            try:
+                return attempt()
+            except libraries.Refusal as refusal:
+                if refusal.request in known:
+                    raise
+                self._refused |= {refusal.request}
+
     def _prepare(self, arguments: Sequence[Data | DeviceData]) -> _Run:
         device = self.device
         inputs = [
@@ -94,7 +120,7 @@ class GpuExecutable:
         ]
         places = [device.locate(x.memory, x.offset) for x in inputs]
         starts = tuple(rest // x.itemsize for x, (_, rest) in zip(inputs, places, strict=True))
-        return _Run(self._link(starts), inputs, [pointer for pointer, _ in places])
+        return _Run(self._linked(starts), inputs, [pointer for pointer, _ in places])
 
 
 class _Run:

@@ -4,7 +4,7 @@ An emitter here takes a stage and a target, and gives the launches and calls tha
 """
 
 from narrowcast.backends.gpu.cuda.methods import NVIDIA_METHODS
-from narrowcast.backends.gpu.schedule.instructions import MATRIX_INSTRUCTIONS
+from narrowcast.backends.gpu.schedule.instructions import INSTRUCTION_METHODS
 from narrowcast.backends.gpu.schedule.launches import lower_stage
 from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, ProductMethod, emitted_by
 
@@ -12,6 +12,6 @@ METHODS = (
     *NVIDIA_METHODS,
     DEPTHWISE,
     REDUCTION,
-    MATRIX_INSTRUCTIONS,
+    *INSTRUCTION_METHODS,
     ProductMethod("tiles", lambda product: True, emitted_by(lower_stage)),
 )

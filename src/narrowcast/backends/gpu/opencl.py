@@ -75,7 +75,8 @@ class OpenCLDevice(Device):
     def locate(self, memory: Memory, offset: int) -> tuple[Any, int]:
         return memory.handle, offset
 
-    def load(self, code: bytes) -> Any:
+    def load(self, code: bytes, shared_bytes: int = 0) -> Any:
+        assert not shared_bytes
         program = self._cl.Program(self._context, code)
         return self._cl.Kernel(program.build(["-cl-fp32-correctly-rounded-divide-sqrt"]), "kernel")
 
@@ -126,7 +127,7 @@ def shortcomings(cl: Any, device: Any) -> list[str]:
 
     flags, single = cl.device_fp_config, device.single_fp_config
     claims = {
-        "SPIR-V": "SPIR-V" in ask("il_version", ""),
+        "SPIR-V 1.4": "SPIR-V_1.4" in ask("il_version", "").split(),
         "float32 subnormals": single & flags.DENORM,
         "Inf and NaN": single & flags.INF_NAN,
         "rounding to nearest": single & flags.ROUND_TO_NEAREST,

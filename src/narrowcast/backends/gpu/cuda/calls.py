@@ -11,7 +11,7 @@ from narrowcast.backends.gpu.schedule.copies import Copies, type_of, with_weight
 from narrowcast.backends.gpu.schedule.launches import GpuLaunch, lower_stage
 from narrowcast.formats import DType, storage
 from narrowcast.ir import Shape, Source
-from narrowcast.ir.contraction import windows_of
+from narrowcast.ir.contraction import MatrixSizes, matrix_sizes, windows_of
 from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
 from narrowcast.schedule.plans import ProductPlan
 from narrowcast.schedule.stages import DotStage
@@ -57,14 +57,22 @@ class Geometry(NamedTuple):
     dilations: Shape
 
 
+class Request(NamedTuple):
+    """Enough of a call to know its product again, when the program is planned anew."""
+
+    engine: str
+    sizes: MatrixSizes
+
+
 @dataclass(frozen=True, eq=False)
 class VendorCall:
     plan: ProductPlan
     problem: Gemm | Geometry
     operands: list[Access]
-    """`a` and `b`, or the filters and the image, and then the result."""
+    """`a` and `b`, or the filters and the image and perhaps a bias, and then the result."""
     sources: tuple[Source, ...]
     work: Work
+    request: Request
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -80,7 +88,7 @@ def lower_vendor(stage: DotStage, target: Target, multiple: int) -> list[GpuLaun
     a_type, b_type = stage.plan.inputs
     problem: Gemm | Geometry
     if windows := windows_of(stage.dot):
-        filters, image = (operand.shape for operand in stage.dot.inputs)
+        filters, image = (operand.shape for operand in stage.dot.inputs[:2])
         padding = tuple(before for before, _ in windows.padding)
         problem = Geometry(image, filters, stage.shape, padding, windows.strides, windows.dilations)
         a = operands.dense(stage.a, problem.filters, a_type)
@@ -92,7 +100,9 @@ def lower_vendor(stage: DotStage, target: Target, multiple: int) -> list[GpuLaun
         b, b_layout = operands.matrices(depth_last, (*batch, columns, stage.depth), b_type)
         problem = Gemm(math.prod(batch), rows, columns, stage.depth, a_layout, b_layout)
     sources = (stage.source,) if stage.source else ()
-    call = VendorCall(stage.plan, problem, [a, b, stage.destination], sources, work_of([stage]))
+    bias = [operands.dense(x, stage.shape[1:2], stage.plan.result) for x in stage.parameters]
+    work, request = work_of([stage]), Request(stage.plan.engine, matrix_sizes(stage.dot))
+    call = VendorCall(stage.plan, problem, [a, b, *bias, stage.destination], sources, work, request)
     return [*(x for copy in operands.copies.stages for x in lower_stage(copy, target)), call]
 
 

@@ -34,7 +34,7 @@ _TYPES = {
 
 
 def prepare_cublas(device: CudaDevice, call: VendorCall) -> Launcher:
-    cublas, handle, plan, gemm = _bindings("cublas"), _handle(device), call.plan, call.problem
+    cublas, handle, plan, gemm = _bindings("cublas"), open_cublas(device), call.plan, call.problem
     assert isinstance(gemm, Gemm)
     a_type, b_type, result_type = map(_data_type, (*plan.inputs, plan.result))
     compute = cublas.ComputeType[f"COMPUTE_{plan.compute}"]
@@ -61,7 +61,7 @@ def prepare_cublas(device: CudaDevice, call: VendorCall) -> Launcher:
 
 def prepare_cublas_lt(device: CudaDevice, call: VendorCall) -> Launcher:
     """For fp8. Scales default to 1, and the fast, less precise way of adding up is off."""
-    lt, handle, plan, gemm = _bindings("cublasLt"), _lt_handle(device), call.plan, call.problem
+    lt, handle, plan, gemm = _bindings("cublasLt"), open_cublas_lt(device), call.plan, call.problem
     assert isinstance(gemm, Gemm)
     with ExitStack() as cleanup:
         compute = _bindings("cublas").ComputeType[f"COMPUTE_{plan.compute}"]
@@ -159,7 +159,7 @@ def _bindings(library: str) -> Any:
 
 
 @cache
-def _handle(device: CudaDevice) -> int:
+def open_cublas(device: CudaDevice) -> int:
     """With this math mode, float32 is never taken for TF32 unless the compute type says so."""
     cublas = _bindings("cublas")
     handle: int = cublas.create()
@@ -169,5 +169,5 @@ def _handle(device: CudaDevice) -> int:
 
 
 @cache
-def _lt_handle(device: CudaDevice) -> int:
+def open_cublas_lt(device: CudaDevice) -> int:
     return int(_bindings("cublasLt").create())

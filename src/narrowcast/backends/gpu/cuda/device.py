@@ -36,8 +36,8 @@ _REMEDIES = {
 
 
 class _Function:
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
+    def __init__(self, handle: Any, shared_bytes: int) -> None:
+        self.handle, self.shared_bytes = handle, shared_bytes
 
 
 class CudaDevice(Device):
@@ -53,6 +53,9 @@ class CudaDevice(Device):
         if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
             raise forked_error(name)
         self._check("cuInit", status)
+        major, rest = divmod(self.call("cuDriverGetVersion"), 1000)
+        self.driver_version: tuple[int, int] = major, rest // 10
+        """The newest CUDA that the driver serves."""
         if ordinal >= (count := self.call("cuDeviceGetCount")):
             raise DeviceError(f"expected a CUDA device numbered below {count}; got {name!r}")
         card = self.call("cuDeviceGet", ordinal)
@@ -132,7 +135,7 @@ class CudaDevice(Device):
         address = memory.handle + offset
         return address - address % 16, address % 16
 
-    def load(self, code: bytes) -> _Function:
+    def load(self, code: bytes, shared_bytes: int = 0) -> _Function:
         while self._unused_modules:
             self.synchronize()
             self.call("cuModuleUnload", self._unused_modules.popleft())
@@ -140,8 +143,12 @@ class CudaDevice(Device):
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         status, module = self._driver.cuModuleLoadDataEx(code + b"\0", 2, options, [log, len(log)])
         self._check("cuModuleLoadDataEx", status, log.split(b"\0")[0].decode(errors="replace"))
-        function = _Function(self.call("cuModuleGetFunction", module, b"kernel"))
+        function = _Function(self.call("cuModuleGetFunction", module, b"kernel"), shared_bytes)
         weakref.finalize(function, self._unused_modules.append, module)
+        if shared_bytes:
+            attributes = self._driver.CUfunction_attribute
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self.call("cuFuncSetAttribute", function.handle, limit, shared_bytes)
         return function
 
     def launcher(
@@ -150,12 +157,12 @@ class CudaDevice(Device):
         count = pointers + len(numbers)
         words: Any = (ctypes.c_int64 * count)(*[0] * pointers, *numbers)
         places = (ctypes.c_void_p * count)(*(ctypes.addressof(words) + 8 * n for n in range(count)))
-        shape = (grid, 1, 1, block, 1, 1)
+        shape = (grid, 1, 1, block, 1, 1, function.shared_bytes)
 
         def launch(addresses: Sequence[int]) -> None:
             words[:pointers] = addresses  # The driver copies them before it returns.
             parameters = ctypes.addressof(places)
-            self.call("cuLaunchKernel", function.handle, *shape, 0, self._stream, parameters, 0)
+            self.call("cuLaunchKernel", function.handle, *shape, self._stream, parameters, 0)
 
         return launch
 

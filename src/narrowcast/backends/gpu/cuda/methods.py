@@ -13,7 +13,7 @@ from narrowcast.backends.gpu.cuda.calls import INDEX_LIMIT, lower_vendor
 from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType, Format, widens
 from narrowcast.formats.format import TF32
 from narrowcast.ir import Graph, Mode, Node
-from narrowcast.ir.contraction import padded_first, written_out
+from narrowcast.ir.contraction import padded_first
 from narrowcast.schedule.methods import ProductMethod, emitted_by
 from narrowcast.schedule.plans import OperandTypes, Product, ProductPlan, kernel_plan
 
@@ -36,8 +36,9 @@ class Routine(NamedTuple):
 
     def as_method(self) -> ProductMethod:
         lower = emitted_by(partial(lower_vendor, multiple=self.multiple))
-        form = _evenly_padded if self.engine == "cuDNN" else written_out
-        return ProductMethod(self.engine, self._fits, lower, self._plan, form)
+        method = ProductMethod(self.engine, self._fits, lower, self._plan)
+        is_cudnn = self.engine == "cuDNN"
+        return method._replace(convolution=_evenly_padded, adds_bias=True) if is_cudnn else method
 
     def _fits(self, product: Product) -> bool:
         mode, target = product.dot.mode, product.target
@@ -101,9 +102,10 @@ ROUTINES = (
     Routine("cuBLAS", _F32, FLOAT32, (FLOAT32,), "32F_FAST_TF32", 80, TF32),
     Routine("cuBLAS", _F32, FLOAT32, (FLOAT32,), "32F_FAST_16BF", 80, BFLOAT16),
     Routine("cuBLAS", _F32, FLOAT32, (FLOAT32,), "32F_FAST_16F", 75, FLOAT16),
-    Routine("cuBLASLt", (_E4M3, _E4M3), FLOAT32, _FROM_FP8, "32F", 89, multiple=16),
-    Routine("cuBLASLt", (_E4M3, _E5M2), FLOAT32, _FROM_FP8, "32F", 89, multiple=16),
-    Routine("cuBLASLt", (_E5M2, _E4M3), FLOAT32, _FROM_FP8, "32F", 89, multiple=16),
+    # Within a run of terms, the fp8 units keep about 13 bits, where `default` promises 23.
+    Routine("cuBLASLt", (_E4M3, _E4M3), FLOAT32, _FROM_FP8, "32F", 89, multiple=16, only_fast=True),
+    Routine("cuBLASLt", (_E4M3, _E5M2), FLOAT32, _FROM_FP8, "32F", 89, multiple=16, only_fast=True),
+    Routine("cuBLASLt", (_E5M2, _E4M3), FLOAT32, _FROM_FP8, "32F", 89, multiple=16, only_fast=True),
     Routine("cuBLAS", _BF16, FLOAT32, (BFLOAT16, FLOAT32), "32F", 80),
     Routine("cuBLAS", _F16, FLOAT32, (FLOAT16, FLOAT32), "32F"),
     # A narrow accumulator promises to round at every step, which matrix units do not.

@@ -163,6 +163,15 @@ class MatrixTile(NamedTuple):
     stages: int
     """How many stretches of the depth shared memory has room for."""
 
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * BANK_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        """For the stages, and before and after them for the float32 totals."""
+        return max(self.stages * self.stage_bytes, 4 * self.rows * self.columns)
+
 
 @dataclass(frozen=True)
 class GpuMatrixKernel:
@@ -178,6 +187,8 @@ class GpuMatrixKernel:
     b: TileOperand
     instruction: MatrixInstruction
     tile: MatrixTile
+    initial: DType | None
+    """If set, the last operand has this type, and holds the totals to start from."""
 
     @property
     def threads(self) -> int:
@@ -187,15 +198,6 @@ class GpuMatrixKernel:
     def depth(self) -> int:
         """How many steps a stage has."""
         return BANK_BYTES // self.instruction.itemsize
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tile.rows + self.tile.columns) * BANK_BYTES
-
-    @property
-    def shared_bytes(self) -> int:
-        """For the stages, and afterwards for the float32 totals."""
-        return max(self.tile.stages * self.stage_bytes, 4 * self.tile.rows * self.tile.columns)
 
 
 GpuKernel = (
@@ -221,4 +223,4 @@ def block_size(kernel: GpuKernel) -> int:
 
 def launch_shared_bytes(kernel: GpuKernel) -> int:
     """The shared memory that its launch must ask for in CUDA, where a kernel's own has 48 KiB."""
-    return kernel.shared_bytes if isinstance(kernel, GpuMatrixKernel) else 0
+    return kernel.tile.shared_bytes if isinstance(kernel, GpuMatrixKernel) else 0

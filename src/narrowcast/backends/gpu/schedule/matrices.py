@@ -34,39 +34,47 @@ _TAIL_LANES = 4
 
 
 def lower_matrix(
-    stage: DotStage, target: Target, instruction: MatrixInstruction
+    stage: DotStage, target: Target, instruction: MatrixInstruction, tile: MatrixTile | None = None
 ) -> list[GpuLaunch]:
-    """The copies that must come first, and the product."""
+    """The copies that must come first, and the product, by default in the tile that suits it."""
     *batch, rows, columns = stage.shape
     copies, (a_type, b_type) = Copies(stage.source), stage.plan.inputs
     depth_last = stage.b.transposed([*range(len(batch)), -1, -2])
     a, a_factor = _in_vectors(copies, stage.a, (*batch, rows, stage.depth), a_type)
     b, b_factor = _in_vectors(copies, depth_last, (*batch, columns, stage.depth), b_type)
-    shape, (a, b, *tail) = simplify_axes(stage.shape, [a, b, *stage.term.accesses()], kept_last=2)
+    shape, operands = simplify_axes(stage.shape, [a, b, *stage.accesses()[2:]], kept_last=2)
+    tail = operands[2 : len(operands) - len(stage.parameters)]
     body = body_of(stage.term, tail, axis=-1)
     lanes = widest_vector(target, tail, -1, dividing(columns, _TAIL_LANES), len(body))
-    kernels = [
-        GpuMatrixKernel(len(shape), body, lanes, a_factor, b_factor, instruction, tile)
-        for tile in tiles_of(target)
-    ]
-    *larger, smallest = (
-        x for x in kernels if x.threads <= THREADS and x.shared_bytes <= target.shared_bytes
+    initial = type_of(stage.parameters[0]) if stage.parameters else None
+    tile = tile or _tile(shape, tiles_of(target, instruction))
+    kernel = GpuMatrixKernel(
+        len(shape), body, lanes, a_factor, b_factor, instruction, tile, initial
     )
-    kernel = next((x for x in larger if _fills_the_card(shape, x.tile)), smallest)
-    grid, sources = _count_tiles(shape, kernel.tile), sources_of(stage.term, stage.source)
-    launch = GpuLaunch(kernel, grid, (*shape, stage.depth), [a, b, *tail], sources)
+    grid, sources = _count_tiles(shape, tile), sources_of(stage.term, stage.source)
+    launch = GpuLaunch(kernel, grid, (*shape, stage.depth), operands, sources)
     before = [x for copy in copies.stages for x in lower_stage(copy, target)]
     return [*before, *in_grids([launch], work_of([stage]))]
 
 
-def tiles_of(target: Target) -> list[MatrixTile]:
-    """Without asynchronous copies, registers hold the stage that is on its way."""
-    return [MatrixTile(*tile, stages=3 if target.feeds_matrices else 2) for tile in TILES]
+def tiles_of(target: Target, instruction: MatrixInstruction) -> list[MatrixTile]:
+    """Those that fit. Without asynchronous copies, registers hold the stage that is on its way."""
+    every = (MatrixTile(*tile, stages=3 if target.feeds_matrices else 2) for tile in TILES)
+    return [
+        tile
+        for tile in every
+        if math.prod(tile.warps) * instruction.lanes <= THREADS
+        and tile.shared_bytes <= target.shared_bytes
+    ]
 
 
-def _fills_the_card(shape: Shape, tile: MatrixTile) -> bool:
-    fills_tiles = 2 * shape[-2] > tile.rows and 2 * shape[-1] > tile.columns
-    return fills_tiles and _count_tiles(shape, tile) >= tiles.ENOUGH_BLOCKS
+def _tile(shape: Shape, choices: list[MatrixTile]) -> MatrixTile:
+    """The largest that is more than half full, and that gives the whole card work."""
+    for tile in choices:
+        is_filled = 2 * shape[-2] > tile.rows and 2 * shape[-1] > tile.columns
+        if is_filled and _count_tiles(shape, tile) >= tiles.ENOUGH_BLOCKS:
+            return tile
+    return choices[-1]
 
 
 def _count_tiles(shape: Shape, tile: MatrixTile) -> int:

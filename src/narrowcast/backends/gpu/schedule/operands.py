@@ -37,7 +37,8 @@ def fit_operands(steps: Sequence[StageStep], starts: Sequence[int]) -> list[Stag
             case MapStage() | ReduceStage():
                 fitted += _split(replace(step, term=step.term.through(moved)))
             case DotStage():
-                fitted.append(replace(step, a=moved(step.a), b=moved(step.b)))
+                a, b, *parameters = map(moved, (step.a, step.b, *step.parameters))
+                fitted.append(replace(step, a=a, b=b, parameters=tuple(parameters)))
             case _:
                 fitted.append(step)
     return fitted

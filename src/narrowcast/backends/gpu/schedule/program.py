@@ -25,6 +25,7 @@ from narrowcast.schedule.access import Buffer, Strides
 from narrowcast.schedule.arena import plan_arena
 from narrowcast.schedule.bodies import as_scalar_loop
 from narrowcast.schedule.fuse import fuse
+from narrowcast.schedule.methods import ProductMethod
 from narrowcast.schedule.products import plan_products
 from narrowcast.schedule.stages import (
     BranchStep,
@@ -108,9 +109,10 @@ def schedule(
     target: Target,
     keep_weights: bool,
     starts: Sequence[int] | None = None,
+    methods: Sequence[ProductMethod] = METHODS,
 ) -> GpuProgram:
     """Plan an inlined graph. `starts` gives how many elements each input is after its pointer."""
-    stages = fuse(plan_products(graph, METHODS, target), strides, keep_weights)
+    stages = fuse(plan_products(graph, methods, target), strides, keep_weights)
     stages = fit_operands(stages, starts or [0] * len(strides))
     steps = _plan(stages, target, count_uses(stages))
     offsets, arena_bytes = plan_arena(steps)

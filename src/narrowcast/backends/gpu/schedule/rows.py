@@ -150,7 +150,10 @@ class Rows:
         each = (sources_of(x.term, getattr(x, "source", None)) for x in self.stages)
         sources, grid = tuple(sorted(set().union(*each))), -(-self._units // chunk)
         launch = GpuLaunch(whole_kernel, grid, tuple(numbers), operands, sources)
-        return in_grids([launch], work_of(self.stages, self._homes.keys() - {*launch.buffers}))
+        return in_grids(
+            [launch],
+            work_of(self.stages, [x for x in self._homes if x and x not in launch.buffers]),
+        )
 
     def _lower_part(
         self, part: _Part, chunk: int, target: Target

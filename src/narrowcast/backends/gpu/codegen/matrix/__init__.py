@@ -8,13 +8,22 @@ fragments are on their way from there, and the present ones are multiplied. At t
 pass through shared memory too, so that the tail is one loop over whole rows.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from narrowcast.backends.gpu.codegen.builder import AlignedPointer
-from narrowcast.backends.gpu.codegen.matrix.fragments import lane_place, multiply, read_fragments
+from narrowcast.backends.gpu.codegen.matrix.fragments import (
+    lane_place,
+    multiply,
+    read_fragments,
+    run_length,
+)
 from narrowcast.backends.gpu.codegen.matrix.staging import Panels, Strip
 from narrowcast.backends.gpu.codegen.thread import Thread
-from narrowcast.backends.gpu.schedule.kernels import GpuMatrixKernel
+from narrowcast.backends.gpu.schedule.kernels import BANK_BYTES, GpuMatrixKernel
 from narrowcast.backends.llvm.builder import Variable
 from narrowcast.backends.llvm.entry import unravel
+from narrowcast.backends.llvm.legalize import from_memory
 from narrowcast.backends.llvm.rows import RowEmitter
 from narrowcast.backends.llvm.values import BYTE, F32, I32, Value
 
@@ -33,28 +42,48 @@ def emit_matrix(thread: Thread, kernel: GpuMatrixKernel) -> None:
     down, across = _in_bands(number, *counts)
     top, left = down * tile.rows, across * tile.columns
 
-    memory = builder.large_shared(kernel.shared_bytes, BYTE)
-    after_a = memory + kernel.stage_bytes * tile.rows // (tile.rows + tile.columns)
-    warp = _Warp(
-        thread,
-        kernel,
-        Strip(thread, kernel, kernel.a, a.at([*matrix, top]), memory, tile.rows, rows - top),
+    memory = builder.large_shared(tile.shared_bytes, BYTE)
+    a, b = a.at([*matrix, top]), b.at([*matrix, left])
+    strips = (
+        Strip(thread, kernel, kernel.a, a, memory, tile.rows, rows - top),
         Strip(
-            thread, kernel, kernel.b, b.at([*matrix, left]), after_a, tile.columns, columns - left
+            thread,
+            kernel,
+            kernel.b,
+            b,
+            memory + tile.rows * BANK_BYTES,
+            tile.columns,
+            columns - left,
         ),
     )
-    warp.add_terms(depth)
-    totals = Panels(tile.rows, F32.itemsize)
-    warp.share_totals(memory.of(F32), totals)
+    totals, panels = memory.of(F32), Panels(tile.rows, F32.itemsize)
+    warp = _Warp(thread, kernel, *strips)
 
-    step = kernel.threads * kernel.lanes
-    with builder.loop(thread.index * kernel.lanes, tile.rows * tile.columns, step) as slot:
-        row, column = slot // tile.columns, slot % tile.columns
-        with builder.when((top + row < rows) & (left + column < columns)):
-            total = (memory.of(F32) + totals.offset(row, column)).load(kernel.lanes)
-            moved = [x.at([*matrix, top + row]) for x in tail]
-            line = RowEmitter(thread, kernel.body, moved, lanes=kernel.lanes, total=lambda _: total)
-            line.evaluate(left + column, None)
+    @contextmanager
+    def results(lanes: int) -> Iterator[tuple[Value, Value, AlignedPointer]]:
+        """Loop over this thread's share of the tile: a row, a column, and its total's place."""
+        with builder.loop(
+            thread.index * lanes, tile.rows * tile.columns, kernel.threads * lanes
+        ) as at:
+            row, column = at // tile.columns, at % tile.columns
+            yield top + row, left + column, totals + panels.offset(row, column)
+
+    if kernel.initial is not None:
+        initial = thread.operand(kernel.initial)
+        with results(1) as (row, column, place):
+            inside = [*matrix, row.minimum(rows - 1), column.minimum(columns - 1)]
+            place.store(from_memory(initial.at(inside).pointer.load(), kernel.initial))
+        builder.barrier()
+        warp.take_totals(totals, panels)
+    warp.add_terms(depth)
+    warp.share_totals(totals, panels)
+    with (
+        results(kernel.lanes) as (row, column, place),
+        builder.when((row < rows) & (column < columns)),
+    ):
+        moved, total = [x.at([*matrix, row]) for x in tail], place.load(kernel.lanes)
+        line = RowEmitter(thread, kernel.body, moved, lanes=kernel.lanes, total=lambda _: total)
+        line.evaluate(column, None)
 
 
 def _in_bands(number: Value, height: Value, breadth: Value) -> tuple[Value, Value]:
@@ -100,17 +129,29 @@ class _Warp:
             self._multiply(held, self._read(stage.get(), 0))
         self._wait(0)
 
+    def take_totals(self, memory: AlignedPointer, panels: Panels) -> None:
+        for total, run, places in self._places(memory, panels):
+            total.set(Value.joined([x for place in places for x in place.load(run).split()]))
+        self.builder.barrier()
+
     def share_totals(self, memory: AlignedPointer, panels: Panels) -> None:
+        for total, run, places in self._places(memory, panels):
+            for place, values in zip(places, total.get().split(run), strict=True):
+                place.store(values)
+        self.builder.barrier()
+
+    def _places(
+        self, memory: AlignedPointer, panels: Panels
+    ) -> Iterator[tuple[Variable, int, list[AlignedPointer]]]:
+        """Each fragment of totals, how many of them are neighbours, and each such run's place."""
         fragment = self.kernel.instruction.c
         row, column = lane_place(fragment, self.lane)
         own = panels.offset(self.corner[0] + row, self.corner[1] + column)
-        run = 2 if fragment.elements[1] == (0, 1) else 1
+        run = run_length(fragment.elements)
         for down, totals in zip(self.lines[0], self.totals, strict=True):
             for across, total in zip(self.lines[1], totals, strict=True):
-                parts = zip(fragment.elements[::run], total.get().split(run), strict=True)
-                for (below, beside), values in parts:
-                    panels.find(memory, own, down + below, across + beside).store(values)
-        self.builder.barrier()
+                ways = ((down + x, across + y) for x, y in fragment.elements[::run])
+                yield total, run, [panels.find(memory, own, *way) for way in ways]
 
     def _fetch(self, first: Value, depth: Value, stage: Value) -> None:
         for strip in self.strips:

@@ -23,6 +23,12 @@ def lane_place(fragment: Fragment, lane: Value) -> tuple[Value, Value]:
     return first, second
 
 
+def run_length(places: Sequence[Place]) -> int:
+    """How many of the first are neighbours in a row. The rest come in such runs too."""
+    top, left = places[0]
+    return next(at for at, place in enumerate(places) if place != (top, left + at))
+
+
 def read_fragments(
     strip: Strip,
     stage: Value,
@@ -70,8 +76,8 @@ def _by_element(
 ) -> list[Value]:
     """By plain loads, each of as many codes as are neighbours."""
     memory, own = strip.stage(stage), strip.panels.offset(*strip.oriented(line, step))
-    (top, left), *_ = ways = [strip.oriented(*x) for x in places]
-    run = next(at for at, way in enumerate(ways) if way != (top, left + at))
+    ways = [strip.oriented(*x) for x in places]
+    run = run_length(ways)
     loads = [strip.panels.find(memory, own, *way).load(run) for way in ways[::run]]
     codes = Value.joined([code for load in loads for code in load.split()])
     count = codes.lanes * strip.panels.itemsize // _WORD_BYTES

@@ -83,7 +83,7 @@ class Strip:
         return (line, step) if self.factor.along_depth else (step, line)
 
     def stage(self, number: Value) -> AlignedPointer:
-        return self._memory + number * (self._kernel.stage_bytes // self.panels.itemsize)
+        return self._memory + number * (self._kernel.tile.stage_bytes // self.panels.itemsize)
 
     def fetch(self, first: Value, depth: Value, stage: Value) -> None:
         """Start to bring the steps from `first` into a stage."""
