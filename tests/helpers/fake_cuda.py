@@ -23,6 +23,7 @@ import pytest
 from backends.gpu.kernels import simulator
 
 from narrowcast.backends.gpu import backend as gpu
+from narrowcast.backends.gpu.schedule.kernels import launch_shared_bytes
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_PTX = 1, 2, 201, 218
 INVALID_HANDLE, NOT_FOUND, ILLEGAL_ADDRESS, UNKNOWN = 400, 500, 700, 999
@@ -68,7 +69,7 @@ class Driver:
         self.capabilities = [(9, 0), (7, 5)]
         self.calls, self.failing = Counter(), {}
         self.queue, self.blocks, self.modules, self.events, self.waits = [], {}, {}, {}, []
-        self.kernels = {}
+        self.kernels, self.shared_limits, self.version = {}, {}, 13000
         self._threads, self._handles, self._callbacks = threading.local(), itertools.count(64), []
         self._mapping = mmap.mmap(-1, MEMORY_BYTES)
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
@@ -122,6 +123,10 @@ class Driver:
     @takes(c_uint, needs_context=False)
     def cuInit(self, flags):
         require(not flags, INVALID_VALUE)
+
+    @takes(c_void_p, needs_context=False)
+    def cuDriverGetVersion(self, version):
+        put(version, c_int, self.version)
 
     @takes(c_void_p, needs_context=False)
     def cuDeviceGetCount(self, count):
@@ -226,6 +231,12 @@ class Driver:
         require(b".entry %s(" % name in self.modules[module][1], NOT_FOUND)
         put(function, c_void_p, module)
 
+    @takes(c_void_p, c_int, c_int)
+    def cuFuncSetAttribute(self, function, attribute, value):
+        """Attribute 8 is the most dynamic shared memory. An H100 has 227 KiB for a block."""
+        require(function in self.modules and attribute == 8 and value <= 227 * 2**10, INVALID_VALUE)
+        self.shared_limits[function] = value
+
     @takes(c_void_p)
     def cuModuleUnload(self, module):
         require(not self.queue, ILLEGAL_ADDRESS)
@@ -236,7 +247,9 @@ class Driver:
         grid, *grid_yz, block, block_y, block_z, shared, stream, parameters, extra = rest
         context, image = self.modules[function]
         require(context == self.contexts[-1] and stream == LEGACY_STREAM, INVALID_HANDLE)
-        require((*grid_yz, block_y, block_z, shared, extra) == (1, 1, 1, 1, 0, None), INVALID_VALUE)
+        require((*grid_yz, block_y, block_z, extra) == (1, 1, 1, 1, None), INVALID_VALUE)
+        require(shared <= self.shared_limits.get(function, 48 * 2**10), INVALID_VALUE)
+        require(shared >= launch_shared_bytes(self.kernels[image][0]), ILLEGAL_ADDRESS)
         require(grid and 0 < block <= 1024, INVALID_VALUE)
         count = image.split(b".entry")[1].split(b")")[0].count(b".param ")
         places = (c_void_p * count).from_address(parameters)

@@ -9,11 +9,16 @@ import ctypes
 import itertools
 import re
 from collections import namedtuple
+from functools import cache
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import tools
 from nvidia_table import admits
+
+from narrowcast.backends.gpu.cuda import cublas, cudnn
+from narrowcast.backends.gpu.cuda import libraries as vendor
 
 TYPES = {
     "CUDA_R_8F_E4M3": ml_dtypes.float8_e4m3fn,
@@ -65,7 +70,23 @@ class Libraries:
         self.cublas, self.lt = self.nvmath.bindings.cublas, self.nvmath.bindings.cublasLt
         self.capability, self.calls, self.refusal = capability, [], None
         self.objects, self._numbers = {}, itertools.count(1)
-        self.algorithms = 1
+        self.algorithms, self.cudnn_version = 1, 92900
+
+        # The handles that were made of these stand-ins go with them.
+        for module, name in [
+            (cublas, "open_cublas"),
+            (cublas, "open_cublas_lt"),
+            (cudnn, "open_cudnn"),
+            (vendor, "absence"),
+        ]:
+            monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+        fresh = {
+            "cuBLAS": cublas.open_cublas,
+            "cuBLASLt": cublas.open_cublas_lt,
+            "cuDNN": cudnn.open_cudnn,
+        }
+        for name, opening in fresh.items():
+            monkeypatch.setitem(vendor.ENGINES, name, vendor.ENGINES[name]._replace(open=opening))
 
         def replace(module, **functions):
             for name, function in functions.items():
@@ -98,17 +119,20 @@ class Libraries:
             )
 
         monkeypatch.setattr(self.cudnn, "create_handle", object)
+        monkeypatch.setattr(self.cudnn, "backend_version", lambda: self.cudnn_version)
         monkeypatch.setattr(self.cudnn, "pygraph", convolving_graph(self))
         load = (pathfinder := tools.module("cuda.pathfinder")).load_nvidia_dynamic_lib
         monkeypatch.setattr(
-            pathfinder, "load_nvidia_dynamic_lib", lambda name: name == "cudart" or load(name)
+            pathfinder,
+            "load_nvidia_dynamic_lib",
+            lambda name: SimpleNamespace(abs_path=None) if name == "cudart" else load(name),
         )
 
-    def begin(self, engine, arrays, compute):
+    def begin(self, engine, arrays, compute, *bias):
         if self.refusal:
             raise self.refusal
         assert admits(engine, *(x.dtype.name for x in arrays), compute, self.capability)
-        self.calls.append(Call(engine, compute, arrays))
+        self.calls.append(Call(engine, compute, [*arrays[:2], *bias, arrays[2]]))
 
     def _new(self, **fields):
         self.objects[number := next(self._numbers)] = fields
@@ -186,6 +210,13 @@ class Libraries:
         multiply(alpha, a.mT, b, beta, d, self._dtype(product["scale"]))
 
 
+def in_memory_of(driver, monkeypatch):
+    """Stand-ins under the stand-in driver. They work at once, when its queue has emptied."""
+    prepare = vendor.prepare
+    monkeypatch.setattr(vendor, "prepare", lambda *args: driver.idle()(prepare(*args)))
+    return Libraries(monkeypatch, 90)
+
+
 def checked(real, fake):
     """`fake`, for arguments that the real function's C types can hold."""
     parameters = re.match(r"\w+\((.*)\)", real.__doc__)[1]
@@ -205,7 +236,7 @@ def convolving_graph(libraries):
     real = libraries.cudnn.pygraph
 
     class Graph(real):
-        barred, phase = (), -1
+        barred, phase, added = (), -1, None
 
         def _advance(self, phase):
             assert self.phase == phase - 1
@@ -240,6 +271,13 @@ def convolving_graph(libraries):
             self.inferred = list(self.result.dim)
             return self.result
 
+        def bias(self, *, input, bias):
+            assert input is self.result and input.is_virtual
+            assert self.context.intermediate_data_type.name == "FLOAT"
+            assert bias.dim == [1, self.inferred[1], *[1] * (len(bias.dim) - 2)]
+            self.added, self.result = bias, super().bias(input=input, bias=bias)
+            return self.result
+
         def execute(self, addresses, workspace, handle):
             assert self.phase == 4
             assert self.barred >= {"NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION"}
@@ -247,17 +285,19 @@ def convolving_graph(libraries):
             assert self.result.dim == self.inferred
             assert not self.result.is_virtual
             tensors = self.arguments["image"], self.arguments["weight"], self.result
+            tensors += (self.added,) if self.added else ()
             assert all(addresses[x] % 16 == 0 and min(x.stride) > 0 for x in tensors)
-            x, w, y = (
+            x, w, y, *bias = (
                 memory(addresses[x], TYPES[x.data_type.name], x.dim, x.stride) for x in tensors
             )
             compute = {"FLOAT": "32F", "DOUBLE": "64F"}[self.context.compute_data_type.name]
             if x.dtype == np.float32 and "TENSOR_CORE" not in self.barred:
                 compute = "TF32"
-            libraries.begin("cuDNN", [x, w, y], compute)
+            libraries.begin("cuDNN", [x, w, y], compute, *bias)
             assert x.ndim in (4, 5)
             settings = (self.arguments[name] for name in ("padding", "stride", "dilation"))
-            y[...] = correlate(x.astype(float), w.astype(float), y.shape, *settings)
+            sums = correlate(x.astype(float), w.astype(float), y.shape, *settings)
+            y[...] = sums + bias[0].astype(float) if bias else sums
 
     return Graph
 

@@ -75,7 +75,13 @@ def test_the_oldest_of_the_extras(new_environment, wheel, clone):
 @pytest.mark.parametrize("resolution", ["lowest-direct", "highest"])
 def test_the_cuda_extra_resolves(resolution, new_environment, clone):
     """This reads only the metadata of some gigabytes of wheels."""
-    options = ["--extra=cuda", f"--resolution={resolution}", "--no-annotate", "--no-header"]
+    options = [
+        "--extra=cuda",
+        "--extra=cudnn",
+        f"--resolution={resolution}",
+        "--no-annotate",
+        "--no-header",
+    ]
     options += ["--python-platform=x86_64-manylinux_2_28"]
     resolved = new_environment().uv("compile", *options, clone / "pyproject.toml")
     versions = dict(line.split("==") for line in resolved.split())

@@ -8,7 +8,9 @@ copied to float32.
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from narrowcast.formats import FLOAT32, DType
+import numpy as np
+
+from narrowcast.formats import BFLOAT16, FLOAT16, FLOAT32, DType
 from narrowcast.ir import Graph, Node, is_widening, make, rewrite
 from narrowcast.ir.contraction import windows_of
 
@@ -25,16 +27,17 @@ def with_biases(
     def rule(node: Node, inputs: list[Node]) -> Node:
         if node.op == "add" and results.get(node, FLOAT32) != FLOAT32:
             for at, dot in enumerate(node.inputs):
-                bias = windows_of(dot) and reads[dot] == 1 and _per_channel(inputs[1 - at])
-                if bias and bias.dtype == results[node] and is_taken(dot, bias.dtype):
+                is_alone = windows_of(dot) and reads[dot] == 1
+                bias = _per_channel(inputs[1 - at], results[node]) if is_alone else None
+                if bias and is_taken(dot, bias.dtype):
                     return inputs[at].with_inputs([*inputs[at].inputs, bias])
         return node.with_inputs(inputs)
 
     return rewrite(graph, rule)
 
 
-def _per_channel(node: Node) -> Node | None:
-    """The narrow vector that `node` spreads over the channels of an image, if it does."""
+def _per_channel(node: Node, dtype: DType) -> Node | None:
+    """The vector of a narrow type that `node` spreads over the channels of an image, if it does."""
     shape = node.shape
     while node.op == "broadcast" or _widens(node):
         node = node.inputs[0]
@@ -43,7 +46,18 @@ def _per_channel(node: Node) -> Node | None:
         return None
     while node.op == "reshape" or _widens(node):
         node = node.inputs[0]
-    return make("reshape", node, shape=shape[1:2])
+    if _is_widened_constant(node, dtype):
+        node = make("cast", node, dtype=dtype)
+    return make("reshape", node, shape=shape[1:2]) if node.dtype == dtype else None
+
+
+def _is_widened_constant(node: Node, dtype: DType) -> bool:
+    """The cast of a short constant has been folded by now."""
+    if node.op != "const" or node.dtype != FLOAT32 or dtype not in (BFLOAT16, FLOAT16):
+        return False
+    values = node["value"].data.view(np.float32)
+    with np.errstate(all="ignore"):
+        return np.array_equal(values.astype(dtype).astype(np.float32), values)
 
 
 def _widens(node: Node) -> bool:

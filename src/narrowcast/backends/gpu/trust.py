@@ -17,6 +17,7 @@ from narrowcast.backends.gpu.matrix_probe import Run, disagreement
 from narrowcast.backends.gpu.methods import METHODS
 from narrowcast.backends.gpu.schedule.kernels import GpuKernel, GpuMatrixKernel
 from narrowcast.errors import DeviceError
+from narrowcast.formats import widens
 from narrowcast.schedule.methods import ProductMethod
 from narrowcast.schedule.plans import Product
 
@@ -60,15 +61,20 @@ class Trust:
         if not fault:
             self._passed.add(form)
             return True
-        kept = tuple(x for x in others if x != instruction)
+        is_first = self.target == self.device.target
+        # One of a wider format would only take over the same products.
+        kept = tuple(x for x in others if not widens(instruction.operands, x.operands))
         self.target = replace(self.target, matrix_instructions=kept)
+        if is_first:
+            warnings.warn(self._report(kernel, fault), RuntimeWarning, stacklevel=2)
+        return False
+
+    def _report(self, kernel: GpuMatrixKernel, fault: str) -> str:
+        instruction, tile = kernel.instruction, kernel.tile
         layout = "/".join("depth" if x.along_depth else "lines" for x in (kernel.a, kernel.b))
-        warnings.warn(
+        return (
             f"{self.device.name}: the {instruction.operands} matrix instruction does not give the "
             f"bits of {instruction.unit!r}, so slower kernels take its place. Results stay right. "
             f"Please report: {self.device.model}, {self.target.name}, {instruction.intrinsic}, "
-            f"tile {kernel.tile.rows}x{kernel.tile.columns} along {layout}: {fault}",
-            RuntimeWarning,
-            stacklevel=2,
+            f"tile {tile.rows}x{tile.columns} along {layout}: {fault}"
         )
-        return False

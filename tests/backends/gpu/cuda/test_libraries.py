@@ -10,6 +10,7 @@ import pytest
 import tools
 from backends.gpu.kernels import simulator
 from bits import assert_same_bits
+from cards import require_libraries
 from fake_nvidia_libraries import Libraries
 from numpy.lib.array_utils import byte_bounds
 from onnx_models import model_of, node, onnxruntime_session
@@ -17,7 +18,9 @@ from onnx_models import model_of, node, onnxruntime_session
 import narrowcast as nc
 from narrowcast.backends.gpu.cuda import libraries as vendor
 from narrowcast.backends.gpu.cuda.calls import VendorCall
+from narrowcast.backends.gpu.executable import GpuExecutable
 from narrowcast.backends.gpu.schedule.launches import GpuLaunch
+from narrowcast.backends.registry import open_device
 from narrowcast.errors import AllocationError, DeviceError
 from narrowcast.schedule.stages import walk
 
@@ -53,8 +56,8 @@ class SimulatedCard:
         offsets = (x.offset * data.itemsize for x, data in zip(call.operands, buffers, strict=True))
         addresses = [(x.ctypes.data & -16) + at for x, at in zip(buffers, offsets, strict=True)]
         vendor.prepare(self, call)(addresses)
-        b, a, result = self.libraries.calls[-1].arrays
-        for touched, buffer in zip((a, b, result), buffers, strict=True):
+        b, a, *others = self.libraries.calls[-1].arrays
+        for touched, buffer in zip((a, b, *others), buffers, strict=True):
             (first, last), (low, high) = byte_bounds(touched), byte_bounds(buffer)
             assert low <= first <= last <= high
 
@@ -65,10 +68,25 @@ def card(monkeypatch):
 
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def run(request):
+def run(request, monkeypatch):
+    """On a card, a refusal must show, where a user's product would go to the next method."""
     if request.param == "simulated":
         return request.getfixturevalue("card")
-    return lambda function, *arguments: nc.jit(function, device="cuda")(*arguments)
+
+    def on_card(function, *arguments):
+        target = open_device("cuda").target.name
+        require_libraries(*set(steps(function, *arguments, target=target)) - {"kernel"})
+        return nc.jit(function, device="cuda")(*arguments)
+
+    monkeypatch.setattr(GpuExecutable, "_despite_refusals", lambda _, attempt: attempt())
+    return on_card
+
+
+@pytest.fixture
+def fast():
+    """Only this mode sends fp8 to cuBLASLt. It changes nothing else in a lone product."""
+    with nc.math_mode("fast"):
+        yield
 
 
 def whole(*shape, dtype=F32, most=3):
@@ -86,9 +104,9 @@ def assert_equal(actual, expected):
     assert_same_bits(np.asarray(actual).astype(F64) + 0.0, expected.astype(F64) + 0.0)
 
 
-def steps(function, *arguments):
+def steps(function, *arguments, target="sm_90"):
     """The engine of each leaf of the program, with ours as "kernel"."""
-    leaves = walk(simulator.planned(function, *arguments)[1].steps)
+    leaves = walk(simulator.planned(function, *arguments, target=target)[1].steps)
     kinds = (x for x in leaves if isinstance(x, VendorCall | GpuLaunch))
     return [x.plan.engine if isinstance(x, VendorCall) else "kernel" for x in kinds]
 
@@ -111,6 +129,7 @@ def steps(function, *arguments):
         (np.int8, np.int8, np.int32, "cuBLAS"),
     ],
 )
+@pytest.mark.usefixtures("fast")
 def test_each_pair_of_formats(run, a_type, b_type, result, expected):
     def linear(a, w):
         return nc.matmul(a, w.mT, dtype=result)
@@ -118,6 +137,17 @@ def test_each_pair_of_formats(run, a_type, b_type, result, expected):
     a, w = whole(3, 5, 48, dtype=a_type, most=7), whole(3, 32, 48, dtype=b_type, most=7)
     assert steps(linear, a, w) == expected.split()
     assert_equal(run(linear, a, w), exact(lambda a, w: a @ w.mT, a, w).astype(result))
+
+
+def test_default_mode_adds_fp8_products_in_float32(run):
+    """The fp8 units keep 13 bits below the largest term, and would lose every small one here."""
+    a = np.array([[448, *[2.0**-3] * 31]] * 16, E4M3)
+
+    def gram(a):
+        return nc.matmul(a, a.T, dtype="f32")
+
+    assert "cuBLASLt" not in steps(gram, a)
+    assert_equal(run(gram, a), exact(lambda a: a @ a.T, a))
 
 
 LAYOUTS = {
@@ -149,6 +179,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("expression", LAYOUTS)
 @pytest.mark.parametrize(("dtype", "result"), [(F32, F32), (E4M3, F32), (np.int8, np.int32)])
+@pytest.mark.usefixtures("fast")
 def test_every_layout(run, expression, dtype, result):
     left, right = expression.split(" @ ")
     function = eval(f"lambda a, b: nc.matmul({left}, {right}, dtype=result)", globals() | locals())
@@ -158,6 +189,7 @@ def test_every_layout(run, expression, dtype, result):
         assert steps(function, a, b) == ["kernel"] * LAYOUTS[expression] + ["cuBLAS"]
 
 
+@pytest.mark.usefixtures("fast")
 def test_an_argument_that_starts_off_the_alignment_is_copied_where_that_matters(card):
     def linear(a, w):
         return nc.matmul(a, w.T, dtype="f32")
@@ -169,6 +201,7 @@ def test_an_argument_that_starts_off_the_alignment_is_copied_where_that_matters(
 
 
 @pytest.mark.parametrize(("dtype", "engine"), [(E4M3, "cuBLASLt"), (E5M2, "cuBLAS")])
+@pytest.mark.usefixtures("fast")
 def test_a_weight_is_converted_and_transposed_by_the_weight_store(run, dtype, engine):
     a, w = whole(5, 32, dtype=dtype), whole(32, 16, dtype=dtype)
 
@@ -305,21 +338,70 @@ def test_a_tangent_and_a_stack_of_filters_stay_convolutions(run):
         assert_equal(run(program, x, w), np.asarray(nc.jit(program, device="reference")(x, w)))
 
 
-def test_an_onnx_convolution_with_a_bias(run):
+@pytest.mark.parametrize(("fmt", "name"), [("f16", "float16"), ("bf16", "bfloat16")])
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 1, 1, 1]], ids=["even", "uneven"])
+def test_an_onnx_convolution_with_a_bias(run, fmt, name, pads):
     x, weights = whole(2, 4, 6, 6), {"w": whole(6, 2, 3, 3), "b": whole(6)}
-    convolution = node("Conv", "x w b", "y", group=2, pads=[1, 1, 1, 1], strides=[2, 1])
+    convolution = node("Conv", "x w b", "y", group=2, pads=pads, strides=[2, 1])
     proto = model_of([convolution], {"x": (F32, x.shape)}, weights=weights)
-    model = nc.narrow(nc.onnx.load(proto), "f16")
-    assert "cuDNN" in model.lower({"x": x}, target="sm_90").graph
+    model = nc.narrow(nc.onnx.load(proto), fmt)
+    plan = f"cuDNN convolution: {name} x {name}, compute 32F, accumulate float32, result {name}"
+    assert plan in model.lower({"x": x}, target="sm_90").graph
     (expected,) = onnxruntime_session(proto).run(None, {"x": x})
     assert_equal(run(lambda x: model({"x": x})["y"], x), expected)
 
 
-def test_a_library_without_an_algorithm_is_an_error_that_names_the_way_out(card):
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("channels", [2, 64])
+def test_a_bias_meets_the_sums_before_they_are_rounded(run, channels, is_constant):
+    """The sum is 257, which alone would round to 256, and then to 256 again with the bias."""
+    x, w = np.zeros((2, channels, 8, 8), BF16), np.ones((channels, channels, 1, 1), BF16)
+    x[:, 0], x[:, 1] = 256, 1
+    own = np.ones(channels, BF16)
+    own.flags.writeable = False
+    proto = model_of(
+        [node("Conv", "x w b", "y")],
+        {
+            "x": (BF16, x.shape),
+            "w": (BF16, w.shape),
+            **({} if is_constant else {"b": (BF16, own.shape)}),
+        },
+        weights={"b": own} if is_constant else None,
+        opset=22,
+    )
+    model = nc.onnx.load(proto)
+
+    def layer(x, w, b):
+        return model({"x": x, "w": w} | ({} if is_constant else {"b": b}))["y"]
+
+    assert steps(layer, x, w, own) == ["cuDNN"]
+    assert_equal(run(layer, x, w, own), np.full(x.shape, 258.0))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda total, bias: (total + bias[:4].astype("f32")).astype("bf16"),
+        lambda total, bias: (total + bias[:4, None, None].astype("f32") / 512).astype("bf16"),
+        lambda total, bias: (total + bias[:4, None, None].astype("f32")).astype("bf16") - total,
+    ],
+    ids=["along the rows", "not narrow", "sums that are read again"],
+)
+def test_what_is_not_a_bias_stays_out_of_the_convolution(run, layer):
+    def function(x, w, bias):
+        return layer(nc.conv(x, w, dtype="f32"), bias)
+
+    arguments = whole(2, 3, 4, 4, dtype=BF16), whole(4, 3, 1, 1, dtype=BF16), whole(9, dtype=BF16)
+    expected = nc.jit(function, device="reference")(*arguments)
+    assert_equal(run(function, *arguments), np.asarray(expected))
+
+
+@pytest.mark.usefixtures("fast")
+def test_a_library_without_an_algorithm_refuses(card):
     card.libraries.algorithms = 0
     x = whole(1, 16, 16, dtype=E4M3)
     for function, engine in [(np.matmul, "cuBLASLt"), (nc.conv, "cuDNN")]:
-        with pytest.raises(DeviceError, match=f"{engine} failed for .*test_libraries.py.*pedantic"):
+        with pytest.raises(vendor.Refusal, match=f"{engine} failed for .*test_libraries.py"):
             card(lambda x, function=function: function(x, x), x)
     assert card.libraries.calls == []
 

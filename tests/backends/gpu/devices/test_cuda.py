@@ -5,12 +5,12 @@ import gc
 import numpy as np
 import pytest
 from bits import assert_same_bits
+from cards import require_libraries
 from dlpack_peer import Producer, consume
-from fake_nvidia_libraries import Libraries
+from fake_nvidia_libraries import in_memory_of
 
 import narrowcast as nc
 from narrowcast.backends.gpu.backend import load_function
-from narrowcast.backends.gpu.cuda import libraries as vendor
 from narrowcast.backends.gpu.cuda.device import CudaDevice
 from narrowcast.backends.registry import open_device
 
@@ -83,6 +83,7 @@ def test_the_threads_own_context_is_left_alone():
     assert int(device.call("cuCtxGetCurrent")) == before
 
 
+@pytest.mark.whole_card
 def test_a_full_card_gives_an_error_and_recovers():
     device, blocks = open_device("cuda"), []
 
@@ -98,15 +99,12 @@ def test_a_full_card_gives_an_error_and_recovers():
     assert device.allocate(count // 2 * device.memory_bytes // 20).nbytes
 
 
-@pytest.fixture(scope="module")
-def libraries(pytestconfig):
+@pytest.fixture
+def libraries(pytestconfig, monkeypatch):
     """NVIDIA's own on a card. With the stand-in driver, stand-ins that work in its memory."""
-    with pytest.MonkeyPatch.context() as patch:
-        if driver := getattr(pytestconfig, "fake_driver", None):
-            Libraries(patch, 90)
-            prepare = vendor.prepare
-            patch.setattr(vendor, "prepare", lambda *args: driver.idle()(prepare(*args)))
-        yield
+    if driver := getattr(pytestconfig, "fake_driver", None):
+        in_memory_of(driver, monkeypatch)
+    require_libraries("cuBLAS", "cuDNN")
 
 
 @pytest.mark.parametrize("fmt", ["bf16", "f16", "f32", "f64", "e4m3fn"])

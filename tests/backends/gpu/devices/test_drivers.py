@@ -26,9 +26,8 @@ from narrowcast.targets import GPUS
 def test_the_cuda_tests_pass_on_a_stand_in_for_the_driver():
     tools.program("gcc")
     tools.module("cuda.bindings")
-    files = [
-        f"tests/backends/gpu/devices/test_{name}.py" for name in ("cuda", "runtime", "programs")
-    ]
+    names = ("cuda", "runtime", "programs", "fallbacks")
+    files = [f"tests/backends/gpu/devices/test_{name}.py" for name in names]
     options = ["-q", "-p", "fake_cuda", "-m", "gpu and not slow"]
     options += ["-k", "not (test_programs or commands or perf or verify) or loop or branch"]
     done = subprocess.run(
@@ -36,6 +35,22 @@ def test_the_cuda_tests_pass_on_a_stand_in_for_the_driver():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"\d+ passed, \d+ deselected", done.stdout), done.stdout
+
+
+@pytest.mark.slow
+def test_the_matrix_tests_pass_on_the_stand_in():
+    """MiniLM too. The simulator's own tests have every form of the kernel."""
+    tools.module("cuda.bindings")
+    options = ["-q", "-p", "fake_cuda", "-m", "gpu", "-k", "not (every_tile or mode or cpu[f16)"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        *options,
+        "tests/backends/gpu/devices/test_matrices.py",
+    ]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert re.search(r"^\d+ passed, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
 
 
 def test_no_nvidia_driver():
@@ -76,7 +91,7 @@ def test_an_opencl_device_that_admits_to_less_is_passed_over_or_refused(monkeypa
     able = {
         "name": "able",
         "type": cl.device_type.CPU,
-        "il_version": "SPIR-V_1.2",
+        "il_version": "SPIR-V_1.2 SPIR-V_1.4",
         "single_fp_config": 191,
         "double_fp_config": 63,
         "address_bits": 64,
@@ -85,10 +100,11 @@ def test_an_opencl_device_that_admits_to_less_is_passed_over_or_refused(monkeypa
         "local_mem_size": 2**15,
     }
     weak = {"name": "weak", "type": cl.device_type.GPU, "single_fp_config": 62}
+    weak["il_version"] = "SPIR-V_1.0 SPIR-V_1.2"
     devices = [SimpleNamespace(**able | weak | {"double_fp_config": 0}), SimpleNamespace(**able)]
     monkeypatch.setattr(cl, "get_platforms", lambda: [SimpleNamespace(get_devices=lambda: devices)])
     assert opencl._choose(cl, "opencl", 0).name == "able"
-    lacks = "float32 subnormals, correctly rounded division and sqrt, float64$"
+    lacks = "SPIR-V 1.4, float32 subnormals, correctly rounded division and sqrt, float64$"
     with pytest.raises(nc.Error, match=rf"\(weak\) cannot give the same bits .* lacks {lacks}"):
         opencl.OpenCLDevice("opencl:1", 1)
 

@@ -7,7 +7,7 @@ import node_cases
 import numpy as np
 import pytest
 from bits import assert_same_bits
-from onnx_models import MINILM
+from cards import minilm
 from paths import ROOT
 from random_programs import random_program
 from target_programs import CASES
@@ -84,7 +84,7 @@ def test_onnx_nodes(gpu, name):
 def test_minilm_has_the_bits_of_the_cpu(gpu, fmt, batch, length):
     text = (ROOT / "examples" / "sentences.json").read_text()
     feeds = {x: np.array(rows)[:batch, :length] for x, rows in json.loads(text).items() if "_" in x}
-    model = nc.narrow(nc.onnx.load(MINILM), fmt)
+    model = nc.narrow(minilm(), fmt)
     (expected,) = model(feeds).values()
     (actual,) = model({name: nc.asarray(x, device=gpu) for name, x in feeds.items()}).values()
     assert actual.device == gpu and np.isfinite(np.asarray(expected, np.float32)).all()

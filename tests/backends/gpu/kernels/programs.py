@@ -144,6 +144,41 @@ def long_reductions():
     return function, floats("bf16", 4200, 8), integers("int8", 4200, 8) | 1
 
 
+def written_out_norm(x, weight):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * weight
+
+
+@program(("bf16", 11, 384), ("f32", 150, 17), ("f16", 2, 4096), ("f64", 70, 40), ("bf16", 2, 8192))
+def shared_rows(fmt, rows, columns):
+    """Stages that share a launch. Some of what they read back is an output, or is read later."""
+
+    def function(x, weight):
+        residual = x + weight
+        normed = written_out_norm(residual, weight)
+        return normed, residual, nc.softmax(x), normed.T @ residual[:, :8]
+
+    return function, floats(fmt, rows, columns), floats(fmt, columns, seed=1, make=finite)
+
+
+@program()
+def shared_rows_of_any_kind():
+    """Masks over heads, rows in groups, narrow and integer totals, and one block with it all."""
+
+    def function(x, mask, n, small):
+        groups = x.reshape(6, -1)
+        return (
+            nc.softmax(np.where(mask, x, -np.inf)),
+            groups - x.sum(-1).reshape(6, -1).max(1, keepdims=True),
+            x / nc.sum(x, -1, accumulate="bf16", keepdims=True),
+            (n - n.min(1, keepdims=True))[:, ::-1] * (n > 0).any(1, keepdims=True),
+            small.T - small.sum(0)[:, None] * small.max(),
+        )
+
+    mask, small = aligned(integers("int8", 2, 1, 1, 40) > 0), floats("f32", 9, 12, make=finite)
+    return function, floats("bf16", 2, 3, 25, 40), mask, integers("int8", 90, 48), small
+
+
 @program(1, 2, 64, 700)
 def sorts(length):
     def function(x):

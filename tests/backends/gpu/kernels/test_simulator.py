@@ -3,12 +3,23 @@
 import re
 
 import pytest
-from backends.gpu.kernels.programs import PROGRAMS
+from backends.gpu.kernels import programs
+from backends.gpu.kernels.matrix_cases import MatrixCase
 from backends.gpu.kernels.simulator import Fault, simulate
 
 BARRIER = r"call void @llvm.nvvm.barrier.*"
 MINIMUM = r"call i64 @llvm.smin.i64\((.*), i64 .*\)"
 PRODUCT, REDUCTION, MAP = "products-bf16-nn-20-600-24", "reductions-bf16-72-200", "misaligned-bf16"
+ROWS, MATRIX = "shared_rows-f32-150-17", "matrix"
+PROGRAMS = programs.PROGRAMS | {
+    MATRIX: lambda: MatrixCase("bf16", "nn", 24, 264, 40).program("h100")
+}
+WAIT, COPY = r"wait.group\(i32 (\d)\)", r"(global.16.s\(.*), i32 \S+\)"
+
+
+def unswizzled(text):
+    """Each row's vectors are then all in their own order."""
+    return re.sub(r"(srem i32 \S+), 4\n", r"\1, 1\n", text)
 
 
 def replacing(pattern, replacement, occurrence=0):
@@ -39,6 +50,12 @@ MUTANTS = {
     "too little shared memory": (REDUCTION, replacing(r"global \[\d+", "global [64"), "bounds"),
     "a false promise": (MAP, replacing(r"align 2\n", "align 16\n"), "out of alignment"),
     "threads that share work": (MAP, replacing(", 255", ", 254"), "race in global memory"),
+    "no barrier between parts": (ROWS, replacing(BARRIER, ""), "shared memory"),
+    "a wait for too few copies": (MATRIX, replacing(WAIT, "wait.group(i32 2)", 1), "still filling"),
+    "no last wait": (MATRIX, replacing(WAIT, "wait.group(i32 1)", 2), "still filling"),
+    "no barrier after a wait": (MATRIX, replacing(BARRIER, "", 1), "shared memory"),
+    "a copy beyond the edge": (MATRIX, replacing(COPY, r"\1, i32 16)", 3), "out of bounds"),
+    "rows in the same banks": (MATRIX, unswizzled, "conflict between banks"),
 }
 
 

@@ -125,7 +125,7 @@ def _plan(
     stages: Sequence[StageStep], target: Target, uses: Counter[Buffer | None]
 ) -> list[GpuStep]:
     steps: list[GpuStep] = []
-    for stage in share_rows(fuse_tails(stages, uses), uses):
+    for stage in share_rows(fuse_tails(stages, uses), uses, target):
         match stage:
             case LoopStep(flag, body) if whole := _as_one_kernel(body):
                 steps.append(LoopStep(flag, lower_stage(whole, target)))

@@ -33,8 +33,8 @@ from narrowcast.schedule.terms import Term, load
 from narrowcast.schedule.work import work_of
 from narrowcast.targets import Target
 
-POOLS = (2**14, 2**15)
-"""In bytes. The smaller lets more blocks share a multiprocessor. OpenCL promises the larger."""
+POOLS = (16 * 2**10, 32 * 2**10, 48 * 2**10)
+"""In bytes. A smaller one lets more blocks share a multiprocessor. PTX declares none larger."""
 BLOCK_ELEMENTS = 2048
 """What a block takes, if its rows are shorter: 16 bytes of bfloat16 for each thread."""
 MOST_ROW_ELEMENTS = 8192
@@ -45,12 +45,12 @@ RowStage = MapStage | ReduceStage
 
 
 def share_rows(
-    steps: Sequence[StageStep], uses: Counter[Buffer | None]
+    steps: Sequence[StageStep], uses: Counter[Buffer | None], target: Target
 ) -> Iterator[StageStep | Rows]:
     """The steps, with those that share a launch as one. Maps alone gain too little by it."""
     at = 0
     while at < len(steps):
-        rows = _longest(steps[at : at + MOST_STAGES], uses)
+        rows = _longest(steps[at : at + MOST_STAGES], uses, min(POOLS[-1], target.shared_bytes))
         if rows and any(isinstance(stage, ReduceStage) for stage in rows.stages):
             yield rows
             at += len(rows.stages)
@@ -59,7 +59,9 @@ def share_rows(
             at += 1
 
 
-def _longest(steps: Sequence[StageStep], uses: Counter[Buffer | None]) -> Rows | None:
+def _longest(
+    steps: Sequence[StageStep], uses: Counter[Buffer | None], pool_bytes: int
+) -> Rows | None:
     """The most of the first steps that can share a launch, if two can."""
     stages: list[RowStage] = []
     units: list[int] = []
@@ -75,7 +77,7 @@ def _longest(steps: Sequence[StageStep], uses: Counter[Buffer | None]) -> Rows |
             math.gcd(*units[-1:], stage.items, *(rows_read(stage.shape, x) for x in reads))
         )
     options = (Rows(stages[:n], units[n - 1], uses) for n in range(len(stages), 1, -1))
-    return next((rows for rows in options if rows.fits()), None)
+    return next((rows for rows in options if rows.fits(pool_bytes)), None)
 
 
 def _may_share(step: StageStep) -> TypeGuard[RowStage]:
@@ -122,10 +124,10 @@ class Rows:
                 shape = (buffer.size,)
                 self._store(load(whole(self._homes[buffer], shape)), shape, buffer)
 
-    def fits(self) -> bool:
+    def fits(self, pool_bytes: int) -> bool:
         outside = [x for part in self._parts for x in part.accesses if x.buffer not in self._pooled]
         has_room = len(outside) <= MOST_POINTERS - 2 and self._row <= MOST_ROW_ELEMENTS
-        return has_room and self._pool_for(1)[1] <= POOLS[-1]
+        return has_room and self._pool_for(1)[1] <= pool_bytes
 
     def lower(self, target: Target) -> list[GpuLaunch]:
         chunk = 1 << max(BLOCK_ELEMENTS // self._row, 1).bit_length() - 1
