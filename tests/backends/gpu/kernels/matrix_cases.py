@@ -1,4 +1,4 @@
-"""Products that reach each form of the kernel of matrix instructions, for the simulator or a card."""
+"""Products that reach each form of the kernel of matrix instructions, simulated or on a card."""
 
 from itertools import product
 from typing import NamedTuple
