@@ -9,8 +9,8 @@ unit a third operand may give the totals to start from.
 knows only matrices takes that form, and nothing ever has to find a convolution among views.
 
 A `Decoding` gives the values of codes. Those are often another operation's result, so it is the
-planner that moves them into the product, and only for a back end that has a method for it.
-The same goes for a convolution's bias, a third operand with a number for each filter.
+planner that moves them into the product, and only for a back end that has a method for it. So
+it is with `Patches`, and with a convolution's bias: a third operand, with a number for each filter.
 """
 
 import math
@@ -84,6 +84,25 @@ class Decoding(NamedTuple):
         return f"Decoding(blocks of {self.size}: {'; '.join(rules)})"
 
 
+class Patches(NamedTuple):
+    """The prologue of a product whose first matrix is a view with more axes, and stays one.
+
+    That operand is [*batch, *rows, *terms], and the other [*batch, depth, columns].
+    """
+
+    rows: int
+    terms: int
+    """How many axes each has."""
+    by_column: bool = False
+    """Whether each column has a first matrix of its own, along a further last axis."""
+
+    def split(self, axes: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The batch's, the rows' and the terms', of the first operand's sizes or strides."""
+        end = len(axes) - self.by_column
+        first, middle = end - self.terms - self.rows, end - self.terms
+        return axes[:first], axes[first:middle], axes[middle:end]
+
+
 class MatrixSizes(NamedTuple):
     """Any product, as matrices: [*batch, rows, depth] times [*batch, depth, columns]."""
 
@@ -99,21 +118,25 @@ def _dot(
     b: Node,
     *parameters: Node,
     accumulator: DType,
-    prologue: Windows | Decoding | None = None,
+    prologue: Windows | Decoding | Patches | None = None,
     unit: MatrixUnit | None = None,
 ) -> TensorType:
     if unit:
         fits = unit.takes(a.dtype, b.dtype) and unit.accumulator == accumulator
-        require(fits and not isinstance(prologue, Decoding), f"operands for {unit}", a, b)
+        require(fits and isinstance(prologue, Windows | None), f"operands for {unit}", a, b)
     if unit and not prologue:
         totals = [(accumulator, (*a.shape[:-1], *b.shape[-1:]))]
         require([x.type for x in parameters] in ([], totals), "totals to start from", *parameters)
     elif isinstance(prologue, Decoding):
         a, b = _decoded(a, b, parameters, prologue)
-    elif prologue and not unit:
+    elif isinstance(prologue, Windows) and not unit:
         require([x.shape for x in parameters] in ([], [a.shape[:1]]), "a bias", *parameters)
     else:
         require(not parameters, "a decoding to go with parameters", *parameters)
+    if isinstance(prologue, Patches):
+        batch, rows, terms = prologue.split(a.shape)
+        require(not prologue.by_column or a.shape[-1] == b.shape[-1], "the same columns", a, b)
+        a = placeholder(a.dtype, (*batch, math.prod(rows), math.prod(terms)))
     fits = accumulates(accumulator, a) and accumulates(accumulator, b)
     require(fits, f"operands to multiply in {accumulator}", a, b)
     if isinstance(prologue, Windows):
@@ -160,6 +183,11 @@ def windows_of(node: Node) -> Windows | None:
     return prologue if isinstance(prologue, Windows) else None
 
 
+def patches_of(node: Node) -> Patches | None:
+    prologue = node.attributes.get("prologue")
+    return prologue if isinstance(prologue, Patches) else None
+
+
 def decoding_of(node: Node) -> Decoding | None:
     """The prologue of `node`, if it is a product of codes."""
     prologue = node.attributes.get("prologue")
@@ -181,9 +209,9 @@ def factor_types(dot: Node) -> tuple[DType, DType]:
 
 
 def matrix_sizes(dot: Node) -> MatrixSizes:
-    first = dot.inputs[0].shape
+    first, second = dot.inputs[0].shape, dot.inputs[1].shape
     if not (windows := windows_of(dot)):
-        return MatrixSizes(dot.shape[:-2], first[-2], first[-1], dot.shape[-1])
+        return MatrixSizes(dot.shape[:-2], dot.shape[-2], second[-2], dot.shape[-1])
     batch = (dot.shape[0], windows.groups)
     sizes = first[0] // windows.groups, math.prod(first[1:]), math.prod(dot.shape[2:])
     return MatrixSizes(() if batch == (1, 1) else batch, *sizes)
@@ -196,7 +224,7 @@ def written_out(dot: Node) -> Graph:
     space, kernel = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
     with math_mode(dot.mode):
         filters, image = (placeholder(*operand.type) for operand in dot.inputs)
-        b = _padded(image, windows.padding)
+        b = zero_padded(image, windows.padding)
         for axis, step, dilation in zip(space, windows.strides, windows.dilations, strict=True):
             b = make("window", b, axis=axis, size=filters.shape[axis], step=step, dilation=dilation)
         b = make("transpose", b, axes=(0, 1, *kernel, *space))
@@ -239,21 +267,15 @@ def padded_first(dot: Node, axes: Container[int] | None = None) -> Graph:
     attributes = {**dot.attributes, "prologue": windows._replace(padding=left)}
     with math_mode(dot.mode):
         filters, image, *bias = inputs = tuple(placeholder(*x.type) for x in dot.inputs)
-        product = make("dot", filters, _padded(image, tuple(copied)), *bias, **attributes)
+        product = make("dot", filters, zero_padded(image, tuple(copied)), *bias, **attributes)
     return Graph(inputs, (product,))
 
 
-def _padded(image: Node, padding: tuple[tuple[int, int], ...]) -> Node:
-    for axis, widths in enumerate(padding, start=2):
-        image = with_zeros(image, axis, widths)
+def zero_padded(image: Node, padding: Sequence[tuple[int, int]], first_axis: int = 2) -> Node:
+    zero = constant(np.zeros((), storage(image.dtype)), image.dtype)
+    for axis, widths in enumerate(padding, start=first_axis):
+        if any(widths):
+            shapes = ((*image.shape[:axis], width, *image.shape[axis + 1 :]) for width in widths)
+            before, after = (make("broadcast", zero, shape=shape) for shape in shapes)
+            image = make("concat", before, image, after, axis=axis)
     return image
-
-
-def with_zeros(x: Node, axis: int, widths: tuple[int, int]) -> Node:
-    """`x` with so many zeros before and after it along an axis."""
-    if not any(widths):
-        return x
-    zero = constant(np.zeros((), storage(x.dtype)), x.dtype)
-    shapes = ((*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths)
-    before, after = (make("broadcast", zero, shape=shape) for shape in shapes)
-    return make("concat", before, x, after, axis=axis)

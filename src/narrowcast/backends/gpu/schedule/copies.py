@@ -7,7 +7,7 @@ import math
 
 from narrowcast.formats import BOOL, DType
 from narrowcast.ir import Node, Shape, Source, make
-from narrowcast.ir.contraction import with_zeros
+from narrowcast.ir.contraction import zero_padded
 from narrowcast.schedule.access import Access, Buffer, row_major, whole
 from narrowcast.schedule.stages import MapStage
 from narrowcast.schedule.terms import Term, counting, literal, load
@@ -30,7 +30,7 @@ class Copies:
         padded = (*leading, length + -length % multiple)
         if matrix := _as_constant(access, shape):
             matrix = matrix if matrix.dtype == dtype else make("cast", matrix, dtype=dtype)
-            return whole(_weight(with_zeros(matrix, 1, (0, padded[-1] - length))), padded)
+            return whole(_weight(zero_padded(matrix, [(0, padded[-1] - length)], 1)), padded)
         value = load(access).cast(dtype)
         if padded != shape:
             column = counting(0, (*[0] * len(leading), 1))
