@@ -71,7 +71,8 @@ static float aligned_block(const Unit *unit, const Number *a, const Number *b, f
 static float total(const Unit *unit, const Number *a, const Number *b, float c, int depth) {
     for (int k = 0; k < depth; k += unit->block)
         c = (unit->family == MI200 ? mi200_block : aligned_block)(unit, a + k, b + k, c) + 0.0f;
-    return c;
+    union { uint32_t bits; float value; } nan = {0x7FFFFFFF};
+    return isnan(c) && unit->family == NVIDIA ? nan.value : c;
 }
 
 static void mma(const Unit *unit, Registers **lanes) {
