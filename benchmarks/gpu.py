@@ -138,7 +138,7 @@ class Bench:
     def minilm(self):
         try:
             original = nc.onnx.load(MINILM)
-        except OSError as error:
+        except (OSError, ImportError) as error:
             print(f"MiniLM: skipped, needs its file: {error}")
             return
         text = (Path(__file__).parents[1] / "examples" / "sentences.json").read_text()

@@ -20,5 +20,5 @@ def minilm():
     """From the hub, or from the file that `scripts/check_gpu.py --minilm` was given."""
     try:
         return nc.onnx.load(os.environ.get("MINILM_FILE", MINILM))
-    except OSError as error:
+    except (OSError, ImportError) as error:
         return tools.require(None, f"MiniLM: {error}")
