@@ -22,7 +22,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-ESSENTIAL = ("numpy", "llvmlite", "ml_dtypes", "onnx", "pytest", "cuda.bindings")
+ESSENTIAL = ("numpy", "llvmlite", "ml_dtypes", "onnx", "cuda.bindings", "pytest", "typer", "rich")
 PACKAGES = (
     *("numpy", "llvmlite", "onnx", "cuda-bindings", "nvmath-python", "nvidia-cudnn-frontend"),
     "torch",

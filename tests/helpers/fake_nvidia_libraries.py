@@ -70,7 +70,7 @@ class Libraries:
         self.cublas, self.lt = self.nvmath.bindings.cublas, self.nvmath.bindings.cublasLt
         self.capability, self.calls, self.refusal = capability, [], None
         self.objects, self._numbers = {}, itertools.count(1)
-        self.algorithms, self.cudnn_version = 1, 92900
+        self.algorithms, self.cudnn_version, self.rounds_twice = 1, 92900, False
 
         # The handles that were made of these stand-ins go with them.
         for module, name in [
@@ -297,6 +297,7 @@ def convolving_graph(libraries):
             assert x.ndim in (4, 5)
             settings = (self.arguments[name] for name in ("padding", "stride", "dilation"))
             sums = correlate(x.astype(float), w.astype(float), y.shape, *settings)
+            sums = sums.astype(y.dtype).astype(float) if libraries.rounds_twice else sums
             y[...] = sums + bias[0].astype(float) if bias else sums
 
     return Graph

@@ -23,7 +23,7 @@ from narrowcast.ir import (
     rewrite,
     with_subgraphs,
 )
-from narrowcast.ir.contraction import factor_types, in_slices, windows_of, written_out
+from narrowcast.ir.contraction import in_slices, windows_of, written_out
 from narrowcast.schedule.biases import with_biases
 from narrowcast.schedule.channels import Layouts
 from narrowcast.schedule.decoding import decoding_forms
@@ -87,7 +87,7 @@ def _with_biases(graph: Graph, methods: Sequence[ProductMethod], target: Target)
     varying = _varying(graph)
 
     def is_taken(dot: Node, result: DType) -> bool:
-        product = Product(dot, target, factor_types(dot), result, dot not in varying)
+        product = Product(dot, target, _stored_factors(dot), result, dot not in varying)
         plan, (method, *_) = choose_method(product, methods)
         return method.adds_bias and plan.result == result and all(x.size for x in dot.inputs)
 
@@ -162,11 +162,9 @@ class _Planner:
     def _choose(self, dot: Node, original: Node) -> MethodChoice | None:
         if not all(operand.size for operand in dot.inputs):
             return None
-        a, b = map(_stored, dot.inputs[:2])
-        if (windows := windows_of(dot)) and any(map(any, windows.padding)):
-            b = dot.inputs[1].dtype  # A padded copy has the image's own type.
         result, is_constant = self._results.get(original, dot.dtype), original not in self._varying
-        return choose_method(Product(dot, self._target, (a, b), result, is_constant), self._methods)
+        product = Product(dot, self._target, _stored_factors(dot), result, is_constant)
+        return choose_method(product, self._methods)
 
     def _noted(self, dot: Node, choice: MethodChoice | None) -> Node:
         if choice:
@@ -175,6 +173,13 @@ class _Planner:
             dot = replace(dot, inputs=(*operands, *dot.inputs[2:]))
             self._choices[dot] = choice
         return dot
+
+
+def _stored_factors(dot: Node) -> tuple[DType, DType]:
+    a, b = map(_stored, dot.inputs[:2])
+    if (windows := windows_of(dot)) and any(map(any, windows.padding)):
+        b = dot.inputs[1].dtype  # A padded copy has the image's own type.
+    return a, b
 
 
 def _stored(node: Node) -> DType:

@@ -54,7 +54,7 @@ class Linked:
                     )
                 elif isinstance(step, VendorCall):
                     assert isinstance(device, CudaDevice)
-                    self.launchers[step] = libraries.prepare(device, step)
+                    self.launchers[step] = libraries.prepare_and_try(device, step)
 
 
 class GpuExecutable:
@@ -109,7 +109,7 @@ class GpuExecutable:
             try:
                 return attempt()
             except libraries.Refusal as refusal:
-                if refusal.request in known:
+                if refusal.request is None or refusal.request in known:
                     raise
                 self._refused |= {refusal.request}
 

@@ -110,6 +110,17 @@ def test_a_plan_that_is_refused_goes_to_the_next_method(stand_ins, products):
         assert products(biased, *arguments) == ["cuBLAS", "cuBLAS"]
 
 
+@pytest.mark.parametrize("fmt", ["bf16", "f16"])
+def test_an_engine_that_rounds_before_it_adds_the_bias_is_not_used(stand_ins, products, fmt):
+    def biased(x, w, bias):
+        return ((nc.conv(x, w, padding=1, dtype="f32") + bias.astype("f32")).astype(fmt),)
+
+    arguments = whole(fmt, 2, 8, 5, 5), whole(fmt, 4, 8, 3, 3), whole(fmt, 4, 1, 1)
+    assert products(biased, *arguments) == ["cuDNN"]
+    stand_ins.rounds_twice = True
+    assert products(biased, *arguments) == ["cuBLAS"]
+
+
 def test_a_refusal_while_running_starts_the_run_again(stand_ins, products):
     their_error = tools.module("nvmath.bindings.cublas").cuBLASError
     stand_ins.refusal = their_error.__new__(their_error, "CUBLAS_STATUS_NOT_SUPPORTED")

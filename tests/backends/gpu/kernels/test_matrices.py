@@ -13,6 +13,7 @@ from backends.gpu.kernels.matrix_cases import (
     at_the_edges,
     every_form,
     formats_of,
+    laid_out,
     layers,
 )
 from backends.gpu.kernels.programs import assert_equals_interpreter
@@ -140,6 +141,20 @@ def test_other_products_take_one_where_the_mode_allows(mode, fmt, target, method
     with nc.math_mode(mode):
         assert f"method=[{method}]" in nc.jit(function).lower(a, b, target=target).graph
         assert_equals_interpreter(simulate(function, a, b, target=target), function, (a, b))
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt"])
+@pytest.mark.parametrize("formats", [("bf16", "f16"), ("e4m3fn", "e4m3fn"), ("bf16", "bf16")])
+def test_a_long_row_keeps_the_plan_of_a_reduction(formats, layout):
+    """Whether it is one depends on the strides, which are known only after the plan is made."""
+    values = np.random.default_rng(0).integers(-3, 4, (300, 9))
+    a, b = map(laid_out, map(nc.asarray, (values.T[:1], values), formats), layout)
+
+    def function(a, b):
+        return (nc.matmul(a, b, dtype="f32"),)
+
+    with nc.math_mode("default"):
+        assert_equals_interpreter(simulate(function, a, b, target="gfx942"), function, (a, b))
 
 
 def test_other_sizes_share_the_kernel():

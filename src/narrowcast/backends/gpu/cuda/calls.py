@@ -75,6 +75,10 @@ class VendorCall:
     request: Request
 
     @property
+    def has_bias(self) -> bool:
+        return len(self.operands) > 3
+
+    @property
     def buffers(self) -> list[Buffer]:
         return [operand.buffer for operand in self.operands if operand.buffer]
 

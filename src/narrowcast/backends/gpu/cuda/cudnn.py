@@ -59,7 +59,7 @@ def prepare_cudnn(device: CudaDevice, call: VendorCall) -> Launcher:
         dilation=list(geometry.dilations),
     )
     tensors = [filters, image]
-    if len(call.operands) > 3:  # The bias meets the sums in the compute type.
+    if call.has_bias:  # The bias meets the sums in the compute type.
         shape = (1, geometry.result[1], *[1] * len(geometry.padding))
         tensors.append(graph.tensor(dim=list(shape), stride=_packed(shape), data_type=data))
         result.set_dim(list(geometry.result)).set_stride(_packed(geometry.result))

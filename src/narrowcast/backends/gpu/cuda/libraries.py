@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from narrowcast.backends.device import Launcher
 from narrowcast.backends.gpu.cuda import cublas, cudnn
+from narrowcast.backends.gpu.cuda.bias_probe import rounds_once
 from narrowcast.backends.gpu.cuda.calls import Request, VendorCall
 from narrowcast.backends.gpu.cuda.device import CudaDevice
 from narrowcast.errors import AllocationError, DeviceError, Error
@@ -36,7 +37,9 @@ ENGINES = {
 class Refusal(DeviceError):
     """A library has no routine for a product, which another method can then take."""
 
-    request: Request
+    def __init__(self, message: str, request: Request | None = None) -> None:
+        super().__init__(message)
+        self.request = request
 
 
 @cache
@@ -70,6 +73,14 @@ def prepare(device: CudaDevice, call: VendorCall) -> Launcher:
     return launch
 
 
+def prepare_and_try(device: CudaDevice, call: VendorCall) -> Launcher:
+    """The same, once a routine that adds a bias has shown that it does so before it rounds."""
+    launch = prepare(device, call)
+    if call.has_bias and not rounds_once(device, call, launch):
+        raise Refusal(f"{device.name}: cuDNN rounds before it adds a bias", call.request)
+    return launch
+
+
 @contextmanager
 def _reporting(device: CudaDevice, call: VendorCall, is_running: bool) -> Iterator[None]:
     """cuBLAS looks at a product only when it is to run. Any other failure then is the card's."""
@@ -86,9 +97,7 @@ def _reporting(device: CudaDevice, call: VendorCall, is_running: bool) -> Iterat
             raise DeviceError(
                 f"{message}. In math_mode('pedantic'), products use narrowcast's own kernels"
             ) from error
-        refusal = Refusal(message)
-        refusal.request = call.request
-        raise refusal from error
+        raise Refusal(message, call.request) from error
 
 
 def _require_memory(message: str, error: Exception) -> None:

@@ -12,7 +12,7 @@ from narrowcast.formats import FLOAT32, widens
 from narrowcast.formats.cards import UnitRule
 from narrowcast.formats.units import MatrixUnit
 from narrowcast.ir import Mode
-from narrowcast.schedule.methods import ProductMethod, emitted_by
+from narrowcast.schedule.methods import REDUCTION, ProductMethod, emitted_by
 from narrowcast.schedule.plans import Product, ProductPlan, kernel_plan
 from narrowcast.schedule.stages import DotStage
 from narrowcast.targets import Target
@@ -34,6 +34,7 @@ def _keeps_its_promise(product: Product, instruction: MatrixInstruction) -> bool
     return (
         (mode.is_fast if _rule(instruction).style == "tree" else mode is not Mode.PEDANTIC)
         and product.accumulator == FLOAT32
+        and not REDUCTION.fits(product)  # That may leave it to the next row, with its own plan.
         and all(widens(dtype, instruction.operands) for dtype in product.rounded)
     )
 
