@@ -7,6 +7,7 @@ Any other arguments go to pytest.
 """
 
 import argparse
+import json
 import os
 import re
 import signal
@@ -19,16 +20,16 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from importlib import metadata, util
 from pathlib import Path
-from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
+TESTS = "tests/backends/gpu"
 ESSENTIAL = ("numpy", "llvmlite", "ml_dtypes", "onnx", "cuda.bindings", "pytest", "typer", "rich")
 PACKAGES = (
     *("numpy", "llvmlite", "onnx", "cuda-bindings", "nvmath-python", "nvidia-cudnn-frontend"),
     "torch",
 )
-DEADLINES = {"card": 30, "shared": 270, "alone": 310, "benchmark": 460}
-"""The seconds from the start by which each step must end. One that is stopped gets 5 more."""
+DEADLINES = {"card": 30, "shared": 280, "alone": 320, "benchmark": 470}
+"""The seconds from the start by which each step must end."""
 MOST_WORKERS, MOST_LINES, WIDTH = 12, 8, 200
 NOTHING_SELECTED = 5
 """An exit status of pytest."""
@@ -88,39 +89,30 @@ class Session:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        status = None
         try:
             status = process.wait(max(self.start + DEADLINES[step] - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
-            process.send_signal(signal.SIGINT)  # pytest then writes what it has.
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(5)
+            status = None
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
         return status, log.read_text(errors="replace").strip()
 
-    def test(self, step, marks, *options):
+    def test(self, step, *options):
         """Each test's outcome, reason and name. A run that broke off counts as one failure."""
-        report = self.folder / f"{step}.xml"
-        report.unlink(missing_ok=True)
-        options += ("-m", marks, "-p", "no:cacheprovider", "--tb=short", f"--junitxml={report}")
-        status, output = self.run(step, "-m", "pytest", "tests/backends/gpu", *options)
-        cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
-        outcomes = [outcome_of(case) for case in cases if case.get("name")]
+        report = self.folder / f"{step}.jsonl"
+        report.write_text("")
+        options += ("--tb=short", "--continue-on-collection-errors")
+        options += ("-p", "no:cacheprovider", "-p", "outcomes", f"--outcomes={report}")
+        status, output = self.run(step, "-m", "pytest", *options)
+        whole_lines = report.read_text().split("\n")[:-1]
+        outcomes = [json.loads(line)[:3] for line in whole_lines]
         has_failed = any(outcome == "failed" for outcome, _, _ in outcomes)
         if status not in (0, NOTHING_SELECTED) and not (status == 1 and has_failed):
             reason = "it ran out of time" if status is None else output.rpartition("\n")[2]
             outcomes.append(("failed", reason, "the run itself"))
         return outcomes
-
-
-def outcome_of(case):
-    name = f"{case.get('classname').rpartition('.')[2]}::{case.get('name')}"
-    for tag, outcome in [("failure", "failed"), ("error", "failed"), ("skipped", "skipped")]:
-        if (found := case.find(tag)) is not None:
-            return outcome, found.get("message", "").partition("\n")[0], name
-    return "passed", "", name
 
 
 def print_outcomes(outcomes):
@@ -161,8 +153,8 @@ def main():
 
     workers = min(os.cpu_count() or 1, MOST_WORKERS)
     parallel = [f"--numprocesses={workers}"] if is_importable("xdist") else []
-    outcomes = session.test("shared", "gpu and not whole_card", *parallel, *for_pytest)
-    outcomes += session.test("alone", "gpu and whole_card", *for_pytest)
+    outcomes = session.test("shared", TESTS, "-m", "gpu and not whole_card", *parallel, *for_pytest)
+    outcomes += session.test("alone", TESTS, "-m", "gpu and whole_card", *for_pytest)
     print_outcomes(outcomes)
     status, output = session.run("benchmark", "-m", "benchmarks.gpu")
     print("\n".join(line[:WIDTH] for line in output.splitlines()[-30:]))
