@@ -52,7 +52,7 @@ class MatrixCase(NamedTuple):
 
 def every_form(formats):
     """Each tile in each layout, read in place. With `ENOUGH_BLOCKS` at 1, the size picks a tile."""
-    sizes = [(136, 264), (136, 120), (56, 72)]
+    sizes = [(136, 200), (136, 120), (56, 72)]
     return [
         MatrixCase(fmt, layout, rows, 264, columns)
         for fmt, layout, (rows, columns) in product(formats, LAYOUTS, sizes)

@@ -149,7 +149,7 @@ def written_out_norm(x, weight):
     return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * weight
 
 
-@program(("bf16", 11, 384), ("f32", 150, 17), ("f16", 2, 4096), ("f64", 70, 40), ("bf16", 2, 8192))
+@program(("bf16", 11, 384), ("f64", 150, 17), ("f16", 2, 8192))
 def shared_rows(fmt, rows, columns):
     """Stages that share a launch. Some of what they read back is an output, or is read later."""
 

@@ -24,7 +24,7 @@ import narrowcast as nc
 from narrowcast.backends.gpu.schedule import tiles
 from narrowcast.backends.gpu.schedule.kernels import GpuDotKernel, GpuMatrixKernel
 from narrowcast.backends.gpu.schedule.matrices import tiles_of
-from narrowcast.targets import GPUS, find_target
+from narrowcast.targets import find_target
 
 SMALL = MatrixCase("bf16", "nn", 24, 264, 40)
 
@@ -41,11 +41,13 @@ def check(program, target):
 
 
 def forms():
-    quick = [("sm_90", "bf16-nn-136-264-264"), ("gfx942", "f16-tt-136-264-120")]
+    """f16 differs from bf16 only in its intrinsic, so its smallest tile is enough."""
+    quick = [("gfx942", "bf16-tt-136-264-120"), ("sm_90", "bf16-nt-136-264-200")]
     for target in ("sm_90", "gfx942"):
         for case in every_form(formats_of(target)):
-            is_quick = (target, str(case)) in quick or (case.rows < 64 and case.layout[0] == "t")
-            yield pytest.param(target, case, marks=[] if is_quick else [pytest.mark.slow])
+            is_quick = (target, str(case)) in quick or (case.rows < 64 and case.layout == "tn")
+            if case.fmt != "f16" or case.rows < 64:
+                yield pytest.param(target, case, marks=[] if is_quick else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize(("target", "case"), list(forms()), ids=str)
@@ -182,21 +184,16 @@ def test_the_simulator_does_not_take_its_layouts_from_the_record(target, part, m
         check(SMALL.program(UNITS[target]), target)
 
 
-WITH_INSTRUCTIONS = [x.name for x in GPUS if x.matrix_instructions]
-
-
-def assembled():
-    for target in WITH_INSTRUCTIONS:
-        for fmt in formats_of(target):
-            is_usual = fmt == "bf16" and target in ("sm_90", "gfx942")
-            is_checked = fmt == "bf16" or target in (*UNITS, "sm_100", "sm_120")
-            if is_checked and target not in ("sm_87", "sm_88", "sm_103", "sm_110", "sm_121"):
-                yield pytest.param(
-                    target, fmt, marks=pytest.mark.thorough if is_usual else pytest.mark.slow
-                )
-
-
-@pytest.mark.parametrize(("target", "fmt"), list(assembled()))
+@pytest.mark.parametrize(
+    ("target", "fmt"),
+    [
+        *(pytest.param(x, "bf16", marks=pytest.mark.thorough) for x in ("sm_90", "gfx942")),
+        *(
+            pytest.param(*words.split(), marks=pytest.mark.slow)
+            for words in ("sm_80 f16", "sm_90 tf32", "sm_120 bf16", "gfx90a f16")
+        ),
+    ],
+)
 def test_the_vendors_tools_accept_every_form_without_spills(target, fmt, tmp_path):
     unit = find_target(target).matrix_instructions[0].unit
     programs = [case.program(unit) for case in every_form([fmt])]

@@ -10,7 +10,7 @@ from backends.gpu.kernels.simulator import Fault, simulate
 BARRIER = r"call void @llvm.nvvm.barrier.*"
 MINIMUM = r"call i64 @llvm.smin.i64\((.*), i64 .*\)"
 PRODUCT, REDUCTION, MAP = "products-bf16-nn-20-600-24", "reductions-bf16-72-200", "misaligned-bf16"
-ROWS, MATRIX = "shared_rows-f32-150-17", "matrix"
+ROWS, MATRIX = "shared_rows-f64-150-17", "matrix"
 PROGRAMS = programs.PROGRAMS | {
     MATRIX: lambda: MatrixCase("bf16", "nn", 24, 264, 40).program("h100")
 }

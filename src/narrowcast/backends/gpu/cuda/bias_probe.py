@@ -19,7 +19,8 @@ def rounds_once(device: Device, call: VendorCall, launch: Launcher) -> bool:
     factor = (fmt.bias + 4 << fmt.mantissa_bits) + 1
     rounded = (fmt.bias + 8 << fmt.mantissa_bits) + 2
     filters = np.zeros(geometry.filters, fmt.storage)
-    filters[:, 0, *(size // 2 for size in geometry.filters[2:])] = factor
+    centre = np.ravel_multi_index([size // 2 for size in filters.shape[2:]], filters.shape[2:])
+    filters.reshape(len(filters), -1)[:, centre] = factor
     image = np.full(geometry.image, factor, fmt.storage)
     bias = np.full(len(filters), 1 << fmt.magnitude_bits | rounded, fmt.storage)
     operands = [DeviceData.upload(device, x) for x in (filters, image, bias)]
