@@ -185,6 +185,11 @@ class Value:
             return self
         return self.builder.call(f"llvm.vector.reduce.or.{self.suffix}", [self], BIT)
 
+    def as_bits(self) -> Value:
+        """A mask as one word, with its first lane in the lowest bit."""
+        packed = self.builder.named(f"bitcast {self.typed} to i{self.lanes}")
+        return self.builder.emit(f"zext i{self.lanes} {packed} to i64", I64)
+
     def intrinsic(self, name: str, *others: Like) -> Value:
         operands = self.match(*others)
         first = operands[0]
@@ -216,6 +221,11 @@ class Value:
                 self if dtype == self.dtype else Value(self.builder, self.name, dtype, self.lanes)
             )
         return self._cast("bitcast", dtype)
+
+    def reinterpret(self, dtype: Scalar) -> Value:
+        """The same bytes, as lanes of another width."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.builder.emit(f"bitcast {self.typed} to {type_text(dtype, lanes)}", dtype, lanes)
 
     def _cast(self, op: str, dtype: Scalar) -> Value:
         text = f"{op} {self.typed} to {type_text(dtype, self.lanes)}"
