@@ -82,7 +82,7 @@ def test_every_edge_of_the_arithmetic(target, fmt):
     check(at_the_edges(UNITS[target], fmt), target)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_layers(target):
     check(layers(UNITS[target]), target)
