@@ -10,7 +10,7 @@ knows only matrices takes that form, and nothing ever has to find a convolution 
 
 A `Decoding` gives the values of codes. Those are often another operation's result, so it is the
 planner that moves them into the product, and only for a back end that has a method for it. So
-it is with `Patches`.
+it is with `Patches`, and with a convolution's bias: a third operand, with a number for each filter.
 """
 
 import math
@@ -129,6 +129,8 @@ def _dot(
         require([x.type for x in parameters] in ([], totals), "totals to start from", *parameters)
     elif isinstance(prologue, Decoding):
         a, b = _decoded(a, b, parameters, prologue)
+    elif isinstance(prologue, Windows) and not unit:
+        require([x.shape for x in parameters] in ([], [a.shape[:1]]), "a bias", *parameters)
     else:
         require(not parameters, "a decoding to go with parameters", *parameters)
     if isinstance(prologue, Patches):
@@ -264,9 +266,9 @@ def padded_first(dot: Node, axes: Container[int] | None = None) -> Graph:
     )
     attributes = {**dot.attributes, "prologue": windows._replace(padding=left)}
     with math_mode(dot.mode):
-        filters, image = (placeholder(*operand.type) for operand in dot.inputs)
-        product = make("dot", filters, zero_padded(image, tuple(copied)), **attributes)
-    return Graph((filters, image), (product,))
+        filters, image, *bias = inputs = tuple(placeholder(*x.type) for x in dot.inputs)
+        product = make("dot", filters, zero_padded(image, tuple(copied)), *bias, **attributes)
+    return Graph(inputs, (product,))
 
 
 def zero_padded(image: Node, padding: Sequence[tuple[int, int]], first_axis: int = 2) -> Node:

@@ -4,6 +4,7 @@ An emitter here takes a stage and a target, and gives the launches and calls tha
 """
 
 from narrowcast.backends.gpu.cuda.methods import NVIDIA_METHODS
+from narrowcast.backends.gpu.schedule.instructions import INSTRUCTION_METHODS
 from narrowcast.backends.gpu.schedule.launches import lower_stage
 from narrowcast.schedule.methods import DEPTHWISE, REDUCTION, ProductMethod, emitted_by
 from narrowcast.schedule.plans import unit_plan
@@ -12,6 +13,7 @@ METHODS = (
     *NVIDIA_METHODS,
     DEPTHWISE,
     REDUCTION,
+    *INSTRUCTION_METHODS,
     ProductMethod(
         "emulated unit", lambda _: True, emitted_by(lower_stage), unit_plan, follows_units=True
     ),

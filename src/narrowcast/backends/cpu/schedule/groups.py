@@ -12,8 +12,9 @@ from narrowcast.backends.cpu.schedule.calls import turning_axis
 from narrowcast.backends.cpu.schedule.kernels import SHORT_TILE
 from narrowcast.ir import Shape, order
 from narrowcast.ir.sizes import common_divisor, largest, typical
-from narrowcast.schedule.access import Access, Buffer, coalesce, row_major
-from narrowcast.schedule.stages import DotStage, MapStage, ReduceStage, Stage
+from narrowcast.schedule.access import Access, Buffer
+from narrowcast.schedule.rows import fills_buffer, rows_read
+from narrowcast.schedule.stages import DotStage, MapStage, Stage
 
 MOST_STAGES = 16
 SMALL_ELEMENTS = 1024
@@ -58,8 +59,8 @@ class Group:
         if typical(elements) <= SMALL_ELEMENTS and not self.product:
             units = 1  # One worker runs the stages in order, so they may read anything.
         else:
-            parts = [_parts(*read) for read in _reads(stage) if read[1].buffer in self.written]
-            if not (parts and _fills_buffer(stage) and _fills_buffer(self.stages[0])):
+            parts = [rows_read(*read) for read in _reads(stage) if read[1].buffer in self.written]
+            if not (parts and fills_buffer(stage) and fills_buffer(self.stages[0])):
                 return False
             units = common_divisor(self.units, stage.items, *parts)
             if typical(units) < max(2, min(typical(self.units), ENOUGH_UNITS)):
@@ -100,28 +101,3 @@ def _changes_data(stage: Stage) -> bool:
     buffer = stage.destination.buffer
     overwrites = isinstance(stage, MapStage) and stage.overwrites
     return overwrites or buffer is None or buffer.kind == "input"
-
-
-def _fills_buffer(stage: Stage) -> bool:
-    """Whether the stage writes all of a new buffer, in order."""
-    if isinstance(stage, ReduceStage):
-        shape = stage.shape[:-1]
-    elif isinstance(stage, DotStage) or (isinstance(stage, MapStage) and not stage.overwrites):
-        shape = stage.shape
-    else:
-        return False
-    buffer, _, strides, _ = stage.destination
-    size = math.prod(shape) if isinstance(stage, DotStage) else stage.items
-    return strides[: len(shape)] == row_major(shape) and buffer is not None and buffer.size == size
-
-
-def _parts(shape: Shape | None, read: Access) -> int:
-    """Into how many equal parts the loop and the buffer divide, each part reading only its own."""
-    if shape is None:
-        return 1
-    (rows, *sizes), [(row_stride, *strides)] = coalesce(shape, [read.strides])
-    reaches = [(size - 1) * stride for size, stride in zip(sizes, strides, strict=True)]
-    lowest = read.offset + sum(reach for reach in reaches if reach < 0)
-    highest = read.offset + sum(reach for reach in reaches if reach > 0)
-    covers = read.buffer is not None and rows * row_stride == read.buffer.size
-    return rows if covers and lowest >= 0 and highest < row_stride and not read.lookup else 1

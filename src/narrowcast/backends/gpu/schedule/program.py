@@ -17,6 +17,7 @@ from narrowcast.backends.gpu.methods import METHODS
 from narrowcast.backends.gpu.schedule.kernels import MOST_NUMBERS, MOST_POINTERS, GpuKernel
 from narrowcast.backends.gpu.schedule.launches import GpuLaunch, lower_stage
 from narrowcast.backends.gpu.schedule.operands import fit_operands
+from narrowcast.backends.gpu.schedule.rows import Rows, share_rows
 from narrowcast.formats import INT64, storage
 from narrowcast.ir import Graph, Node, TensorType
 from narrowcast.ir.primitives import constant
@@ -24,6 +25,7 @@ from narrowcast.schedule.access import Buffer, Strides
 from narrowcast.schedule.arena import plan_arena
 from narrowcast.schedule.bodies import as_scalar_loop
 from narrowcast.schedule.fuse import fuse
+from narrowcast.schedule.methods import ProductMethod
 from narrowcast.schedule.products import plan_products
 from narrowcast.schedule.stages import (
     BranchStep,
@@ -107,9 +109,10 @@ def schedule(
     target: Target,
     keep_weights: bool,
     starts: Sequence[int] | None = None,
+    methods: Sequence[ProductMethod] = METHODS,
 ) -> GpuProgram:
     """Plan an inlined graph. `starts` gives how many elements each input is after its pointer."""
-    stages = fuse(plan_products(graph, METHODS, target), strides, keep_weights)
+    stages = fuse(plan_products(graph, methods, target), strides, keep_weights)
     stages = fit_operands(stages, starts or [0] * len(strides))
     steps = _plan(stages, target, count_uses(stages))
     offsets, arena_bytes = plan_arena(steps)
@@ -122,7 +125,7 @@ def _plan(
     stages: Sequence[StageStep], target: Target, uses: Counter[Buffer | None]
 ) -> list[GpuStep]:
     steps: list[GpuStep] = []
-    for stage in fuse_tails(stages, uses):
+    for stage in share_rows(fuse_tails(stages, uses), uses, target):
         match stage:
             case LoopStep(flag, body) if whole := _as_one_kernel(body):
                 steps.append(LoopStep(flag, lower_stage(whole, target)))
@@ -130,6 +133,8 @@ def _plan(
                 steps.append(LoopStep(flag, _plan(body, target, uses)))
             case BranchStep(flag, yes, no):
                 steps.append(BranchStep(flag, _plan(yes, target, uses), _plan(no, target, uses)))
+            case Rows():
+                steps += stage.lower(target)
             case DotStage():
                 steps += stage.emitter(stage, target)
             case _:
