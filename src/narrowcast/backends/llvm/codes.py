@@ -65,6 +65,16 @@ def extension_of(fmt: Format, target: Target) -> Format | None:
     return next((hardware for hardware in candidates if is_prefix(fmt, hardware)), None)
 
 
+def finite_number(code: int, fmt: Format) -> float | None:
+    """The value of a constant's code, if it is finite and the format is laid out as IEEE's are."""
+    is_negative, magnitude = divmod(code, 2**fmt.magnitude_bits)
+    if not (fmt.has_negative_zero and fmt.subnormals) or magnitude > fmt.max_code:
+        return None
+    binades = max((magnitude >> fmt.mantissa_bits) - 1, 0)
+    value = math.ldexp(magnitude - (binades << fmt.mantissa_bits), fmt.quantum_exponent + binades)
+    return -value if is_negative else value
+
+
 def decode(code: Value, fmt: Format) -> Value:
     carrier, floats = fmt.wide, scalar_of(fmt.wide)
     if hardware := extension_of(fmt, code.builder.target):

@@ -4,12 +4,10 @@ What is the same all along the run is computed once, as scalars. The rest is emi
 vector, or for the first `count` lanes of one; the other lanes never touch memory out of bounds.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from narrowcast.backends.llvm.builder import Builder, Pointer, first_lanes
+from narrowcast.backends.llvm.codes import finite_number
 from narrowcast.backends.llvm.entry import Entry, KernelOperand
 from narrowcast.backends.llvm.legalize import (
     Element,
@@ -21,7 +19,6 @@ from narrowcast.backends.llvm.legalize import (
 )
 from narrowcast.backends.llvm.values import I64, Value, width
 from narrowcast.formats import FLOAT64, DType, Format
-from narrowcast.formats.rounding import decode
 from narrowcast.ir import ARITHMETIC
 from narrowcast.schedule.bodies import Instruction, KernelBody
 from narrowcast.targets import Target
@@ -170,13 +167,9 @@ class RowEmitter:
 
 def _literal(builder: Builder, bits: int, dtype: DType) -> Value:
     """A finite float is a constant whose number later choices can read."""
-    if isinstance(dtype, Format) and math.isfinite(number := _number(bits, dtype)):
+    if isinstance(dtype, Format) and (number := finite_number(bits, dtype)) is not None:
         return builder.constant(number, register_type(dtype))
     return from_memory(builder.constant(bits, memory_type(dtype)), dtype)
-
-
-def _number(bits: int, fmt: Format) -> float:
-    return float(decode(np.array(bits, fmt.storage), fmt))
 
 
 def _nan_bits(body: KernelBody, total_nan_bits: int, target: Target) -> list[int]:
@@ -192,7 +185,7 @@ def _nan_bits(body: KernelBody, total_nan_bits: int, target: Target) -> list[int
         if op in ARITHMETIC or op in ("cast", "select"):
             own = min(own, max(bits[read] for read in reads))
         elif op == "literal" and isinstance(dtype, Format):
-            own *= math.isnan(_number(attributes[0][1], dtype))
+            own *= finite_number(attributes[0][1], dtype) is None
         bits.append(max(min(own, total_nan_bits) if op == "product" else own, 1))
     return bits
 
