@@ -74,6 +74,7 @@ class Session:
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
             "PYTHONUNBUFFERED": "1",
+            "NARROWCAST_CACHE_DIR": tempfile.mkdtemp(prefix="narrowcast-kernels-"),
             **({"MINILM_FILE": str(minilm.resolve())} if minilm else {}),
         }
 

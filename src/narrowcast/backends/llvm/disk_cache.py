@@ -22,11 +22,6 @@ from narrowcast.backends.llvm import machine_code
 from narrowcast.support.package import source_digest
 from narrowcast.targets import Target
 
-try:
-    from platformdirs import user_cache_path
-except ImportError:  # A checkout may have to run on a machine where nothing can be installed.
-    user_cache_path = Path("~/.cache").expanduser().joinpath  # type: ignore[assignment]
-
 MOST_BYTES = 256 * 2**20
 SHELVES = 64
 _BLOCK_BYTES = 4096
@@ -34,8 +29,11 @@ _BLOCK_BYTES = 4096
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("NARROWCAST_CACHE_DIR")
-    return Path(chosen) if chosen else user_cache_path("narrowcast") / "kernels"
+    if chosen := os.environ.get("NARROWCAST_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # A run on a card's machine, where nothing can be installed, does without.
+
+    return platformdirs.user_cache_path("narrowcast") / "kernels"
 
 
 def compile_cached(text: str, target: Target) -> bytes:
