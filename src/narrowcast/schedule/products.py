@@ -24,6 +24,7 @@ from narrowcast.ir import (
     with_subgraphs,
 )
 from narrowcast.ir.contraction import in_slices, windows_of, written_out
+from narrowcast.schedule.biases import with_biases
 from narrowcast.schedule.channels import Layouts
 from narrowcast.schedule.decoding import decoding_forms
 from narrowcast.schedule.methods import ProductMethod
@@ -66,6 +67,8 @@ def plan_products(graph: Graph, methods: Sequence[ProductMethod], target: Target
     def planned(graph: Graph) -> Graph:
         if not any(node.op in ("dot", "cond", "loop") for node in graph.nodes):
             return graph
+        if any(method.adds_bias for method in methods) and any(map(windows_of, graph.nodes)):
+            graph = _with_biases(graph, methods, target)
         planner = _Planner(graph, methods, target, choices)
 
         def rule(node: Node, inputs: list[Node]) -> Node:
@@ -80,6 +83,17 @@ def plan_products(graph: Graph, methods: Sequence[ProductMethod], target: Target
     return PlannedGraph(planned(graph), choices)
 
 
+def _with_biases(graph: Graph, methods: Sequence[ProductMethod], target: Target) -> Graph:
+    varying = _varying(graph)
+
+    def is_taken(dot: Node, result: DType) -> bool:
+        product = Product(dot, target, _stored_factors(dot), result, dot not in varying)
+        plan, (method, *_) = choose_method(product, methods)
+        return method.adds_bias and plan.result == result and all(x.size for x in dot.inputs)
+
+    return with_biases(graph, _results(graph), is_taken)
+
+
 class _Planner:
     """Plans one graph: the whole program, a branch, or the body of a loop."""
 
@@ -91,10 +105,7 @@ class _Planner:
         choices: dict[Node, MethodChoice],
     ) -> None:
         self._methods, self._target, self._choices = methods, target, choices
-        self._results, self._varying = _results(graph), set(graph.inputs)
-        for node in graph.nodes:
-            if not self._varying.isdisjoint(node.inputs):
-                self._varying.add(node)
+        self._results, self._varying = _results(graph), _varying(graph)
         self._has_windows = any(map(windows_of, graph.nodes))
         self._known: dict[object, Node] = {}
         self.layouts = Layouts(self.shared)
@@ -151,11 +162,9 @@ class _Planner:
     def _choose(self, dot: Node, original: Node) -> MethodChoice | None:
         if not all(operand.size for operand in dot.inputs):
             return None
-        a, b = map(_stored, dot.inputs[:2])
-        if (windows := windows_of(dot)) and any(map(any, windows.padding)):
-            b = dot.inputs[1].dtype  # A padded copy has the image's own type.
         result, is_constant = self._results.get(original, dot.dtype), original not in self._varying
-        return choose_method(Product(dot, self._target, (a, b), result, is_constant), self._methods)
+        product = Product(dot, self._target, _stored_factors(dot), result, is_constant)
+        return choose_method(product, self._methods)
 
     def _noted(self, dot: Node, choice: MethodChoice | None) -> Node:
         if choice:
@@ -166,6 +175,13 @@ class _Planner:
         return dot
 
 
+def _stored_factors(dot: Node) -> tuple[DType, DType]:
+    a, b = map(_stored, dot.inputs[:2])
+    if (windows := windows_of(dot)) and any(map(any, windows.padding)):
+        b = dot.inputs[1].dtype  # A padded copy has the image's own type.
+    return a, b
+
+
 def _stored(node: Node) -> DType:
     """The type from which the values of `node` were widened, which is usually their buffer's."""
     while node.op in VIEWS or (
@@ -173,6 +189,15 @@ def _stored(node: Node) -> DType:
     ):
         node = node.inputs[0]
     return node.dtype
+
+
+def _varying(graph: Graph) -> set[Node]:
+    """Those that depend on its inputs."""
+    varying = set(graph.inputs)
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    return varying
 
 
 def _results(graph: Graph) -> dict[Node, DType]:

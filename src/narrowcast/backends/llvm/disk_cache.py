@@ -18,8 +18,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
 from narrowcast.backends.llvm import machine_code
 from narrowcast.support.package import source_digest
 from narrowcast.targets import Target
@@ -31,8 +29,11 @@ _BLOCK_BYTES = 4096
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("NARROWCAST_CACHE_DIR")
-    return Path(chosen) if chosen else platformdirs.user_cache_path("narrowcast") / "kernels"
+    if chosen := os.environ.get("NARROWCAST_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # A run on a card's machine, where nothing can be installed, does without.
+
+    return platformdirs.user_cache_path("narrowcast") / "kernels"
 
 
 def compile_cached(text: str, target: Target) -> bytes:
