@@ -19,15 +19,16 @@ from narrowcast.ir import (
 from narrowcast.ir.rewrite import retyped
 from narrowcast.ir.sizes import typical
 from narrowcast.ir.tables import TABLE_BITS, every_code
+from narrowcast.targets import host
 
 LEAST_SIZE = 2**14
 """A smaller array would not repay the making of a table."""
-LOOKUP_COST = 32
-"""A lookup takes as long as this many vector instructions, since it goes lane by lane."""
-_WORTHWHILE = 1.4 * LOOKUP_COST
+COST_OF_LANE = 3
+"""A lookup goes lane by lane, and each takes as long as this many vector instructions."""
 
 
 def tabulate(graph: Graph) -> Graph:
+    """For a program that this machine is to run."""
     arguments = _arguments(graph)
     read_outside = set(graph.outputs)
     for node in reversed(graph.nodes):
@@ -101,7 +102,7 @@ def _table(result: Node, argument: Node) -> Node | None:
         if node is not argument and node.op == "take":
             tables.add(node.inputs[0])
     nodes = [node for node in ancestors([result], stop=ends) if not ends(node)]
-    if sum(map(_cost, nodes)) < _WORTHWHILE:
+    if sum(map(_cost, nodes)) < _lookup_cost():
         return None
     codes = every_code(argument.dtype)
     values = {argument: codes} | {table: table for table in tables}
@@ -117,13 +118,17 @@ def _table(result: Node, argument: Node) -> Node | None:
 def _cost(node: Node) -> int:
     """Roughly how many vector instructions it takes."""
     if node.op == "take":
-        return LOOKUP_COST
+        return _lookup_cost()
     if node.op not in ELEMENTWISE or node.op == "bitcast" or _is_widened(node):
         return 0
     cost = 8 if node.op in ("divide", "sqrt", "remainder") else 1
     rounds = node.op not in ("select", "minimum", "maximum", "negate", "absolute")
     cost += 4 * (rounds and isinstance(node.dtype, Format) and node.dtype != wide(node.dtype))
     return cost * (2 if node.dtype == FLOAT64 else 1)
+
+
+def _lookup_cost() -> int:
+    return COST_OF_LANE * max(host().vector_bytes // 4, 8)
 
 
 def _looked_up(table: Node, argument: Node, result: Node) -> Node:
