@@ -1,12 +1,16 @@
 """Convolutions, attention, sorts and transposed maps give the interpreter's bits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from bits import assert_same_bits, run_on, runnable_targets
 from kernel_programs import MAKERS, attention, network
 
 import narrowcast as nc
+from narrowcast.backends.cpu.codegen.dot import pairs
 from narrowcast.backends.cpu.schedule import launches
+from narrowcast.targets import host
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +68,21 @@ def test_every_mix_of_tall_and_short_tiles(rows):
     x, weights = (generator.normal(size=shape).astype("f4") for shape in [(rows, 259), (259, 40)])
     narrowed = nc.narrow(lambda x: [x @ weights], "bf16")
     check(narrowed, [x], nc.jit(narrowed)(x))
+
+
+@pytest.mark.parametrize("tile_rows", [6, 8])
+@pytest.mark.parametrize("rows", [2, 9, 14, 41])
+def test_the_tiles_of_pairs_with_a_stand_in_for_their_instruction(rows, tile_rows, monkeypatch):
+    """Few machines have the instruction. All that surrounds it can run on any."""
+    monkeypatch.setattr(pairs, "_add_pairs", pairs._add_one_by_one)
+    target = replace(host(), name="stand-in", multiplies_pairs=True, tile_rows=tile_rows)
+    generator = np.random.default_rng(rows)
+    x, weights = (generator.normal(size=shape).astype("f4") for shape in [(rows, 259), (259, 70)])
+    weights.flags.writeable = False
+    narrowed = nc.narrow(lambda x: [x @ weights], "bf16")
+    with nc.math_mode("default"):
+        actual = run_on(replace(target, multiplies_matrices=False), narrowed, x)
+    check(narrowed, [x], actual)
 
 
 @pytest.mark.parametrize("payload", [0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF, 0xFF808000])
