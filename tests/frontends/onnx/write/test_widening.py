@@ -74,7 +74,8 @@ def test_weights_attributes_and_subgraphs(dtype):
         node("Sum", "ones eye count third", "start"),
         node("Loop", "trips  start", "y", body=body),
     ]
-    w, x = (normal(32, 32) / 9).astype(dtype), normal(2, 32).astype(dtype)
+    # With these, float32 is exact, and 16 bits are not.
+    w, x = (np.sign(normal(32, 32)) / 4).astype(dtype), np.sign(normal(2, 32)).astype(dtype)
     constants = {"w": w, "trips": np.int64(2)}
     proto = model_of(nodes, {"x": (dtype, [2, 32])}, weights=constants, opset=22)
     proto.graph.output[0].type.CopyFrom(proto.graph.input[0].type)
