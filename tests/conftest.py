@@ -1,6 +1,8 @@
 import random
+import sys
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
 import narrowcast as nc
@@ -43,6 +45,14 @@ def every_pass_verified():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "PASSES", [x for each in pipeline.PASSES for x in (verified, each)])
         yield
+
+
+@pytest.fixture(autouse=True)
+def repeatable_values(request):
+    """A generator that tests share gives each the same values, whichever ran before it."""
+    for module in (request.module, sys.modules.get("written_models")):
+        if generator := getattr(module, "GENERATOR", None):
+            generator.bit_generator.state = np.random.PCG64(1).state
 
 
 @pytest.fixture(params=["cpu", "reference"])

@@ -96,9 +96,9 @@ def test_onnxruntime_runs_just_those_that_are_written_for_it(operands):
         with pytest.raises(Exception, match="implementation for QuantizeLinear"):
             onnxruntime_session(file)
         with pytest.raises(nc.Error, match="cannot run"):
-            check_writable(narrowing, "onnxruntime-cpu")
+            check_writable(narrowing, ENGINES["onnxruntime-cpu"])
     else:
-        check_writable(narrowing, "onnxruntime-cpu")
+        check_writable(narrowing, ENGINES["onnxruntime-cpu"])
         (theirs,) = onnxruntime_session(file).run(None, sample)
         assert relative_error(theirs, trial(sample)["y"]) < 1e-6
 
