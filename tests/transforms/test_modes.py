@@ -15,8 +15,8 @@ from narrowcast.driver.pipeline import prepare
 from narrowcast.targets import host
 
 BF16 = ml_dtypes.bfloat16
-RANDOM = np.random.default_rng(8)
-A, B, C = RANDOM.normal(size=(3, 500)).astype(np.float32)
+GENERATOR = np.random.default_rng(8)
+A, B, C = GENERATOR.normal(size=(3, 500)).astype(np.float32)
 BIG = nc.asarray([256.0], "bf16")
 
 
@@ -39,7 +39,7 @@ def rounded(x, precision):
 
 def few_bits(*shape):
     """Values of 13 bits, which every precision has to round."""
-    return RANDOM.integers(2**12, 2**13, shape).astype(np.float32) / 2**12
+    return GENERATOR.integers(2**12, 2**13, shape).astype(np.float32) / 2**12
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, ml_dtypes.float8_e4m3fn])
@@ -239,7 +239,7 @@ def test_functions_are_accurate_between_the_values_of_the_format(dtype):
     """Their code for a narrow format is checked exhaustively, but only on that format's values."""
     functions = [np.exp, np.exp2, np.expm1, np.log, np.log2, np.log1p, np.tanh]
     a = np.geomspace(1e-3, 3, 200).astype(dtype)
-    b = RANDOM.uniform(1, 3, 200).astype(dtype)
+    b = GENERATOR.uniform(1, 3, 200).astype(dtype)
     factors = np.stack([b] * len(functions))  # Each function has a product of its own to fuse.
     results = fast(lambda a, bs: [f(a * b) for f, b in zip(functions, bs, strict=True)], a, factors)
     for function, result in zip(functions, results, strict=True):

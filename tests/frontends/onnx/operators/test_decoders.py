@@ -11,16 +11,16 @@ from typed_nodes import TypedCall
 
 import narrowcast as nc
 
-RANDOM = np.random.default_rng(0)
+GENERATOR = np.random.default_rng(0)
 HEADS, GROUPS, SIZE = 4, 2, 16
 
 
 def normal(*shape):
-    return RANDOM.normal(size=shape).astype(np.float32)
+    return GENERATOR.normal(size=shape).astype(np.float32)
 
 
 def octets(*shape):
-    return RANDOM.integers(0, 256, shape).astype(np.uint8)
+    return GENERATOR.integers(0, 256, shape).astype(np.uint8)
 
 
 def angles(count=SIZE // 2):

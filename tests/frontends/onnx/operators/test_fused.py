@@ -6,15 +6,15 @@ import pytest
 from bits import assert_same_bits
 from typed_nodes import TypedCall
 
-RANDOM = np.random.default_rng(0)
+GENERATOR = np.random.default_rng(0)
 
 
 def normal(*shape):
-    return RANDOM.normal(size=shape).astype(np.float32)
+    return GENERATOR.normal(size=shape).astype(np.float32)
 
 
 def integers(limit, *shape, dtype=np.int32):
-    return RANDOM.integers(0, limit, shape).astype(dtype)
+    return GENERATOR.integers(0, limit, shape).astype(dtype)
 
 
 def fused(op, *inputs, **attributes):

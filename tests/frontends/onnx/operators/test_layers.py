@@ -10,17 +10,17 @@ from onnx_models import model_of, node, onnxruntime_session
 
 import narrowcast as nc
 
-RANDOM = np.random.default_rng(5)
+GENERATOR = np.random.default_rng(5)
 
 
 @pytest.fixture(autouse=True)
 def same_numbers_in_any_order_of_tests():
-    RANDOM.bit_generator.state = np.random.default_rng(6).bit_generator.state
+    GENERATOR.bit_generator.state = np.random.default_rng(6).bit_generator.state
 
 
 def normal(*shape, scale=1.0):
     """Exact in bfloat16, so that narrowing changes no operand."""
-    values = RANDOM.standard_normal(shape) * scale
+    values = GENERATOR.standard_normal(shape) * scale
     return values.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
@@ -198,7 +198,7 @@ def test_a_narrowed_layer_rounds_once(name):
 def test_gradients_agree_with_differences_in_onnxruntime(name):
     proto, x = LAYERS[name]
     # The values lie further apart than a step, so that no maximum changes hands.
-    x = RANDOM.permutation(np.linspace(-2, 2, x.size, dtype=np.float32)).reshape(x.shape)
+    x = GENERATOR.permutation(np.linspace(-2, 2, x.size, dtype=np.float32)).reshape(x.shape)
     model, session = nc.onnx.load(proto), onnxruntime_session(proto)
     step = np.sign(normal(*x.shape)) / 512
     above, below = (session.run(None, {"x": x + sign * step})[0] for sign in (1, -1))
@@ -312,7 +312,7 @@ def test_resize_by_a_scale_that_float32_does_not_hold(length, scale):
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 def test_grid_sample_far_outside_the_image(mode, padding_mode):
-    grid = RANDOM.uniform(-4, 4, (2, 9, 9, 2)).astype(np.float32)
+    grid = GENERATOR.uniform(-4, 4, (2, 9, 9, 2)).astype(np.float32)
     for corners in (0, 1):
         attributes = {"mode": mode, "padding_mode": padding_mode, "align_corners": corners}
         layer("GridSample", IMAGE, grid, opset=16, **attributes).check()
