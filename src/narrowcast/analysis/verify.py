@@ -20,7 +20,7 @@ from narrowcast.api.program import program_of
 from narrowcast.api.transformations.narrow import narrowing_of
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FormatLike
-from narrowcast.formats.units import AccumulatorLike
+from narrowcast.formats.units import AccumulatorLike, find_unit
 from narrowcast.support.float_mode import in_default_mode
 from narrowcast.transforms.precision.engines import engine_named
 
@@ -49,9 +49,10 @@ def verify(
 ) -> Report:
     """Compare `narrow(f_or_model, fmt, ...)` with the program in float32, and say what breaks.
 
-    With no `fmt` and no `weights`, the program is judged as it is. `reference` is a program with
-    the same inputs to compare with instead, such as the original of a quantised file. `inputs` is
-    one sample, a dict for a model and a tuple for a function, or an iterable of them, read once.
+    With no `fmt` and no `weights`, the program is judged as it is, and `accumulate` may name a
+    card for a model's narrow products. `reference` is a program with the same inputs to compare
+    with instead, such as the original of a quantised file. `inputs` is one sample, a dict for a
+    model and a tuple for a function, or an iterable of them, read once.
 
     The error is the relative error at the worst place in the outputs. Its tolerance is 0.01 with
     10 or more mantissa bits, 0.05 with 7 to 9, and otherwise 0.1. `metric` may instead be "l2",
@@ -71,9 +72,11 @@ def verify(
     spread. `progress` is called with a few words about each step.
     """
     is_as_it_is = fmt is None and weights is None
-    if is_as_it_is and (keep or operands or accumulate or saturate or autocast):
+    card = find_unit(accumulate) if is_as_it_is else None
+    if is_as_it_is and (keep or operands or (accumulate and not card) or saturate or autocast):
         raise ArgumentError(
-            "expected a format with keep, operands, accumulate, saturate or autocast"
+            "expected a format with keep, operands, saturate, autocast, or an accumulate that "
+            "names no card"
         )
     if gradients and reference is not None:
         raise ArgumentError("expected no reference with gradients=True; got one")
@@ -84,7 +87,7 @@ def verify(
     options = keep, accumulate, saturate, operands, autocast, weights
     narrowing = None if is_as_it_is else narrowing_of(fmt, *options)
     program = program_of(f_or_model)
-    if narrowing is None:
+    if narrowing is None and card is None:
         program, narrowing = program.unnarrowed()
     progress, tolerance = progress or silent, checked_tolerance(tolerance)
     patterns = output_patterns(outputs) or ()
@@ -93,7 +96,9 @@ def verify(
     comparison = comparison_of(
         program, narrowing, metric, of_outputs or None, reference, engine_named(engine)
     )
-    comparison = replace(comparison, may_be_wide=observed is not None)
+    comparison = replace(comparison, may_be_wide=observed is not None, card=card)
+    if card and comparison.engine:
+        comparison.engine.check_card(card)
     with workbench(comparison, inputs, scheduler, progress) as (samples, map_):
         seen = None
         if observed is not None:

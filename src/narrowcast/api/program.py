@@ -129,7 +129,7 @@ class Program(ABC):
         """How an engine would run it. Refuses a format in which that does not compute."""
         given = type(self.original).__name__
         raise OperandTypeError(
-            f"expected a model from narrowcast.onnx.load for the engine {engine}; got {given}"
+            f"expected a model from narrowcast.onnx.load for {engine}; got {given}"
         )
 
     def exposing(self, names: Sequence[str]) -> Program:

@@ -57,6 +57,7 @@ def test_what_no_wide_node_can_repair_is_the_engines():
         ({"fmt": "bf16", "engine": CPU}, "cannot judge bfloat16 for onnxruntime-cpu"),
         ({"fmt": "e4m3fn", "engine": CUDA}, "does not compute in it. Use f16, or no engine"),
         ({"fmt": "f16", "engine": CPU, "accumulate": "h100"}, "a card that onnxruntime-cpu runs"),
+        ({"engine": CPU, "accumulate": "h100"}, "a card that onnxruntime-cpu runs"),
         ({"fmt": "f16", "engine": TENSORRT, "accumulate": "mi300"}, "a card that tensorrt runs"),
     ],
 )

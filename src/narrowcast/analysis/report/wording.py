@@ -145,11 +145,17 @@ def _event(hazard: Hazard, narrowing: Narrowing | None) -> str:
     what = {"constant": "reads a constant of", "operand": "reads a value of", "result": "reaches"}
     event = f"{what[hazard.place]} magnitude {hazard.value:.6g}"
     if hazard.is_large:
-        is_clamped = narrowing and hazard.place == "constant" and hazard.source.typing != "narrow"
+        is_clamped = (
+            _narrows(narrowing) and hazard.place == "constant" and hazard.source.typing != "narrow"
+        )
         return f"{event}, {'which was clamped to' if is_clamped else 'past'} {largest}"
     if hazard.value <= fmt.smallest_positive / 2:
         return f"{event}, which rounds to zero: the smallest {fmt} value is {limit:.3g}"
     return f"{event}, where {fmt} runs out of digits: below {limit:.3g}"
+
+
+def _narrows(narrowing: Narrowing | None) -> bool:
+    return narrowing is not None and not narrowing.is_as_it_is
 
 
 def _spacing(magnitude: float, fmt: Format) -> float:
@@ -232,7 +238,7 @@ def assumptions(
     clauses = [f"each operation rounds its operands and its result once{unless}"]
     clauses += [_adding(accumulator)]
     clauses += _of_engine(engine, is_asked=isinstance(accumulator, Format)) if engine else []
-    if narrowing is None and not has_reference:
+    if not (_narrows(narrowing) or has_reference):
         clauses += ["the wide run is the same program and stored weights in float32"]
     if narrowing:
         clauses += [f"products read {narrowing.operands} operands"] if narrowing.operands else []

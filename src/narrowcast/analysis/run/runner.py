@@ -8,7 +8,8 @@ from narrowcast.analysis.run.contents import contents_of
 from narrowcast.analysis.run.steps import Stepper
 from narrowcast.analysis.run.versions import NARROW, WIDE, InKernel, OperationPrograms
 from narrowcast.api.program import Program
-from narrowcast.transforms.precision.engines import Engine
+from narrowcast.formats.units import MatrixUnit
+from narrowcast.transforms.precision.engines import NO_ENGINE, Engine
 from narrowcast.transforms.precision.grouping import Grouping
 from narrowcast.transforms.precision.narrowing import WIDENING, Narrowing, on_engine
 from narrowcast.transforms.precision.recipe import Kernel, Products
@@ -21,10 +22,16 @@ class Subject:
     """It keeps what it has compiled."""
 
     def __init__(
-        self, program: Program, narrowing: Narrowing | None, engine: Engine | None = None
+        self,
+        program: Program,
+        narrowing: Narrowing | None,
+        engine: Engine | None = None,
+        card: MatrixUnit | None = None,
     ) -> None:
         self.program, self.narrowing = program.typed_for(narrowing), narrowing
-        self.grouping: Grouping | None = program.grouping(engine, narrowing) if engine else None
+        self.grouping: Grouping | None = None
+        if engine or card:
+            self.grouping = program.grouping(engine or NO_ENGINE, narrowing)._replace(card=card)
         self.programs = OperationPrograms()
 
     @cached_property
@@ -58,9 +65,7 @@ class Run:
         return self.program(self.sample)
 
     def narrow(self) -> Any:
-        if (
-            self.stepper.has_loops or self._is_stepped
-        ):  # Only so is a loop stopped that does not end.
+        if self.stepper.has_loops or self._is_stepped:  # Only stepping stops an endless loop.
             outputs = self.stepper.outputs(self.stepper.everywhere(NARROW))
         return outputs if self._is_stepped else self._runner.narrowed(self.sample)
 

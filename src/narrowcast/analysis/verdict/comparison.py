@@ -24,6 +24,7 @@ from narrowcast.analysis.run.versions import RANGE
 from narrowcast.api.program import Program
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import FLOAT32, Format
+from narrowcast.formats.units import MatrixUnit
 from narrowcast.support.text import counted
 from narrowcast.transforms.precision.engines import Engine
 from narrowcast.transforms.precision.grouping import Grouping
@@ -61,6 +62,15 @@ class Comparison:
     """Whose arithmetic the narrow run follows."""
     may_be_wide: bool = False
     """Whether a program in which nothing is narrow is worth judging."""
+    card: MatrixUnit | None = None
+    """For the narrow products of a program that is judged as it is."""
+
+    @property
+    def asked(self) -> Narrowing | None:
+        """What the report words its assumptions and remedies by."""
+        if self.card:
+            return Narrowing(FLOAT32, accumulate=self.card, is_as_it_is=True)
+        return self.narrowing
 
     @property
     def grouping(self) -> Grouping | None:
@@ -68,7 +78,7 @@ class Comparison:
 
     @cached_property
     def _runner(self) -> Subject:
-        return Subject(self.program, self.narrowing, self.engine)
+        return Subject(self.program, self.narrowing, self.engine, self.card)
 
     @cached_property
     def _reference(self) -> Subject | None:

@@ -153,7 +153,7 @@ class Examination:
 
     def explained(self, care: float = 1) -> Report:
         """`care` is how much of the usual time goes into telling causes apart."""
-        report, seen, narrowing = self._report, self.seen, self.comparison.narrowing
+        report, seen, narrowing = self._report, self.seen, self.comparison.asked
         causes, differences, outcome = ([], [], []) if report.passed else self._diagnosis(care)
         self.causes = [(cause, wording.finding(cause, seen, narrowing)) for cause in causes]
         blamed = kept_by([cause for cause in causes if isinstance(cause.fault, Hazard)])

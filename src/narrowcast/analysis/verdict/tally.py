@@ -28,6 +28,7 @@ class Tally:
     def __init__(self, comparison: Comparison) -> None:
         self._narrowing, self._metric = comparison.narrowing, comparison.judge.metric
         self._has_reference, self._engine = comparison.reference is not None, comparison.engine
+        self._asked = comparison.asked
         self.scores: list[Score] = []
         """One for each sample, each by itself."""
         self.observations, self.contents = Observations(), Contents()
@@ -80,7 +81,7 @@ class Tally:
             notes=list(self._notes),
             operations=list(self.observations.operations.values()),
             agreement={name: each.agreement for name, each in self._closeness.items()},
-            assumptions=wording.assumptions(narrowing, self._has_reference, self._engine),
+            assumptions=wording.assumptions(self._asked, self._has_reference, self._engine),
             figures={name: each.value for name, each in joined(x.figures for x in figures).items()},
             suggested_metric=task,
             failure=next((score.failure for score in scores if score.failure), None),

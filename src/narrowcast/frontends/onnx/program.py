@@ -19,7 +19,7 @@ from narrowcast.frontends.onnx.write.writer import ModelWriter
 from narrowcast.ir import TensorType
 from narrowcast.trace import stored
 from narrowcast.trace.tree import flatten
-from narrowcast.transforms.precision.engines import Engine
+from narrowcast.transforms.precision.engines import NO_ENGINE, Engine
 from narrowcast.transforms.precision.grouping import Grouping
 from narrowcast.transforms.precision.narrowing import Narrowing
 
@@ -71,6 +71,8 @@ class ModelProgram(Program):
 
     def grouping(self, engine: Engine, narrowing: Narrowing | None) -> Grouping:
         graph = ProtoGraph(self._as_loaded().source)
+        if engine == NO_ENGINE:
+            return Grouping(engine, anatomy_of(graph))
         check_runnable(graph, narrowing, engine)
         return Grouping(engine, anatomy_of(graph), list(gaps(graph, engine)))
 

@@ -7,7 +7,7 @@ to have it, and less wherever the engine is free to. So a doubt never turns a fa
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from narrowcast.errors import ArgumentError
+from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats import BFLOAT16, FLOAT16, Format
 from narrowcast.formats.format import TF32
 from narrowcast.formats.units import MatrixUnit
@@ -45,6 +45,10 @@ class Engine:
 
     def __str__(self) -> str:
         return self.name
+
+    def check_card(self, unit: MatrixUnit) -> None:
+        if not (self.unit and unit.card.lowest_in_f16 is not None):
+            raise UnsupportedError(f"expected a card that {self} runs on, or none; got {unit}")
 
     @property
     def unoptimised(self) -> "Engine":
@@ -108,6 +112,9 @@ TENSORRT = Engine(
     accumulator=FLOAT16,
     unit=COARSEST_UNIT,
 )
+
+NO_ENGINE = Engine("a named card", "", unit=COARSEST_UNIT)
+"""It rounds after each operation, as a verdict assumes unless it names an engine."""
 
 ENGINES = {engine.name: engine for engine in (ONNXRUNTIME_CPU, ONNXRUNTIME_CUDA, TENSORRT)}
 

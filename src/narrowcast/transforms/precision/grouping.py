@@ -60,11 +60,14 @@ class Grouping(NamedTuple):
     anatomy: Anatomy
     gaps: Sequence[str] = ()
     """In words, what the program has that the engine is not known to load."""
+    card: MatrixUnit | None = None
+    """For the products that the program itself has narrow."""
 
     @property
     def own(self) -> dict[int, Precision]:
         """The precisions of the program as it is."""
-        return {id_: Precision(x.fmt) for id_, x in self.anatomy.parts.items() if x.fmt}
+        parts = self.anatomy.parts
+        return {id_: Precision(x.fmt, accumulate=self.card) for id_, x in parts.items() if x.fmt}
 
     def kernels(self, precisions: Mapping[int, Precision]) -> dict[int, Kernel]:
         """For the operations that round otherwise than alone. `precisions` are the narrow ones'."""
@@ -136,9 +139,10 @@ class Grouping(NamedTuple):
         if precision and precision.packed and part.has_weights:
             block = None if precision.packed.floats else precision.packed.size
         factors = engine.factors if fmt == fmt.wide else fmt if is_fused else None
+        unit = self.card if precision else None
         return Products(
             None if engine.widens else factors,
-            self._narrow_sums(precision) if precision and fmt == engine.accumulator else None,
+            self._narrow_sums(precision) if precision and fmt == engine.accumulator else unit,
             block if engine.rounds_activations and block in KERNEL_BLOCKS else None,
             ignores_bytes=not engine.rounds_activations,
         )

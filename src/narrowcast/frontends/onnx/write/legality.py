@@ -14,7 +14,6 @@ from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, Format, as_format
 from narrowcast.formats.blocks import BLOCK_FORMATS, BlockFormat
 from narrowcast.formats.dtypes import bit_width
-from narrowcast.formats.units import MatrixUnit
 from narrowcast.frontends.onnx.read.functions import find_schema
 from narrowcast.frontends.onnx.write.blocks import BLOCKS_OPSET, is_writable
 from narrowcast.frontends.onnx.write.element_types import FIXED_OUTPUTS, parameter_at, type_code
@@ -79,9 +78,8 @@ def check_runnable(original: ProtoGraph, narrowing: Narrowing | None, engine: En
         for fmt in {FLOAT16, BFLOAT16}.intersection(types):
             _check_format("judge", fmt, engine, "an f16 file")
         return
-    unit = narrowing.accumulate
-    if isinstance(unit, MatrixUnit) and not (engine.unit and unit.card.lowest_in_f16 is not None):
-        raise UnsupportedError(f"expected a card that {engine} runs on, or none; got {unit}")
+    if narrowing.unit:
+        engine.check_card(narrowing.unit)
     _check_format("judge", narrowing.fmt, engine, "f16", is_operand=False)
     if isinstance(narrowing.operands, Format):
         _check_format("judge", narrowing.operands, engine, "operands in e4m3fn")
