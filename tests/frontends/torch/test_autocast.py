@@ -22,6 +22,12 @@ CALLS = {
     "norms": lambda x, y: (F.layer_norm(x, (4,)), F.group_norm(x, 2), F.rms_norm(x, (4,))),
     "powers": lambda x, y: (x**2, x * x, 2**x, x**y, x.square(), x.sqrt(), x.rsqrt()),
     "sums": lambda x, y: (x.sum(), x.sum(0), x.mean(), x.cumsum(0), x.prod(), x.var(), x.amax()),
+    "asked types": lambda x, y: (
+        x.sum(dtype=torch.float16),
+        x.cumsum(0, dtype=torch.int32),
+        x.softmax(-1, dtype=torch.bfloat16),
+        torch.linalg.vector_norm(x, dtype=torch.float64),
+    ),
     "vector norms": lambda x, y: (x.norm(), F.normalize(x), F.cosine_similarity(x, y)),
     "functions": lambda x, y: (
         x.exp(),

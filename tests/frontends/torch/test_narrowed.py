@@ -165,14 +165,10 @@ def test_it_copies_and_pickles_with_its_module():
         assert torch.equal(twin(x), expected) and twin.module is not narrowed.module
 
 
-def branching(x):
-    return x if x.sum() > 0 else -x
-
-
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (branching, "torch.where, torch.cond"),
+        (lambda x: x if x.sum().item() > 0 else -x, "torch.where, torch.cond"),
         (lambda x: x[x > 0], "torch.where, torch.cond"),
         (lambda x: x * x.max().item(), "torch.where, torch.cond"),
         (lambda x: torch.from_numpy(x.numpy()), "only PyTorch's operators"),
@@ -184,7 +180,7 @@ def branching(x):
 )
 def test_what_cannot_be_captured_is_named_with_its_line(function, words, capfd):
     module = nn.Sequential(nn.Identity(), Lambda(function))
-    line = function.__code__.co_firstlineno + (function is branching)
+    line = function.__code__.co_firstlineno
     with pytest.raises(nc.Error, match=rf"1 \(test_narrowed.py:{line}\).*{words}"):
         nc.narrow(module, "f16")(torch.ones(2, 2))
     assert capfd.readouterr() == ("", "")

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from narrowcast.api.compiling.draws import shared_seed
 from narrowcast.errors import UnsupportedError
+from narrowcast.frontends.torch.capture.branches import Branch
 from narrowcast.frontends.torch.capture.captures import Captures
 from narrowcast.frontends.torch.capture.export import Casting
 from narrowcast.frontends.torch.capture.nesting import flattened
@@ -28,9 +32,30 @@ class Calling:
     ) -> None:
         """`arguments` are the positional ones and the named ones."""
         self.state, self.given = State(module), flattened(arguments)
-        self.capture = captures.find(self.state, self.given, casting)
+        self._casting, self._captures = casting, captures
+        self._follow(())
+
+    def _follow(self, seen: Sequence[Branch]) -> None:
+        self.capture = self._captures.find(self.state, self.given, self._casting, seen)
         self.tensors = [*self.capture.constants, *self.state.tensors, *self.given.tensors]
         self.first_argument = len(self.tensors) - len(self.given.tensors)
+
+    def confirms(self, outputs: Sequence[torch.Tensor]) -> bool:
+        """Whether a run went the ways that the capture guessed. If not, there is a new capture."""
+        guessed = self.capture.branches
+        conditions = outputs[len(outputs) - len(guessed) :]
+        seen = [Branch(x.line, bool(y)) for x, y in zip(guessed, conditions, strict=True)]
+        if seen != guessed:
+            self._follow(seen)
+        elif self.capture.refusal:
+            raise self.capture.refusal
+        return seen == guessed
+
+    @cached_property
+    def seed(self) -> int:
+        """From PyTorch's generator, so that `torch.manual_seed` repeats it."""
+        shared = shared_seed()
+        return int(torch.randint(2**62, ())) if shared is None else shared
 
     @property
     def names(self) -> list[str]:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from narrowcast.api.compiling.draws import shared_seed
 from narrowcast.api.compiling.programs import Programs, Traced
 from narrowcast.formats import UINT64
 from narrowcast.frontends.torch.calling import Calling, casting_for
@@ -53,10 +52,9 @@ class NarrowedModule(torch.nn.Module):  # type: ignore[misc]
         Without them it is only being measured, and its results are not rounded a second time.
         """
         calling = Calling(self.module, arguments, casting_for(self.narrowing), self._captures)
-        step, tensors = _Step(calling, self.narrowing, self._programs), calling.tensors
-        results = _Differentiable.apply(step, *tensors) if any(step.active) else step.forward()[0]
+        results, (halves, written, *_) = settled(calling, self.narrowing, self._programs)
         own = calling.float_type if has_effects else torch.float32
-        device, (halves, written, *_) = calling.device, step.layout
+        device, tensors = calling.device, calling.tensors
         outputs = [
             x.to(device, own if is_half else x.dtype)
             for x, is_half in zip(results, halves, strict=False)
@@ -71,6 +69,17 @@ class NarrowedModule(torch.nn.Module):  # type: ignore[misc]
             for (path, name), number in calling.capture.counters.items():
                 setattr(self.module.get_submodule(path), name, number)
         return result
+
+
+def settled(
+    calling: Calling, narrowing: Narrowing, programs: Programs
+) -> tuple[Sequence[torch.Tensor], _Layout]:
+    """Run until the capture has the branches that the values take."""
+    while True:
+        step, tensors = _Step(calling, narrowing, programs), calling.tensors
+        results = _Differentiable.apply(step, *tensors) if any(step.active) else step.forward()[0]
+        if calling.confirms(results[: len(step.layout.halves)]):
+            return results, step.layout
 
 
 class _Layout(NamedTuple):
@@ -102,9 +111,8 @@ class _Step:
             )
         layout: Any = self._compiled.structure
         self.layout: _Layout = layout
-        if self.layout.draws:  # From PyTorch's generator, so that `torch.manual_seed` repeats it.
-            shared = shared_seed()
-            seed[...] = torch.randint(2**62, ()).item() if shared is None else shared
+        if self.layout.draws:
+            seed[...] = calling.seed
         for at in self.layout.written if any(self.active) else ():
             arrays[at] = arrays[at]._replace(data=arrays[at].data.copy(order="K"))
 

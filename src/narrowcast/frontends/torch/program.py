@@ -15,6 +15,7 @@ import torch
 
 from narrowcast.api.arrays.array import as_arrays
 from narrowcast.api.compiling.draws import next_seed
+from narrowcast.api.compiling.programs import Programs
 from narrowcast.api.program import Bound, Program, Trainable, Writer
 from narrowcast.errors import ArgumentError
 from narrowcast.formats import UINT64
@@ -24,7 +25,7 @@ from narrowcast.frontends.torch.capture.export import Casting
 from narrowcast.frontends.torch.capture.nesting import arguments_of, flattened
 from narrowcast.frontends.torch.capture.places import line_of
 from narrowcast.frontends.torch.capture.state import State
-from narrowcast.frontends.torch.narrowed import NarrowedModule
+from narrowcast.frontends.torch.narrowed import NarrowedModule, settled
 from narrowcast.frontends.torch.read.module_graph import Reading, read_capture
 from narrowcast.frontends.torch.tensors import stored_tensor
 from narrowcast.frontends.torch.write.writer import ModuleWriter
@@ -33,7 +34,7 @@ from narrowcast.ir.outline import outline_of
 from narrowcast.trace import Stored, tracing
 from narrowcast.trace.tree import Structure, flatten, unflatten
 from narrowcast.transforms.precision.engines import Engine
-from narrowcast.transforms.precision.narrowing import Narrowing
+from narrowcast.transforms.precision.narrowing import WIDENING, Narrowing
 
 
 class ModuleProgram(Program):
@@ -48,6 +49,7 @@ class ModuleProgram(Program):
         captures: Captures | None = None,
     ) -> None:
         self.original, self._casting, self._captures = module, casting, captures or Captures()
+        self._wide_programs = Programs()
 
     def __call__(self, sample: Any) -> Any:
         arguments = flattened(arguments_of(sample)).copied()
@@ -122,7 +124,11 @@ class ModuleProgram(Program):
         return self.original
 
     def _calling(self, sample: Any) -> Calling:
-        return Calling(self._plain(), arguments_of(sample), self._casting, self._captures)
+        """With the branches that the sample takes when nothing is rounded."""
+        calling = Calling(self._plain(), arguments_of(sample), self._casting, self._captures)
+        if calling.capture.branches:
+            settled(calling, WIDENING, self._wide_programs)
+        return calling
 
 
 def _traced(calling: Calling, given: Sequence[int]) -> tuple[Trainable, Reading, list[Node]]:

@@ -78,7 +78,7 @@ def _libraries() -> tuple[torch.library.Library, ...]:
     return others, ours
 
 
-def _kernel(operator: Any, policy: Policy | None, *args: Any, **kwargs: Any) -> Any:
+def _kernel(operator: Any, policy: Policy | None, /, *args: Any, **kwargs: Any) -> Any:
     is_enabled = all(map(torch.is_autocast_enabled, _DEVICES))
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_OURS).add(_CPUS)):
         if policy and is_enabled:
@@ -90,21 +90,21 @@ def _is_cast(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
 
 
-def _in_type(dtype: torch.dtype, operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_type(dtype: torch.dtype, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tree_map_only(_is_cast, lambda x: x.to(dtype), (args, kwargs))
     return operator(*args, **kwargs)
 
 
-def _narrow(operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _narrow(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _in_type(torch.get_autocast_dtype("cpu"), operator, *args, **kwargs)
 
 
-def _widest(operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _widest(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_wide = any(_is_cast(x) and x.dtype == torch.float32 for x in tree_leaves((args, kwargs)))
     return (_wide if is_wide else _narrow)(operator, *args, **kwargs)
 
 
-def _refused(operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _refused(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     raise RuntimeError(
         "CUDA's autocast refuses binary_cross_entropy. Use binary_cross_entropy_with_logits"
     )

@@ -5,13 +5,14 @@ left open, so that a new length seldom needs another.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 
 from narrowcast.errors import Error
+from narrowcast.frontends.torch.capture.branches import Branch, Guesses
 from narrowcast.frontends.torch.capture.export import Capture, Casting, captured
 from narrowcast.frontends.torch.capture.nesting import Flat
 from narrowcast.frontends.torch.capture.state import State
@@ -41,7 +42,10 @@ class Captures:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Captures, ()
 
-    def find(self, state: State, given: Flat, casting: Casting) -> Capture:
+    def find(
+        self, state: State, given: Flat, casting: Casting, seen: Sequence[Branch] = ()
+    ) -> Capture:
+        """It takes the branches that a run has `seen`, or else those of the latest call."""
         types = tuple((x.dtype, x.ndim, x.requires_grad) for x in given.tensors)
         key = (casting, torch.is_grad_enabled(), state.key, given.nesting.key, types)
         with _lock:
@@ -49,18 +53,23 @@ class Captures:
             self._kinds.move_to_end(key)
             if len(self._kinds) > KEPT:
                 self._kinds.popitem(last=False)
-            if found := next((x for x in kind.captures if x.fits(given.tensors)), None):
-                return found
-            kind.captures = [_new(kind, state, given, casting), *kind.captures][:KEPT]
-            return kind.captures[0]
+            agreeing = (x for x in kind.captures if Guesses(seen).agree_with(x.branches))
+            found = next((x for x in agreeing if x.fits(given.tensors)), None)
+            found = found or _new(kind, state, given, casting, seen)
+            kind.captures = [found, *(x for x in kind.captures if x is not found)][:KEPT]
+            return found
 
 
-def _new(kind: _Kind, state: State, given: Flat, casting: Casting) -> Capture:
+def _new(
+    kind: _Kind, state: State, given: Flat, casting: Casting, seen: Sequence[Branch]
+) -> Capture:
     for at, (first, tensor) in enumerate(zip(kind.first, given.tensors, strict=True)):
         kind.varying |= {(at, x) for x in range(tensor.ndim) if first[x] != tensor.shape[x]}
-    if kind.captures and kind.can_vary:
+    if kind.varying and kind.can_vary:
         with suppress(Error):  # Code that was never meant for symbolic sizes fails in many ways.
-            return captured(state, given, casting, kind.varying)
-    capture = captured(state, given, casting)
-    kind.can_vary = not kind.captures
+            capture = captured(state, given, casting, Guesses(seen), kind.varying)
+            if not capture.refusal:
+                return capture
+    capture = captured(state, given, casting, Guesses(seen))
+    kind.can_vary &= not kind.varying or bool(capture.refusal)
     return capture

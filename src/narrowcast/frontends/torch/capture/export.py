@@ -19,13 +19,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from narrowcast.errors import ArgumentError, Error, UnsupportedError
 from narrowcast.frontends.torch.capture.autocast import cuda_autocast
+from narrowcast.frontends.torch.capture.branches import Branch, Guesses
 from narrowcast.frontends.torch.capture.nesting import Flat, Nesting, flattened, is_record
 from narrowcast.frontends.torch.capture.places import Surveyor, line_of
 from narrowcast.frontends.torch.capture.state import State, numbers_in
 
 DEPENDS_ON_VALUES = (
-    "expected branches and shapes that follow from the shapes of the inputs; got one that depends "
-    "on the values in a tensor. Write it with torch.where, torch.cond or a mask, or pass a "
+    "expected shapes and Python numbers that follow from the shapes of the inputs; got one that "
+    "depends on the values in a tensor. Write it with torch.where, torch.cond or a mask, or pass a "
     "submodule that does not contain it"
 )
 
@@ -59,6 +60,10 @@ class Capture:
     """The numbers among its attributes that a call changes, with their new values."""
     custom_derivative: str | None
     """The name of a `torch.autograd.Function` on the way to its results."""
+    branches: list[Branch]
+    """What it guessed. Their conditions are the graph's last outputs."""
+    refusal: Error | None
+    """What happens on those branches, in place of a result."""
     fits: Callable[[Sequence[torch.Tensor]], bool]
     """Whether it holds for arguments with these shapes."""
     held: Any
@@ -71,10 +76,14 @@ def records_in(arguments: Any) -> list[Any]:
 
 
 def captured(
-    state: State, given: Flat, casting: Casting, varying: Set[tuple[int, int]] = frozenset()
+    state: State,
+    given: Flat,
+    casting: Casting,
+    guesses: Guesses,
+    varying: Set[tuple[int, int]] = frozenset(),
 ) -> Capture:
     """`varying` are the axes whose size is left open, each after the number of its tensor."""
-    caller = _Caller(state, given.nesting, casting)
+    caller = _Caller(_Notes(state, given.nesting, casting, guesses))
     held = {id(x) for x in (*state.module.parameters(), *state.module.buffers())}
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
         # `module.to` leaves a plain attribute as it is.
@@ -100,6 +109,8 @@ def captured(
         caller.differentiable,
         caller.counters,
         caller.custom_derivative,
+        guesses.branches,
+        caller.refusal,
         _guard(inputs[len(inputs) - len(blanks) :], given.tensors, bool(varying)),
         (state._foreign, given.nesting),
     )
@@ -108,9 +119,9 @@ def captured(
 class _Caller(torch.nn.Module):  # type: ignore[misc]
     """It takes and gives flat lists, and notes all else that a call shows."""
 
-    def __init__(self, state: State, nesting: Nesting, casting: Casting) -> None:
+    def __init__(self, notes: _Notes) -> None:
         super().__init__()
-        self._notes = _Notes(state, nesting, casting)
+        self._notes = notes
 
     def __getattr__(self, name: str) -> Any:
         """`torch.export` puts a module's own attributes back as they were."""
@@ -122,16 +133,22 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
 
 
 class _Notes:
-    def __init__(self, state: State, nesting: Nesting, casting: Casting) -> None:
+    def __init__(self, state: State, nesting: Nesting, casting: Casting, guesses: Guesses) -> None:
         self._state, self._nesting, self._casting = state, nesting, casting
-        self.surveyor = Surveyor()
+        self._guesses, self.surveyor = guesses, Surveyor(guesses)
+        self.refusal: Error | None = None
 
     def call(self, own: list[torch.Tensor], given: list[torch.Tensor]) -> list[torch.Tensor]:
         twin, arguments = self._state.twin(own), self._nesting.filled(given)
         buffers, numbers = dict(twin.named_buffers()), numbers_in(twin)
         carrier, autocast = self._casting
-        with cuda_autocast(carrier) if autocast else nullcontext():
-            result = self.surveyor.run(twin, *arguments)
+        try:
+            with cuda_autocast(carrier) if autocast else nullcontext():
+                result = self.surveyor.run(twin, *arguments)
+        except Exception as error:
+            if not self._guesses.branches:
+                raise
+            result, self.refusal = (), _refusal(error, self.surveyor)  # A guess may have led here.
         for name, new in twin.named_buffers():
             old = buffers.get(name, new)
             if new is not old and new.shape == old.shape:  # As if it had been written in place.
@@ -142,7 +159,7 @@ class _Notes:
         self.results = flat.paths, flat.nesting
         self.differentiable = [x.requires_grad for x in flat.tensors]
         self.custom_derivative = _custom_derivative(flat.tensors)
-        return flat.tensors
+        return [*self.surveyor.guarded(flat.tensors), *self._guesses.conditions]
 
 
 def _blank(tensor: torch.Tensor, casting: Casting) -> torch.Tensor:
@@ -193,13 +210,16 @@ def _explained(surveyor: Surveyor) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        where = surveyor.place._replace(line=line_of(error))
-        raise _refusal(error, f"cannot capture {where if str(where) else 'the module'}") from error
+        raise _refusal(error, surveyor) from error
     finally:
         logging.disable(level)
 
 
-def _refusal(error: Exception, start: str) -> Error:
+def _refusal(error: Exception, surveyor: Surveyor) -> Error:
+    if isinstance(error, Error):
+        return error
+    where = surveyor.place._replace(line=line_of(error))
+    start = f"cannot capture {where if str(where) else 'the module'}"
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if isinstance(error, GuardOnDataDependentSymNode) or reason.startswith(
         ("DataDependent", "DynamicOutput")

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.traceback import annotate
 
+from narrowcast.frontends.torch.capture.branches import Guesses, is_condition
 from narrowcast.support import package
 
 _LIBRARIES = tuple(
@@ -77,10 +78,11 @@ def _outermost(function: Callable[[], Any]) -> Any:
 
 
 class Surveyor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Marks the nodes that are recorded while it runs a module."""
+    """Marks the nodes that are recorded while it runs a module, and guesses its branches."""
 
-    def __init__(self) -> None:
+    def __init__(self, guesses: Guesses) -> None:
         super().__init__()
+        self._guesses, self._latest = guesses, ""
         self.place = Place()
         """After an error, it has the submodules that were running."""
 
@@ -91,6 +93,10 @@ class Surveyor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         with self, torch.fx.traceback.preserve_node_meta():
             return _outermost(partial(module, *args, **kwargs))
 
+    def guarded(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.fx.traceback.preserve_node_meta(), annotate({"place": self.place}):
+            return self._guesses.guarded(results)
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -99,6 +105,9 @@ class Surveyor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         line = _first_line(traceback.walk_stack(sys._getframe(1)))
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
         with annotate({"place": Place(self.place.visits, line, self.place.stretch, *modes)}):
+            if is_condition(function, args):  # Most are checks: that all is well, and none amiss.
+                return self._guesses.guess(args[0], line, is_likely=self._latest == "all")
+            self._latest = getattr(function, "__name__", "")
             return function(*args, **(kwargs or {}))
 
     def _enter(self, path: str, part: torch.nn.Module, args: Any) -> None:
