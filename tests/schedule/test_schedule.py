@@ -51,6 +51,23 @@ def test_a_product_takes_its_tail():
     assert program.arena_bytes == 0
 
 
+@pytest.mark.parametrize("accumulate", ["f32", "f16"])
+@pytest.mark.parametrize("fmt", ["bf16", "f16", "e4m3fn", "e5m4"])
+@pytest.mark.parametrize(("rows", "order"), [(16, "F"), (7, "C"), (45, "F")])
+def test_a_product_rounds_its_arguments_as_it_packs_them(rows, order, fmt, accumulate):
+    def product(x, w):
+        return nc.matmul(nc.cast(x, fmt), nc.cast(w.T, fmt).T, accumulate=accumulate, dtype="f32")
+
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((rows, 270), np.float32)
+    w = generator.standard_normal((270, 37), np.float32).copy(order)
+    w[5, :5], x[1, 9] = [np.inf, np.nan, 7e4, 3.4e38, 1e-40], np.uint32(0x7F800001).view(np.float32)
+    with nc.math_mode("pedantic"):
+        assert [type(kernel) for kernel in plan(product, x, w).kernels] == [DotKernel]
+        exact = product(*(nc.asarray(each, device="reference") for each in (x, w)))
+        assert_same_bits(nc.jit(product)(x, w), exact)
+
+
 def test_kernels_do_not_depend_on_sizes():
     def block(x, w):
         return nc.softmax(layer_norm(x) @ w)

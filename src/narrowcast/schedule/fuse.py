@@ -21,6 +21,7 @@ from narrowcast.schedule.decoding import coded_weights
 from narrowcast.schedule.placement import (
     find_buffered,
     find_nested,
+    find_packed,
     find_wanted,
     find_weights,
     is_free,
@@ -61,12 +62,15 @@ class _Fusion:
         self.terms: dict[Node, Term] = {}
         self.bundles: dict[Node, list[Buffer]] = {}
         self.nested: set[Node] = set()
+        self.packed: set[Node] = set()
         self.wanted: dict[Node, int] = {}
 
     def run(self, graph: Graph, arguments: list[Term], outputs: list[Buffer]) -> list[StageStep]:
         weights = (find_weights(graph) if self.keep_weights else set()) | coded_weights(graph)
         nodes = ancestors(graph.outputs, stop=weights.__contains__)
-        buffered = find_buffered(nodes, graph.outputs, weights)
+        dots = (x for x in nodes if x in self.choices and self.choices[x].methods[0].rounds_factors)
+        self.packed = find_packed(nodes, graph.outputs, dots)
+        buffered = find_buffered(nodes, graph.outputs, weights | self.packed)
         self.nested = find_nested(nodes, graph.outputs, weights)
         self.wanted = find_wanted(nodes, graph.outputs)
         homes = dict(zip(graph.outputs, outputs, strict=True))
@@ -204,15 +208,30 @@ class _Fusion:
         return load(room)
 
     def _dot(self, node: Node, destination: Access) -> None:
-        (plan, methods), (a, b, *parameters) = self.choices[node], map(self._in_memory, node.inputs)
+        plan, methods = self.choices[node]
+        (a, a_rounding), (b, b_rounding) = map(self._factor, node.inputs[:2])
+        parameters, roundings = map(self._in_memory, node.inputs[2:]), (a_rounding, b_rounding)
         product = Term("product", node.dtype).cast(self._written_type(node))
         tail = Term("store", product.dtype, (product,), access=destination)
-        general = DotStage(node, a, b, tail, plan, parameters=tuple(parameters))
+        general = DotStage(
+            node, a, b, tail, plan, parameters=tuple(parameters), roundings=roundings
+        )
         stage = next(filter(None, (method.lower(general) for method in methods)))
         if isinstance(stage, ReduceStage):  # It may be longer than one block.
             self._reduce(node, stage.combine, stage.term, stage.shape, destination)
         else:
             self.steps.append(stage)
+
+    def _factor(self, node: Node) -> tuple[Access, DType | None]:
+        """Where it is, and what the product has still to round it to."""
+        cast, term = node, self.terms[node].unwidened()
+        while cast.inputs and is_free(cast):
+            cast = cast.inputs[0]
+        if cast in self.packed and term.op == "cast":
+            (given,), buffer = term.operands, _buffer_of(term.operands[0])
+            if given.access and not given.operands and buffer and buffer.kind == "input":
+                return given.access, term.dtype
+        return self._in_memory(node), None
 
     def _written_type(self, node: Node) -> DType:
         """The type of a node's buffer. A vendor's routine may round for the cast that reads it."""

@@ -39,6 +39,8 @@ class ProductMethod(NamedTuple):
     """Whether it is for products that name a matrix unit, and no others. It never sees a split."""
     adds_bias: bool = False
     """Whether it can add a bias to the sums of a convolution, before it rounds them."""
+    rounds_factors: bool = False
+    """Whether it can round a float32 factor as it packs it, so that no narrow copy is stored."""
 
 
 def emitted_by(emitter: Any) -> Lowering:

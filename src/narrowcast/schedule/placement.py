@@ -1,10 +1,10 @@
 """The rules of fusion: which nodes get a buffer. Every other node is computed where it is read."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from narrowcast.formats import INT64
+from narrowcast.formats import FLOAT32, INT64, wide
 from narrowcast.ir import BUNDLES, ELEMENTWISE, VIEWS, Graph, Node, depends_on_sizes, is_widening
 from narrowcast.ir.primitives import is_in_place
 from narrowcast.ir.sizes import largest, length_of, smallest
@@ -100,6 +100,26 @@ def find_nested(nodes: list[Node], outputs: tuple[Node, ...], weights: set[Node]
     reads = Counter([*outputs, *(operand for node in computed for operand in node.inputs)])
     joins = {x for x in computed if x.op == "concat" and x.size and not is_in_place(x)}
     return {part for join in joins for part in join.inputs if part in joins and reads[part] == 1}
+
+
+def find_packed(nodes: list[Node], outputs: tuple[Node, ...], dots: Iterable[Node]) -> set[Node]:
+    """The roundings of arguments, such as a module's weights, that only one of `dots` reads."""
+    reads = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
+    found = set()
+    for x in (factor for dot in dots for factor in dot.inputs):
+        while reads[x] == 1 and x.op in ("transpose", "reshape", "cast") and is_free(x):
+            x = x.inputs[0]
+        if reads[x] == 1 and _rounds_an_argument(x):
+            found.add(x)
+    return found
+
+
+def _rounds_an_argument(node: Node) -> bool:
+    if node.op != "cast" or node.loose or node.attributes.get("saturate"):
+        return False
+    given = node.inputs[0].inputs[0] if node.inputs[0].op == "transpose" else node.inputs[0]
+    is_nearest = node.attributes.get("rounding", "nearest_even") == "nearest_even"
+    return is_nearest and given.op == "input" and given.dtype == wide(node.dtype) == FLOAT32
 
 
 def find_wanted(nodes: list[Node], outputs: tuple[Node, ...]) -> dict[Node, int]:

@@ -76,6 +76,8 @@ class DotStage:
     """The further operands of a product of codes, or the totals that a matrix unit starts from."""
     row_axes: Shape = ()
     """If set, `term` has these axes in place of the rows of the one matrix."""
+    roundings: tuple[DType | None, DType | None] = (None, None)
+    """What `a` and `b` are rounded to as they are read."""
 
     @property
     def tail_shape(self) -> Shape:

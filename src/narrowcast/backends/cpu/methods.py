@@ -135,5 +135,5 @@ METHODS = (
     ProductMethod("bf16 pairs", _fits_pairs, emitted_by(Pairs), _pairs_plan),
     ProductMethod("bfmmla", _fits_bfmmla, emitted_by(bfmmla.MatrixTiles), _bfmmla_plan),
     ProductMethod("few rows", _has_few_rows, emitted_by(FewRows)),
-    ProductMethod("tiles", lambda product: True, emitted_by(FloatTiles)),
+    ProductMethod("tiles", lambda product: True, emitted_by(FloatTiles), rounds_factors=True),
 )

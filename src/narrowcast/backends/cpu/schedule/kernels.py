@@ -163,6 +163,8 @@ class DotKernel:
     patch_axes: tuple[int, int] = (0, 0)
     """If `a` is patches, how many axes its rows and its terms have. The size and the stride of
     each are further numbers."""
+    roundings: tuple[DType | None, DType | None] = (None, None)
+    """What `a` and `b` are rounded to as they are packed."""
 
     @property
     def scratch_elements(self) -> tuple[int, int, int]:

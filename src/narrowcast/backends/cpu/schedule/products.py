@@ -52,12 +52,13 @@ def lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> C
         work = promote(*map(wide, (*factors, work)))
     width = 2 * target.vector_bytes // max(storage(work).itemsize, 4)
     tile = target.tile_rows, width
+    roundings = stage.roundings
     may_turn = not (codes or by_rows or any(axes) or stage.row_axes)
     if may_turn and is_better_transposed(rows, columns, stage.depth, tile, a, b, tail):
         swap = [*range(len(batch)), -1, -2]
         b, a, *tail = (access.transposed(swap) for access in (a, b, *tail))
         rows, columns, rule = columns, rows, rule and rule.transposed
-        shape = (*batch, rows, columns)
+        shape, roundings = (*batch, rows, columns), roundings[::-1]
 
     assert a.buffer is not None and b.buffer is not None
     panel_stride = width * b.strides[-1]
@@ -88,6 +89,7 @@ def lower_dot(stage: DotStage, target: Target, threads: int, by_rows: bool) -> C
         by_rows=by_rows,
         splits_rows=bool(stage.row_axes),
         patch_axes=(len(axes[0]) // 2, len(axes[1]) // 2),
+        roundings=roundings,
     )
     parts = -(-threads // math.prod(batch))
     block = task_size(kernel, rows, columns, target.tile_rows, parts)

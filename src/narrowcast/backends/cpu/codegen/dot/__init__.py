@@ -28,8 +28,8 @@ def emit_dot(entry: Worker, kernel: DotKernel) -> None:
     product = kernel.multiplier(
         entry,
         kernel,
-        Matrix(*kernel.a, a.strides[-1], a.strides[-2], kernel.width, axes),
-        Matrix(*kernel.b, b.strides[-1], b.strides[-2], kernel.width),
+        Matrix(*kernel.a, a.strides[-1], a.strides[-2], kernel.width, axes, kernel.roundings[0]),
+        Matrix(*kernel.b, b.strides[-1], b.strides[-2], kernel.width, (), kernel.roundings[1]),
         panel_stride,
     )
     with _tasks(entry, kernel, block_rows, block_columns) as (matrix, top, height, left):

@@ -11,7 +11,7 @@ import numpy as np
 
 from narrowcast.backends.cpu.schedule.kernels import Layout
 from narrowcast.backends.llvm.builder import Pointer
-from narrowcast.backends.llvm.legalize import from_memory
+from narrowcast.backends.llvm.legalize import Element, from_memory, legalize
 from narrowcast.backends.llvm.values import Like, Value
 from narrowcast.formats import DType, storage
 from narrowcast.ir import order
@@ -30,6 +30,7 @@ class Matrix:
     lanes: int
     axes: Sequence[tuple[Value, Value]] = ()
     """For patches: the size and the stride of each axis of its rows, and then of its terms."""
+    rounding: DType | None = None
 
     @property
     def code_bytes(self) -> int:
@@ -40,7 +41,11 @@ class Matrix:
         builder = corner.builder
 
         def decoded(step: Value, codes: Value) -> None:
-            visit(step, from_memory(codes, self.dtype))
+            values = from_memory(codes, self.dtype)
+            if self.rounding:
+                wide = Element(values, self.dtype)
+                values = legalize("cast", [wide], self.rounding, dtype=self.rounding)
+            visit(step, values)
 
         def by_rows(count: Value | None) -> None:
             with builder.loop(0, steps) as step:
