@@ -81,7 +81,8 @@ def _extreme(a: Value, b: Value, is_maximum: bool) -> Value:
 
 
 def _can_round_twice(op: str, fmt: Format, work: Format) -> bool:
-    if op == "fma" or not work.holds(fmt) or work.precision < 2 * fmt.precision + 2:
+    spare = 0 if op == "multiply" else 2  # A product is exact with twice the precision.
+    if op == "fma" or not work.holds(fmt) or work.precision < 2 * fmt.precision + spare:
         return False
     if op not in ("multiply", "divide"):
         return True  # A sum among the subnormals is exact, and a square root is never there.
