@@ -63,6 +63,7 @@ def test_a_check_fails_only_where_it_fails_in_pytorch():
     assert narrowed(torch.tensor([0.0, 1.0])).tolist() == [0, 1]
 
 
+@pytest.mark.thorough
 def test_a_loop_without_an_end_is_refused():
     with pytest.raises(nc.Error, match=r"up to 256 branches .* at test_branches\.py"):
         nc.narrow(Lambda(halved), "f16")(torch.tensor([1e6]))
@@ -75,6 +76,7 @@ def test_a_wrong_guess_leaves_no_effect():
     torch.testing.assert_close(norm.running_mean, torch.tensor([0.45, 0.55, 0.65]))
 
 
+@pytest.mark.thorough
 def test_layers_that_are_dropped_at_random_repeat_with_the_seed():
     narrowed = nc.narrow(Lambda(lambda x: x if torch.rand([]) < 0.5 else x + 1), "f16")
 
@@ -90,6 +92,7 @@ def test_samples_that_go_different_ways_are_each_judged_on_their_own():
     assert nc.verify(Lambda(by_sign), samples, "f16").error == 0
 
 
+@pytest.mark.thorough
 def test_an_overflow_that_the_module_clamps_is_found_and_repaired():
     module, x = nn.Sequential(Lambda(clamped)), torch.linspace(100, 900, 8)
     report = nc.verify(module, x, "f16")

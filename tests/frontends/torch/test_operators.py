@@ -38,6 +38,12 @@ def written_through_parts(x, y):
     return x.masked_fill_(y > 1, -2).clamp_(max=2.5), z
 
 
+def checked(x):
+    torch._check_tensor_all(x < 99, lambda: "too large")
+    torch._check(x.max().item() < 99)
+    return x + 1
+
+
 def without_gradient(x, y):
     with torch.no_grad():
         scale = (x * y).abs().max()
@@ -91,6 +97,22 @@ CASES = {
     ),
     "gathers": (lambda x: (x.gather(1, ORDER[:2, :4]), x.take_along_dim(ORDER, 1)), ONE),
     "embedding": (lambda x: F.embedding(ORDER % 3, x, padding_idx=1), ONE),
+    "bags": (
+        lambda x, y: (
+            F.embedding_bag(ORDER % 3, x, mode="sum", per_sample_weights=y),
+            F.embedding_bag(ORDER.flatten() % 3, x, torch.tensor([0, 4, 4]), padding_idx=1),
+            F.embedding_bag(
+                ROWS[:2], x, torch.tensor([0, 2]), mode="max", include_last_offset=True
+            ),
+        ),
+        TWO,
+    ),
+    "masked_scatter": (
+        lambda x, y: (x.masked_scatter(y > 0, y), x.masked_scatter(y[0] > 0, y)),
+        TWO,
+    ),
+    "repeats by a tensor": (lambda x: x.repeat_interleave(ROWS, 0, output_size=4), ONE),
+    "a summed ellipsis": (lambda x: torch.einsum("...ik, ...j -> ij", x, x[0, 0, 0]), IMAGE),
     "scatters": (
         lambda x, y: (x.scatter(1, ORDER[:, :1], y[:, :1]), x.scatter_add(1, ORDER, y)),
         TWO,
@@ -99,7 +121,8 @@ CASES = {
     "scatter_reduce": (
         lambda x, y: [
             x.scatter_reduce(1, ORDER, y, how, include_self=own)
-            for how, own in (("sum", False), ("mean", True), ("mean", False), ("amax", True))
+            for how in ("sum", "mean", "amax", "amin")
+            for own in (False, True)
         ],
         TWO,
     ),
@@ -107,6 +130,7 @@ CASES = {
     "index_put": (lambda x, y: x.index_put((ROWS,), y, accumulate=True), TWO),
     "writes": (written, TWO),
     "writes through parts": (written_through_parts, TWO),
+    "checks": (checked, ONE),
     "no_grad": (without_gradient, TWO),
     "factories": (
         lambda x: (
@@ -130,6 +154,12 @@ CASES = {
     ),
     "running": (lambda x: (x.cumsum(1), x.cumprod(0), (x > 0).cumsum(1), x.diff()), ONE),
     "softmax": (lambda x: (x.softmax(0) * x, x.log_softmax(1), x.logsumexp(1)), ONE),
+    "running extremes": (lambda x: (x.cummax(1), x.relu().cummin(0), ORDER.cummax(-1)), ONE),
+    "medians": (lambda x: (x.median(), x.median(1), x[:2].median(0, True)), ONE),
+    "softmax of a hidden row": (
+        lambda x: torch.ops.aten._safe_softmax(x.masked_fill(ROWS[:, None] == 0, -torch.inf), 1),
+        ONE,
+    ),
     "orders": (lambda x: (x.sort(0, True), x.topk(2), x.argsort(), (x > 1).any(1)), ONE),
     "bins": (
         lambda x: (
@@ -210,6 +240,10 @@ CASES = {
             F.interpolate(x, scale_factor=1.5, mode="bicubic"),
             F.interpolate(x[0], 4, mode="linear"),
         ),
+        IMAGE,
+    ),
+    "antialiasing by the corners": (
+        lambda x: F.interpolate(x.float(), (4, 9), None, "bilinear", True, antialias=True),
         IMAGE,
     ),
     "antialiasing": (lambda x: F.interpolate(x.float(), 3, mode="bicubic", antialias=True), IMAGE),

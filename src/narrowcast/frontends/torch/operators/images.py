@@ -162,6 +162,9 @@ def _upsampled(
         change = resizing.Rescaling(old, new, scale or new / old)
         if not isinstance(method, resizing.Filter):
             places = method(change)
+        elif antialiases and align_corners:  # PyTorch takes only the scale from the corners.
+            change = change._replace(scale=(new - 1) / (old - 1) if min(old, new) > 1 else math.inf)
+            places = change.centres_aligned()
         else:
             places = change.corners_aligned() if align_corners else change.centres_aligned()
         samplings.append(resizing.Sampling(axis, places, change.scale if antialiases else 1))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from narrowcast.errors import IndexRangeError, UnsupportedError
-from narrowcast.formats import BOOL, INT64
+from narrowcast.formats import BOOL, INT64, kind
 from narrowcast.frontends.torch.operators.registry import Number, Sizes, aten
 from narrowcast.ops.core import (
+    common_shape,
     convert,
     full,
     normalize_axis,
@@ -21,8 +23,9 @@ from narrowcast.ops.elementwise.logic import where
 from narrowcast.ops.gradients import stop_gradient
 from narrowcast.ops.moving import indexing, subscripts
 from narrowcast.ops.moving.keys import read_key
-from narrowcast.ops.moving.shapes import moveaxis, with_rank
+from narrowcast.ops.moving.shapes import moveaxis, ravel, with_rank
 from narrowcast.ops.reducing import sorting
+from narrowcast.ops.reducing.cumulative import cumsum
 from narrowcast.ops.reducing.reductions import sum_
 from narrowcast.trace import Indices, Tracer, lift
 
@@ -51,6 +54,31 @@ def embedding(weight: Tracer, indices: Indices, padding_idx: int = -1) -> Tracer
     return where(indices[..., None] == padding_idx, stop_gradient(rows), rows)
 
 
+@aten("embedding_bag")
+def embedding_bag(
+    weight: Tracer,
+    indices: Indices,
+    offsets: Indices,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    per_sample_weights: Tracer | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tracer, ...]:
+    """All results but the first are only for PyTorch's own way back."""
+    if scale_grad_by_freq:
+        raise UnsupportedError("expected no scale_grad_by_freq; got True")
+    rows, count = embedding(weight, indices), offsets.shape[0] - include_last_offset
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    bags = sorting.searchsorted(offsets, positions(indices.shape[0]), "right") - 1
+    if padding_idx is not None:  # Those go to a bag that is dropped.
+        bags = where(indices == padding_idx % weight.shape[0], count, bags)
+    empty, places = full((count + 1, weight.shape[1]), 0, rows.dtype), bags[:, None]
+    how = ("sum", "mean", "amax")[mode]
+    totals = scatter_reduce(empty, 0, stretch(places, rows.shape), rows, how, include_self=False)
+    return totals[:count], bags, offsets, offsets
+
+
 @aten("index _unsafe_index", role="move")
 def index(x: Tracer, indices: Sequence[Indices | None]) -> Tracer:
     picked: Tracer = subscripts.subscript(x, _key(indices))
@@ -65,6 +93,8 @@ def index_select(x: Tracer, dim: int, index: Indices) -> Tracer:
 
 @aten("gather", role="move")
 def gather(x: Tracer, dim: int, index: Indices) -> Tracer:
+    if not index.size:  # It may then have any rank.
+        return full(index.shape, 0, x.dtype)
     places = with_rank(unwrapped(index), 1)
     axis = normalize_axis(dim, places.ndim)
     picked = indexing.gather(with_rank(x, 1), indexing.along_axis(places, axis, places.shape))
@@ -115,8 +145,9 @@ def scatter_add(x: Tracer, dim: int, index: Indices, src: Tracer) -> Tracer:
 def scatter_reduce(
     x: Tracer, dim: int, index: Indices, src: Tracer, reduce: str, include_self: bool = True
 ) -> Tracer:
-    if not include_self:  # Any of the values that land in a place will do to start an extreme.
-        start = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, stop_gradient(src))
+    if not include_self:  # One of its own floats would tie, and take a share of the derivative.
+        extreme = (-math.inf if reduce == "amax" else math.inf) if kind(x.dtype) == "f" else src
+        start = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, extreme)
         x = _scattered(x, dim, index, start, "set")
     if reduce != "mean":
         return _scattered(x, dim, index, src, _COMBINATIONS[reduce])
@@ -124,6 +155,16 @@ def scatter_reduce(
     total, counts = _scattered(x, dim, index, src, "add"), where(counts == 0, 1, counts)
     mean: Tracer = total // counts if x.dtype == INT64 else total / counts
     return mean
+
+
+@aten("masked_scatter", role="move")
+def masked_scatter(x: Tracer, mask: Indices, source: Tracer) -> Tracer:
+    shape = common_shape(x.shape, mask.shape)
+    if not source.size:
+        return stretch(x, shape)
+    chosen = ravel(stretch(mask, shape))
+    values = indexing.take(ravel(source), where(chosen, cumsum(chosen) - 1, 0))
+    return where(mask, reshaped(values, shape), x)
 
 
 def _rows_combined(x: Tracer, dim: int, index: Tracer, source: Tracer, combine: str) -> Tracer:

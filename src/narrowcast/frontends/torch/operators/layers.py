@@ -63,8 +63,12 @@ def baddbmm(x: Tracer, batch1: Tracer, batch2: Tracer, beta: float = 1, alpha: f
 
 @aten("einsum", multiplies=True)
 def einsum(equation: str, tensors: Sequence[Tracer], path: Sizes | None = None) -> Tracer:
+    """Unlike NumPy's, it sums over an ellipsis that the result leaves out."""
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    is_summed = arrow and "..." in terms and "..." not in result
+    equation = f"{terms}->...{result}" if is_summed else equation
     total: Tracer = contraction(tensors, equation, False, wide(tensors[0].dtype))
-    return total
+    return sum_(total, tuple(range(total.ndim - len(result)))) if is_summed else total
 
 
 @aten("bilinear", multiplies=True)

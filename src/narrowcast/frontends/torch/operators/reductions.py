@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import BOOL, INT64, DType
 from narrowcast.frontends.torch.operators.registry import Axes, aten
 from narrowcast.ir import Trait
-from narrowcast.ops.core import convert, full, reshaped
+from narrowcast.ops.core import convert, full, normalize_axis, positions, reshaped
 from narrowcast.ops.elementwise.arithmetic import maximum, minimum, sqrt
 from narrowcast.ops.elementwise.logic import where
-from narrowcast.ops.moving.indexing import scatter, take_along_axis
-from narrowcast.ops.moving.shapes import ravel, squeeze, with_rank
+from narrowcast.ops.elementwise.specials import isnan
+from narrowcast.ops.gradients import stop_gradient
+from narrowcast.ops.moving.indexing import scatter, take, take_along_axis
+from narrowcast.ops.moving.shapes import along, ravel, squeeze, with_rank
 from narrowcast.ops.nn import layers
 from narrowcast.ops.reducing import cumulative, reductions, sorting, statistics
-from narrowcast.trace import Operation, Tracer
+from narrowcast.trace import Operation, Tracer, lift
 
 
 def _axes(dim: Axes, x: Tracer) -> Axes:
@@ -36,8 +40,8 @@ for _names, _function in {
     "prod": reductions.prod,
     "amax": reductions.max_,
     "amin": reductions.min_,
-    "any": reductions.any_,
-    "all": reductions.all_,
+    "any _is_any_true": reductions.any_,
+    "all _is_all_true": reductions.all_,
     "argmax": sorting.argmax,
     "argmin": sorting.argmin,
     "logsumexp special_logsumexp": layers.logsumexp,
@@ -94,7 +98,7 @@ def _root(x: Tracer) -> Tracer:
 def vector_norm(x: Tracer, ord: float = 2, dim: Axes = None, keepdim: bool = False) -> Tracer:
     """PyTorch does not scale the squares, which overflow float32 as they come."""
     axes, sizes = _axes(dim, x), where(x == 0, 0, abs(x))
-    if abs(ord) == float("inf"):
+    if abs(ord) == math.inf:
         return (reductions.max_ if ord > 0 else reductions.min_)(sizes, axes, keepdims=keepdim)
     total = reductions.sum_(
         convert(x != 0, x.dtype) if ord == 0 else sizes**ord, axes, keepdims=keepdim
@@ -117,9 +121,30 @@ def cumprod(x: Tracer, dim: int) -> Tracer:
     return reshaped(cumulative.cumprod(x, dim), x.shape)
 
 
-@aten("softmax _softmax _safe_softmax special_softmax", traits=layers.softmax.traits)
+def _running_extreme(combine: str, x: Tracer, dim: int) -> tuple[Tracer, Tracer]:
+    """Of equal values the last is chosen, and so is a NaN."""
+    rows = with_rank(x, 1)
+    so_far = cumulative.running(stop_gradient(rows), combine, rows.dtype, dim)
+    is_new = (rows == so_far) | isnan(rows)
+    numbers = along(positions(rows.shape[dim]), normalize_axis(dim, rows.ndim), rows.ndim)
+    places = cumulative.running(where(is_new, numbers, 0), "maximum", INT64, dim)
+    return reshaped(take_along_axis(rows, places, dim), x.shape), reshaped(places, x.shape)
+
+
+aten("cummax", traits=Trait.CHOICE)(partial(_running_extreme, "maximum"))
+aten("cummin", traits=Trait.CHOICE)(partial(_running_extreme, "minimum"))
+
+
+@aten("softmax _softmax special_softmax", traits=layers.softmax.traits)
 def softmax(x: Tracer, dim: int) -> Tracer:
     return layers.softmax(x, _axes(dim, x))
+
+
+@aten("_safe_softmax", traits=layers.softmax.traits)
+def safe_softmax(x: Tracer, dim: int) -> Tracer:
+    """A row that is masked throughout gives zeros."""
+    is_hidden = reductions.all_(x == -math.inf, _axes(dim, x), keepdims=True)
+    return where(is_hidden, 0, softmax(where(is_hidden, 0, x), dim))
 
 
 @aten("log_softmax _log_softmax special_log_softmax", traits=layers.log_softmax.traits)
@@ -147,6 +172,19 @@ def topk(
     x: Tracer, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tracer, Tracer]:
     return sorting.first_in_order(x, k, dim, descending=largest)
+
+
+@aten("median", traits=Trait.CHOICE)
+def median(x: Tracer, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two middle values, or the first NaN."""
+    rows, axis = (ravel(x), 0) if dim is None or not x.ndim else (x, dim)
+    middle = take(argsort(rows, dim=axis), lift([(rows.shape[axis] - 1) // 2]), axis)
+    has_nan = reductions.any_(isnan(rows), axis, keepdims=True)
+    places = where(has_nan, sorting.argmax(rows, axis, keepdims=True), middle)
+    both = take_along_axis(rows, places, axis), places
+    if dim is None:
+        return squeeze(both[0], 0)
+    return both if keepdim and x.ndim else tuple(squeeze(each, axis) for each in both)
 
 
 @aten("histc")

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 from narrowcast.errors import IndexRangeError, UnsupportedError
 from narrowcast.frontends.torch.operators.registry import Axes, Number, Sizes, aten
-from narrowcast.ops.core import normalize_axes, normalize_axis, reshaped, stretch
+from narrowcast.ops.core import normalize_axes, normalize_axis, positions, reshaped, stretch
 from narrowcast.ops.moving import diagonals, rearranging, shapes
-from narrowcast.ops.moving.indexing import fitted
+from narrowcast.ops.moving.indexing import fitted, take
 from narrowcast.ops.moving.joining import unstack
 from narrowcast.ops.moving.padding import padded, windows
-from narrowcast.trace import Tracer
+from narrowcast.ops.reducing.cumulative import cumsum
+from narrowcast.ops.reducing.sorting import searchsorted
+from narrowcast.trace import Indices, Tracer
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -155,8 +157,15 @@ def repeat(x: Tracer, repeats: Sizes) -> Tracer:
 
 
 @aten("repeat_interleave", role="move")
-def repeat_interleave(x: Tracer, repeats: int, dim: int | None = None) -> Tracer:
-    return rearranging.repeat(x, repeats, dim)
+def repeat_interleave(
+    x: Tracer, repeats: Indices | int, dim: int | None = None, output_size: int | None = None
+) -> Tracer:
+    if not isinstance(repeats, Tracer):
+        return rearranging.repeat(x, repeats, dim)
+    if output_size is None:
+        raise UnsupportedError("expected an output_size beside a tensor of repeats; got none")
+    ends = cumsum(stretch(repeats, (x.size if dim is None else x.shape[dim],)))
+    return take(x, searchsorted(ends, positions(output_size), "right"), dim)
 
 
 @aten("flip", role="move")

@@ -52,7 +52,7 @@ class Reader:
         values: dict[torch.fx.Node, Any] = {}
         recorder, given = self._recorder, iter(inputs)
         outside = recorder.place
-        for node in module.graph.nodes:
+        for node in _needed(module.graph):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "placeholder":
                 values[node] = next(given)
@@ -72,8 +72,7 @@ class Reader:
                 return self._region(target, args, node.meta.get("val"))
             if target in _ON_SIZES or not isinstance(target, torch._ops.OpOverload):
                 return _ON_SIZES.get(target, target)(*args, **kwargs)
-            # What nothing reads may be an assertion, which is of no concern.
-            return self._aten(node, args, kwargs) if node.users or schemas.writes(target) else None
+            return self._aten(node, args, kwargs)
         except Error as error:
             if (place := str(self._recorder.place)) not in str(error):
                 error.args = (f"{target.__name__.partition('.')[0]} at {place}: {error}",)
@@ -90,6 +89,8 @@ class Reader:
         is_view = torch.is_tensor(first) and torch._C._is_alias_of(declared[0], first)
         changes_shape = torch.Tag.inplace_view in overload.tags and "detach" not in str(overload)
         written = [] if changes_shape else written
+        if written and len(written) != len(declared):  # It writes to what it does not return.
+            raise unsupported(overload)
         results = self._call(overload, values, [x.dtype for x in declared], is_view and not written)
         for old, new in zip(written, results, strict=False):
             old.write(new.contents)
@@ -137,6 +138,19 @@ class Reader:
         results = control.cond(chosen, partial(branch, if_true), partial(branch, if_false))
         pairs = zip(results, tree_leaves(declared), strict=True)
         return [self._recorder.held(x, own.dtype, is_rounded=True) for x, own in pairs]
+
+
+def _needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """All but what only assertions read, which is of no concern, and may be beyond us."""
+    needed: dict[torch.fx.Node, None] = {}
+    for node in reversed(graph.nodes):
+        target = node.target
+        is_region = isinstance(target, torch._ops.HigherOrderOperator)
+        writes = isinstance(target, torch._ops.OpOverload) and schemas.writes(target)
+        is_read = not needed.keys().isdisjoint(node.users)
+        if node.op != "call_function" or is_region or writes or is_read:
+            needed[node] = None
+    return [*reversed(needed)]
 
 
 def _decomposition(overload: Any, values: dict[str, Any]) -> tuple[AtenOperator, dict[str, Any]]:
