@@ -37,14 +37,14 @@ def test_a_neighbour_that_cannot_be_wide_makes_an_operation_worthless():
     assert ranked(dict.fromkeys(range(4), 1), {9}, found)[0] == 0
 
 
-def searched(error, target, estimates, can_refine=True):
+def searched(error, target, estimates, can_refine=True, **options):
     trials = set()
 
     def trial(kept):
         trials.add(frozenset(kept))
         return error(kept)
 
-    search = Search(trial, target, lambda: can_refine, lambda: estimates)
+    search = Search(trial, target, lambda: can_refine, lambda: estimates, **options)
     return search.fewest(set(), set(), dict.fromkeys(range(200), 1), {200: 1}), len(trials)
 
 
@@ -55,12 +55,15 @@ def test_the_search_needs_no_good_estimates():
     assert trials < 50
 
 
-@pytest.mark.parametrize(("miss", "needs_product"), [(0.9, False), (1.1, True)])
-def test_a_near_miss_with_all_else_wide_does_not_yet_cost_a_product(miss, needs_product):
+@pytest.mark.parametrize(
+    ("miss", "takes_chances", "needs_product"),
+    [(0.9, True, False), (1.1, True, True), (0.9, False, True)],
+)
+def test_a_near_miss_need_not_cost_a_product(miss, takes_chances, needs_product):
     def error(kept):
         return 0 if 200 in kept or len(kept) == 150 else miss
 
-    assert (200 in searched(error, 0.5, [])[0]) == needs_product
+    assert (200 in searched(error, 0.5, [], takes_chances=takes_chances)[0]) == needs_product
 
 
 def test_good_estimates_make_a_search_of_few_trials():

@@ -123,6 +123,7 @@ class Planner:
             experiments.budget(),
             lambda: [RoundingCost(units.leaders(ids), cost) for ids, cost in experiments.roundings],
             lambda sets: experiments.foresee(map(trial, sets)),
+            takes_chances=True,
         )
         products = units.summed(self._products)
         others = self._narrow - units.members(products)

@@ -31,6 +31,9 @@ class Search:
     roundings: Callable[[], list[RoundingCost]]
     foresee: Callable[[Iterable[Set[int]]], None] = lambda _: None
     """Is told the set that is tried next, and then some that may follow. It changes no answer."""
+    takes_chances: bool = False
+    """Whether a set that passes because roundings cancel will do, rather than one with a product.
+    Such a set is a repair for these samples, but says nothing of what is to blame."""
 
     def passes(self, kept: Set[int]) -> bool:
         return self.error(kept) <= self.target
@@ -100,7 +103,7 @@ class Search:
 
     def _enough_by_chance(self, start: Set[int], order: list[int]) -> int | None:
         """A length that passes although the whole of `order` has narrowly missed."""
-        if self.error(start | set(order)) > NEAR_MISS * self.target:
+        if not self.takes_chances or self.error(start | set(order)) > NEAR_MISS * self.target:
             return None
         lengths = [len(order) * eighths // 8 for eighths in (7, 6, 5, 4)]
         self.foresee(start | set(order[:x]) for x in lengths)
