@@ -78,7 +78,8 @@ def _is_splat(node: Node) -> bool:
 
 
 def _folded(node: Node) -> Node:
-    small = all(x.op == "const" and x.size <= _FOLD_LIMIT for x in node.inputs)
+    operands = (x.inputs[0] if node.op in ELEMENTWISE and _is_splat(x) else x for x in node.inputs)
+    small = all(x.op == "const" and x.size <= _FOLD_LIMIT for x in operands)
     small = small and bool(node.inputs) and not depends_on_sizes(node)
     if small and node.size <= _FOLD_LIMIT and node.op != "broadcast":
         with suppress(Error):  # Reported when the program runs, if it gets that far.
