@@ -156,12 +156,7 @@ def test_distilgpt2(exporter, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("exporter", "fmt"),
-    [
-        pytest.param("torchscript", "bf16", marks=pytest.mark.headline),
-        ("torchscript", "f16"),
-        ("dynamo", "bf16"),
-    ],
+    ("exporter", "fmt"), [("torchscript", "bf16"), ("torchscript", "f16"), ("dynamo", "bf16")]
 )
 def test_smollm2_works_far_beyond_its_prompts(exporter, fmt, tmp_path):
     path, ids = exported("smollm2", exporter), prose(4300)
